@@ -1,0 +1,171 @@
+//! What a device must supply: memory, a layout for weights, and kernels.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use crate::packing::Joined;
+use crate::planner::{Accepted, Cost, Declined};
+use crate::problem::{Attention, Layers, Lookup, Matmul, Problem};
+use crate::{DType, Encoding, Matrix, Packing, Precision, Result};
+
+/// Every allocation, prepared matrix and scratch area starts at a multiple of this.
+pub const ALIGNMENT: usize = 256;
+
+/// The bit of the status word that an index out of range sets.
+pub const BAD_INDEX: u32 = 1;
+
+/// A thread pool that a caller lends to the CPU device.
+pub trait ThreadPool: Send + Sync {
+    /// The most threads that [`Self::broadcast`] uses.
+    fn threads(&self) -> usize;
+
+    /// Calls `job` once on each of up to [`Self::threads`] threads, and returns when every call has returned.
+    ///
+    /// The calls share out the work among themselves, so any number of them gives the same result.
+    fn broadcast(&self, job: &(dyn Fn() + Sync));
+}
+
+/// Memory of a device. Dropping it waits for the device's own stream.
+pub trait Memory: Send + Sync {
+    fn address(&self) -> usize;
+}
+
+/// A program for a device's run-time compiler.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    /// The constants that specialise the files.
+    pub settings: String,
+    /// The files' texts, in order.
+    pub files: &'static [&'static str],
+}
+
+impl Source {
+    /// The whole program as one text.
+    pub fn text(&self) -> String {
+        format!("{}{}", self.settings, self.files.concat())
+    }
+}
+
+/// One way to run problems of type `P`. Kernels that accept the same problem give the same bits.
+pub trait Kernel<P: Problem>: Send + Sync {
+    /// Unique among a device's kernels for `P`, without spaces. Not stable between releases.
+    fn name(&self) -> String;
+
+    /// The sizes at which this kernel's loops turn over, for the harness to test around. See [`Problem::Edges`].
+    fn edges(&self, problem: &P) -> P::Edges;
+
+    /// A pure function of the problem and the device's description.
+    fn cost(&self, problem: &P) -> Result<Cost, Declined>;
+
+    /// Enough for any sizes up to the problem's bounds.
+    fn scratch_bytes(&self, _problem: &P) -> usize {
+        0
+    }
+
+    /// What [`Self::load`] compiles.
+    fn sources(&self, _problem: &P) -> Vec<Source> {
+        Vec::new()
+    }
+
+    fn load(&self, problem: Accepted<'_, P>) -> Result<Box<dyn Launch<P>>>;
+}
+
+/// What a run borrows beside its operands.
+#[derive(Clone, Copy, Debug)]
+pub struct Context {
+    /// The address of the kernel's scratch bytes. Their content is arbitrary.
+    pub scratch: usize,
+    /// A stream of the caller's, in place of the device's own.
+    pub stream: Option<usize>,
+}
+
+/// A kernel that is ready to run.
+pub trait Launch<P: Problem>: Send + Sync {
+    /// Runs or enqueues one call, without allocating, compiling or waiting for the device.
+    ///
+    /// # Safety
+    /// `operands` passed [`Problem::check`] for the problem that was loaded, and the output is not empty. They
+    /// and the scratch lie in this device's memory, aligned to their element, and stay alive until the work
+    /// ends. Nothing else reaches the output or the scratch in that time, and nothing writes the inputs.
+    unsafe fn run(&self, operands: &P::Operands, context: Context) -> Result<()>;
+}
+
+/// The work of a call, for [`Backend::floor_micros`].
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    /// Bytes of weights, or of keys and values.
+    pub bytes: f64,
+    /// Arithmetic operations; a multiply-add is two.
+    pub operations: f64,
+    pub dtype: DType,
+    pub precision: Precision,
+}
+
+/// A device.
+pub trait Backend: Send + Sync {
+    /// The hardware's name, such as `NVIDIA H100 80GB HBM3`.
+    fn name(&self) -> String;
+
+    /// Whether its addresses are the host's.
+    fn is_host(&self) -> bool;
+
+    /// Zeroed memory at a multiple of [`ALIGNMENT`].
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
+
+    /// Copies to the device, after all work on its own stream.
+    ///
+    /// # Safety
+    /// `bytes.len()` bytes at `address` are this device's, and the caller may write them.
+    unsafe fn write(&self, address: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Copies from the device, after all work on its own stream.
+    ///
+    /// # Safety
+    /// `bytes.len()` bytes at `address` are this device's, and the caller may read them.
+    unsafe fn read(&self, address: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// Waits for all work on the device's own stream.
+    fn synchronize(&self) -> Result<()>;
+
+    /// Waits, and returns and clears the status word.
+    fn take_status(&self) -> Result<u32>;
+
+    /// How many segments K is cut into. It follows from these arguments and the device's model alone.
+    fn segments(&self, encoding: Encoding, rows: usize, columns: usize) -> usize;
+
+    /// The size of the prepared layout.
+    fn packed_bytes(&self, packing: &Packing) -> usize;
+
+    /// Repacks weights, without loss, into [`Self::packed_bytes`] bytes of the host's that hold zeros.
+    fn pack(&self, packing: &Packing, weights: Joined<'_>, packed: &mut [u8]);
+
+    /// Undoes [`Self::pack`] for some rows.
+    fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static>;
+
+    fn matmul_kernels(&self) -> &[Box<dyn Kernel<Matmul>>];
+    fn attention_kernels(&self) -> &[Box<dyn Kernel<Attention>>];
+    fn layer_kernels(&self) -> &[Box<dyn Kernel<Layers>>];
+    fn lookup_kernels(&self) -> &[Box<dyn Kernel<Lookup>>];
+
+    /// Compiles several programs side by side, so that loading them afterwards is quick.
+    fn compile(&self, _sources: &[Source]) -> Result<()> {
+        Ok(())
+    }
+
+    /// The size of the last cache, which benchmarks must outrun.
+    fn cache_bytes(&self) -> usize;
+
+    /// The serial floor: the longer of the time to read the bytes and the time to do the arithmetic.
+    fn floor_micros(&self, work: Work) -> f64;
+
+    /// The microseconds that each of `replays` runs of `calls` takes, after one run to warm up. A device with a
+    /// stream records `calls` once and replays the recording, so `calls` may only run plans.
+    fn time(&self, replays: usize, calls: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+        calls()?;
+        let timed = |_| {
+            let start = Instant::now();
+            calls().map(|()| start.elapsed().as_secs_f64() * 1e6)
+        };
+        (0..replays).map(timed).collect()
+    }
+}

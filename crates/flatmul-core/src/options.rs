@@ -1,0 +1,96 @@
+//! The choices that a caller makes by name.
+
+use crate::DType;
+
+/// Gives an enum `Display` and `FromStr` from one list of names.
+macro_rules! named {
+    ($type:ident, $what:literal, $($variant:ident = $name:literal),+) => {
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(match self { $(Self::$variant => $name),+ })
+            }
+        }
+
+        impl std::str::FromStr for $type {
+            type Err = $crate::Error;
+
+            fn from_str(text: &str) -> $crate::Result<Self> {
+                match text {
+                    $($name => Ok(Self::$variant),)+
+                    _ => Err($crate::error!(
+                        Argument, "unknown {} `{text}`; expected one of {}", $what, [$($name),+].join(", ")
+                    )),
+                }
+            }
+        }
+    };
+}
+pub(crate) use named;
+
+/// A ceiling on error, chosen by the caller and never by the batch. A back end may be more exact.
+///
+/// The figures are relative L2 errors on normal data, before the output is rounded. Every level keeps the
+/// input's exponent range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// f32 products: 1e-5. The default for f32 activations.
+    Exact,
+    /// 16-bit operands: 4e-3, or 5e-4 for f16 activations. The default for 16-bit activations.
+    High,
+    /// int8 activations: 8e-3. Never a default.
+    Fast,
+}
+
+named!(Precision, "precision", Exact = "exact", High = "high", Fast = "fast");
+
+/// Every precision, the most exact first.
+pub const PRECISIONS: [Precision; 3] = [Precision::Exact, Precision::High, Precision::Fast];
+
+/// The precision of a caller who names none.
+pub fn default_precision(activations: DType) -> Precision {
+    if activations == DType::F32 { Precision::Exact } else { Precision::High }
+}
+
+/// The relative L2 error that a precision allows on normal data, before the output is rounded.
+pub fn error_ceiling(precision: Precision, activations: DType) -> f64 {
+    match (precision, activations) {
+        (Precision::Exact, _) => 1e-5,
+        (Precision::High, DType::F16) => 5e-4,
+        (Precision::High, _) => 4e-3,
+        (Precision::Fast, _) => 8e-3,
+    }
+}
+
+/// Which keys a query sees. A query that sees none gives zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mask {
+    /// Every key.
+    #[default]
+    None,
+    /// The keys up to the query's own position. The last query stands at the last key.
+    Causal,
+}
+
+named!(Mask, "mask", None = "none", Causal = "causal");
+
+/// Which two of the `R` rotated elements of a head turn together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Pairing {
+    /// Elements `i` and `i + R/2`, as in Hugging Face and MLX checkpoints.
+    Halves,
+    /// Elements `2i` and `2i + 1`.
+    Adjacent,
+}
+
+/// The function that a gated activation applies to its gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `x / (1 + exp(-x))`.
+    Silu,
+    /// `x/2 * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x^3)))`.
+    GeluTanh,
+}

@@ -1,0 +1,99 @@
+//! The row-wise operations between a transformer's products. Each works in f32 and rounds once.
+
+use std::fmt;
+
+use super::{Problem, Sizes, check_bound, check_float, expect, shape_of};
+use crate::backend::{Backend, Kernel};
+use crate::{Activation, DType, Operand, Pairing, Result, ensure};
+
+/// The most axes that a copy takes.
+pub const COPY_RANK: usize = 4;
+
+/// All the layer operations, for activations of one type and any shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Layers {
+    pub dtype: DType,
+}
+
+/// One layer operation. Arrays have the problem's type unless another is given.
+#[derive(Clone, Copy, Debug)]
+pub enum LayerOperands {
+    /// `y = x / sqrt(mean(x²) + epsilon) * weight`, over `[M, C]`. `weight` is `[C]`, of any float type.
+    RmsNorm { x: Operand, weight: Operand, epsilon: f32, y: Operand },
+    /// Rotates the first `R` elements of each head of `x` `[M, H, D]` in place: `(a, b)` becomes
+    /// `(a cos - b sin, b cos + a sin)`. `table` is f32 `[P, R]`, a row being `R/2` cosines and then `R/2` sines.
+    /// A value of u32 `positions` `[M]` that is not below `P` makes those `R` elements zero and sets
+    /// [`crate::backend::BAD_INDEX`].
+    Rope { x: Operand, positions: Operand, table: Operand, pairing: Pairing },
+    /// `y = activation(gate) * up`, over `[M, C]`.
+    Gate { gate: Operand, up: Operand, activation: Activation, y: Operand },
+    /// `y += x`, over `[M, C]`.
+    Add { x: Operand, y: Operand },
+    /// `y = x`, for equal shapes of up to [`COPY_RANK`] axes, with any strides and any two float types.
+    Copy { x: Operand, y: Operand },
+}
+
+impl Problem for Layers {
+    type Operands = LayerOperands;
+    type Edges = ();
+
+    fn kernels(backend: &dyn Backend) -> &[Box<dyn Kernel<Self>>] {
+        backend.layer_kernels()
+    }
+
+    fn validate(&self) -> Result<()> {
+        check_float("layers", "activations", self.dtype)
+    }
+
+    fn check(&self, operands: &LayerOperands) -> Result<Option<Sizes>> {
+        let dtype = self.dtype;
+        let output = match operands {
+            LayerOperands::RmsNorm { x, weight, epsilon, y } => {
+                let [m, columns] = shape_of("rms_norm", "x", x, dtype)?;
+                check_float("rms_norm", "weight", weight.dtype)?;
+                expect("rms_norm", "weight", weight, weight.dtype, [columns])?;
+                expect("rms_norm", "y", y, dtype, [m, columns])?;
+                ensure!(*epsilon >= 0.0 && epsilon.is_finite(), Argument, "rms_norm: epsilon is {epsilon}");
+                y
+            }
+            LayerOperands::Rope { x, positions, table, .. } => {
+                let [m, heads, size] = shape_of("rope", "x", x, dtype)?;
+                check_bound("rope", "elements in a row", heads * size)?;
+                expect("rope", "positions", positions, DType::U32, [m])?;
+                let [_, rotated] = shape_of("rope", "table", table, DType::F32)?;
+                ensure!(
+                    rotated > 0 && rotated.is_multiple_of(2) && rotated <= size,
+                    Shape,
+                    "rope: a table row must have an even length from 2 to the head size {size}, not {rotated}"
+                );
+                x
+            }
+            LayerOperands::Gate { gate, up, y, .. } => {
+                let shape = shape_of::<2>("gate", "gate", gate, dtype)?;
+                expect("gate", "up", up, dtype, shape)?;
+                expect("gate", "y", y, dtype, shape)?;
+                y
+            }
+            LayerOperands::Add { x, y } => {
+                expect("add", "y", y, dtype, shape_of::<2>("add", "x", x, dtype)?)?;
+                y
+            }
+            LayerOperands::Copy { x, y } => {
+                check_float("copy", "x", x.dtype)?;
+                check_float("copy", "y", y.dtype)?;
+                let (from, to) = (x.layout.shape(), y.layout.shape());
+                ensure!(from == to, Shape, "copy: x is {from:?} and y is {to:?}");
+                ensure!(from.len() <= COPY_RANK, Shape, "copy: {from:?} has more than {COPY_RANK} axes");
+                from.iter().try_for_each(|&size| check_bound("copy", "elements along an axis", size))?;
+                y
+            }
+        };
+        Ok((output.layout.count() > 0).then_some([1; 3]))
+    }
+}
+
+impl fmt::Display for Layers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "layer operations in {}", self.dtype)
+    }
+}

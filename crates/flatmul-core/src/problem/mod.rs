@@ -1,0 +1,94 @@
+//! Operations with their upper bounds, and the checks that every call passes before a back end sees it.
+
+mod attention;
+mod layers;
+mod lookup;
+mod matmul;
+
+use std::fmt;
+
+pub use attention::{Attention, AttentionEdges, AttentionOperands, MAX_HEAD_SIZE, visible_keys};
+pub use layers::{COPY_RANK, LayerOperands, Layers};
+pub use lookup::{Lookup, LookupOperands};
+pub use matmul::{Matmul, MatmulEdges, MatmulOperands};
+
+use crate::backend::{Backend, Kernel};
+use crate::{DType, MAX_EXTENT, Operand, Result, ensure, error};
+
+/// The sizes that vary from call to call: rows or queries, then keys, then the batch. Unused ones are 1.
+pub type Sizes = [usize; 3];
+
+/// An operation with everything fixed but its [`Sizes`], for which it has upper bounds.
+pub trait Problem: Copy + fmt::Debug + fmt::Display + Send + Sync + 'static {
+    /// The arrays and scalars of one call.
+    type Operands: Copy;
+
+    /// A kernel's tile sizes.
+    type Edges;
+
+    /// The device's kernels for problems of this type.
+    fn kernels(backend: &dyn Backend) -> &[Box<dyn Kernel<Self>>];
+
+    /// Refuses a problem that is not legal.
+    fn validate(&self) -> Result<()>;
+
+    fn bounds(&self) -> Sizes {
+        [1; 3]
+    }
+
+    fn with_bounds(self, _bounds: Sizes) -> Self {
+        self
+    }
+
+    /// Refuses operands that do not fit. Returns their sizes, or `None` if the output is empty.
+    fn check(&self, operands: &Self::Operands) -> Result<Option<Sizes>>;
+}
+
+fn check_float(operation: &str, what: &str, dtype: DType) -> Result<()> {
+    ensure!(dtype.is_float(), DType, "{operation}: {what} must be f32, f16 or bf16, not {dtype}");
+    Ok(())
+}
+
+fn check_bound(operation: &str, what: &str, bound: usize) -> Result<()> {
+    ensure!(
+        bound <= MAX_EXTENT,
+        Shape,
+        "{operation}: {bound} {what} are more than the limit of {MAX_EXTENT}"
+    );
+    Ok(())
+}
+
+/// Checks one operand's type and rank, and that its last axis has no gaps. Returns its shape.
+fn shape_of<const RANK: usize>(
+    operation: &str,
+    name: &str,
+    operand: &Operand,
+    dtype: DType,
+) -> Result<[usize; RANK]> {
+    ensure!(operand.dtype == dtype, DType, "{operation}: {name} must be {dtype}, not {}", operand.dtype);
+    let shape = operand.layout.shape();
+    let shape: [usize; RANK] = shape
+        .try_into()
+        .map_err(|_| error!(Shape, "{operation}: {name} must have {RANK} axes, not shape {shape:?}"))?;
+    let stride = operand.layout.strides()[RANK - 1];
+    ensure!(
+        stride == 1 || shape[RANK - 1] == 1 || shape.contains(&0),
+        Shape,
+        "{operation}: the last axis of {name} must have stride 1, not {stride}"
+    );
+    shape.iter().try_for_each(|&size| check_bound(operation, "elements along an axis", size))?;
+    Ok(shape)
+}
+
+/// [`shape_of`], for an operand whose shape is known.
+fn expect<const RANK: usize>(
+    operation: &str,
+    name: &str,
+    operand: &Operand,
+    dtype: DType,
+    wanted: [usize; RANK],
+) -> Result<()> {
+    let shape = shape_of::<RANK>(operation, name, operand, dtype)?;
+    ensure!(shape == wanted, Shape, "{operation}: {name} must have shape {wanted:?}, not {shape:?}");
+    Ok(())
+}

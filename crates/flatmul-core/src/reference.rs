@@ -1,0 +1,101 @@
+//! Every operation in plain f64, on contiguous row-major arrays. This is what "right" means.
+
+use crate::problem::{Attention, visible_keys};
+use crate::{Activation, Matrix, Pairing};
+
+/// An exact result, with the size of what was summed to get it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sum {
+    pub value: f64,
+    /// The root of the summed squared terms. Rounding errors grow with this, not with `value`.
+    pub norm: f64,
+}
+
+fn sum(terms: impl Iterator<Item = f64>) -> Sum {
+    let (value, squares) =
+        terms.fold((0.0, 0.0), |(value, squares), term| (value + term, squares + term * term));
+    Sum { value, norm: f64::sqrt(squares) }
+}
+
+fn products<'a>(a: &'a [f32], b: &'a [f32]) -> impl Iterator<Item = f64> + 'a {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b))
+}
+
+/// One row of weights, dequantized without rounding.
+pub fn weight_row(weights: &Matrix<'_>, row: usize) -> Vec<f64> {
+    let mut values = vec![0.0; weights.columns()];
+    weights.decode_row(row, &mut values, |code, scale, bias| {
+        f64::from(code) * f64::from(scale) + f64::from(bias)
+    });
+    values
+}
+
+/// `x · Wᵀ + bias` as `[M, N]`, for `x` `[M, K]`.
+pub fn matmul(x: &[f32], weights: &Matrix<'_>, bias: Option<&[f32]>) -> Vec<Sum> {
+    let (n, k) = (weights.rows(), weights.columns());
+    let mut y = vec![Sum::default(); x.len() / k * n];
+    for column in 0..n {
+        let w = weight_row(weights, column);
+        for (row, x) in x.chunks(k).enumerate() {
+            let terms = x.iter().zip(&w).map(|(&x, w)| f64::from(x) * w);
+            y[row * n + column] = sum(terms.chain(bias.map(|bias| f64::from(bias[column]))));
+        }
+    }
+    y
+}
+
+/// Attention as `[B, H, Lq, Dv]`, at exactly the sizes that are the problem's bounds.
+pub fn attention(problem: &Attention, q: &[f32], k: &[f32], v: &[f32], scale: f32) -> Vec<Sum> {
+    let Attention { queries, keys, head_size, value_size, mask, .. } = *problem;
+    let mut out = Vec::with_capacity(q.len() / head_size * value_size);
+    for (row, q) in q.chunks(head_size).enumerate() {
+        let first = row / queries / problem.ratio() * keys;
+        let seen = first..first + visible_keys(mask, row % queries, queries, keys);
+        let score = |key: usize| f64::from(scale) * products(q, &k[key * head_size..]).sum::<f64>();
+        let scores: Vec<f64> = seen.clone().map(score).collect();
+        let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let weights: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
+        let total: f64 = weights.iter().sum();
+        for i in 0..value_size {
+            let term = |(key, weight): (usize, &f64)| weight / total * f64::from(v[key * value_size + i]);
+            out.push(sum(seen.clone().zip(&weights).map(term)));
+        }
+    }
+    out
+}
+
+/// RMS norm of each row of `x`, a row being as long as `weight`.
+pub fn rms_norm(x: &[f32], weight: &[f32], epsilon: f32) -> Vec<Sum> {
+    let row = |x| {
+        let root = (products(x, x).sum::<f64>() / weight.len() as f64 + f64::from(epsilon)).sqrt();
+        products(x, weight).map(move |product| sum([product / root].into_iter()))
+    };
+    x.chunks(weight.len()).flat_map(row).collect()
+}
+
+/// One head, rotated by one row of the table.
+pub fn rope(head: &[f32], angles: &[f32], pairing: Pairing) -> Vec<Sum> {
+    let mut out: Vec<Sum> = head.iter().map(|&value| sum([f64::from(value)].into_iter())).collect();
+    let pairs = angles.len() / 2;
+    for pair in 0..pairs {
+        let (i, j) = match pairing {
+            Pairing::Halves => (pair, pair + pairs),
+            Pairing::Adjacent => (2 * pair, 2 * pair + 1),
+        };
+        let (cos, sin) = (angles[pair], angles[pair + pairs]);
+        out[i] = sum(products(&[head[i], head[j]], &[cos, -sin]));
+        out[j] = sum(products(&[head[j], head[i]], &[cos, sin]));
+    }
+    out
+}
+
+/// `activation(gate) * up`.
+pub fn gate(gate: f32, up: f32, activation: Activation) -> f64 {
+    let x = f64::from(gate);
+    // (1 + tanh(u)) / 2 is the logistic function of 2u.
+    let logit = match activation {
+        Activation::Silu => x,
+        Activation::GeluTanh => 2.0 * std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x),
+    };
+    x / (1.0 + (-logit).exp()) * f64::from(up)
+}
