@@ -1,0 +1,93 @@
+//! The flags that every command takes, lists of numbers, and printing a result.
+
+use std::io::Write;
+use std::str::FromStr;
+
+use anyhow::Result;
+use clap::Args;
+use flatmul::{Device, DeviceBuilder, DeviceId, Precision};
+use serde::Serialize;
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Common {
+    /// auto, cpu, cuda, cuda:N or wgpu
+    #[arg(long, global = true, default_value = "auto")]
+    pub device: DeviceId,
+    /// The ceiling on error: exact, high or fast [default: high; exact for f32 activations]
+    #[arg(long, global = true)]
+    pub precision: Option<Precision>,
+    /// CPU threads [default: one for each core]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+    /// Print one JSON object a line
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+impl Common {
+    /// The settings for opening `id`.
+    pub fn builder(&self, id: DeviceId) -> DeviceBuilder {
+        let builder = Device::builder(id);
+        match self.threads {
+            Some(threads) => builder.threads(threads.into()),
+            None => builder,
+        }
+    }
+
+    /// Opens the device that `--device` names.
+    pub fn open(&self) -> Result<Device> {
+        Ok(self.builder(self.device).open()?)
+    }
+
+    /// Prints one result: `object` under `--json`, and otherwise `text`.
+    pub fn print(&self, object: &impl Serialize, text: impl std::fmt::Display) -> Result<()> {
+        let line = if self.json { serde_json::to_string(object)? } else { text.to_string() };
+        Ok(writeln!(std::io::stdout(), "{line}")?)
+    }
+}
+
+/// Positive numbers written like `1,8,16` or `1..128`. A range includes both ends.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct List(pub Vec<usize>);
+
+impl List {
+    const MAX_LENGTH: usize = 65_536;
+}
+
+impl FromStr for List {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = |text: &str| match text.trim().parse::<usize>() {
+            Ok(number) if number > 0 => Ok(number),
+            _ => Err(format!("`{text}` is not a positive whole number; write a list like 1,8,16 or 1..128")),
+        };
+        let mut numbers = Vec::new();
+        for item in text.split(',') {
+            let (first, last) = item.split_once("..").unwrap_or((item, item));
+            let (first, last) = (number(first)?, number(last)?);
+            if first > last {
+                return Err(format!("the range `{item}` runs backward"));
+            }
+            if last - first >= Self::MAX_LENGTH - numbers.len() {
+                return Err(format!("a list holds at most {} numbers", Self::MAX_LENGTH));
+            }
+            numbers.extend(first..=last);
+        }
+        Ok(Self(numbers))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::List;
+
+    #[test]
+    fn lists_mix_numbers_and_ranges() {
+        assert_eq!("1, 8..10,16".parse(), Ok(List(vec![1, 8, 9, 10, 16])));
+        for bad in ["", "0", "3..1", "1,,2", "1..99999999999", "a"] {
+            assert!(bad.parse::<List>().is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! What `flatmul test`, `bench` and `explain` reach below the public API.
+
+use std::sync::Arc;
+
+use flatmul_core::backend::{Backend, Kernel};
+use flatmul_core::{Matrix, Result};
+
+use crate::schedule::Schedule;
+use crate::{Device, DeviceId, Operation, Plan, Stored, Weights};
+
+/// A device over any back end, such as the CUDA kernels' host twin.
+pub fn device(id: DeviceId, backend: Arc<dyn Backend>) -> Device {
+    Device::new(id, backend)
+}
+
+pub fn backend(device: &Device) -> &dyn Backend {
+    device.backend()
+}
+
+/// The problem that an operation poses to the planner.
+pub fn problem<O: Operation>(device: &Device, operation: &O) -> Result<O::Problem> {
+    operation.problem(device)
+}
+
+/// A plan that uses `kernel`, one of the device's, at every size up to the operation's bounds.
+pub fn plan_with<O: Operation>(
+    device: &Device,
+    operation: O,
+    kernel: &dyn Kernel<O::Problem>,
+) -> Result<Plan<O>> {
+    let schedule = Schedule::forced(device.backend(), operation.problem(device)?, kernel)?;
+    Plan::new(device, operation, schedule)
+}
+
+pub fn stored(matrix: Matrix<'_>) -> Stored<'_> {
+    Stored(matrix)
+}
+
+pub fn matrix<'a>(stored: &'a Stored<'_>) -> &'a Matrix<'a> {
+    &stored.0
+}
+
+/// The same weights with K cut into another number of segments, which changes their products' bits. No layout
+/// depends on the cut. A kernel declines a count that it cannot run.
+pub fn with_segments(weights: &Weights, segments: usize) -> Weights {
+    let mut weights = weights.clone();
+    weights.part.packing.segments = segments;
+    weights
+}
+
+/// `count` copies of weights, each in memory of its own, for a benchmark to rotate through.
+pub fn copies(weights: &Weights, count: usize) -> Result<Vec<Weights>> {
+    weights.copies(count)
+}

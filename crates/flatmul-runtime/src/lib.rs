@@ -1,0 +1,24 @@
+//! Devices, buffers and operations. This is the only crate that knows every back end.
+//!
+//! It is internal to flatmul and may change in any release. Use the `flatmul` crate, which re-exports the
+//! types at this crate's root: their inherent methods are all for users, and the rest is in [`inspect`].
+
+mod buffer;
+mod device;
+mod device_id;
+pub mod inspect;
+mod ops;
+mod plan;
+mod schedule;
+mod stored;
+mod view;
+mod weights;
+
+pub use buffer::Buffer;
+pub use device::{Device, DeviceBuilder, Status};
+pub use device_id::DeviceId;
+pub use ops::{Attention, Layers, Lookup, Matmul};
+pub use plan::{Call, Operation, Plan};
+pub use stored::{Stored, quantize};
+pub use view::{View, ViewMut};
+pub use weights::Weights;

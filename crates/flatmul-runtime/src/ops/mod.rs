@@ -1,0 +1,14 @@
+//! Each operation's description, and the methods that its plan and its call gain.
+
+mod attention;
+mod layers;
+mod lookup;
+mod matmul;
+
+pub use attention::Attention;
+pub use layers::Layers;
+pub use lookup::Lookup;
+pub use matmul::Matmul;
+
+/// The most rows or queries in a call, unless the description says otherwise.
+const DEFAULT_ROWS: usize = 64;

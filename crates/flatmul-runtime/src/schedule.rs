@@ -1,0 +1,62 @@
+//! The kernels that a plan has loaded: one for each range of sizes up to its bounds.
+
+use std::collections::HashSet;
+
+use flatmul_core::Result;
+use flatmul_core::backend::{Backend, Kernel, Launch};
+use flatmul_core::planner::{Choice, ladders};
+use flatmul_core::problem::{Problem, Sizes};
+
+pub(crate) struct Schedule<P: Problem> {
+    pub(crate) problem: P,
+    pub(crate) scratch_bytes: usize,
+    ladders: [Vec<usize>; 3],
+    /// One for each combination of the ladders' steps, in row-major order.
+    launches: Vec<Box<dyn Launch<P>>>,
+}
+
+impl<P: Problem> Schedule<P> {
+    /// Asks the planner at the upper end of each range.
+    pub(crate) fn cheapest(backend: &dyn Backend, problem: P) -> Result<Self> {
+        problem.validate()?;
+        let ladders = ladders(problem.bounds());
+        let [first, second, third] = &ladders;
+        let corners = first
+            .iter()
+            .flat_map(|&a| second.iter().flat_map(move |&b| third.iter().map(move |&c| [a, b, c])));
+        let choices =
+            corners.map(|corner| Choice::cheapest(P::kernels(backend), problem.with_bounds(corner)));
+        Self::load(backend, problem, &choices.collect::<Result<Vec<_>>>()?, ladders.clone())
+    }
+
+    /// Uses one kernel at every size.
+    pub(crate) fn forced(backend: &dyn Backend, problem: P, kernel: &dyn Kernel<P>) -> Result<Self> {
+        problem.validate()?;
+        let choice = Choice::ask(kernel, problem).map_err(|why| {
+            flatmul_core::error!(Unsupported, "{} declines {problem}: {why}", kernel.name())
+        })?;
+        Self::load(backend, problem, &[choice], problem.bounds().map(|bound| vec![bound]))
+    }
+
+    fn load(
+        backend: &dyn Backend,
+        problem: P,
+        choices: &[Choice<'_, P>],
+        ladders: [Vec<usize>; 3],
+    ) -> Result<Self> {
+        let mut seen = HashSet::new();
+        let sources = choices.iter().flat_map(|choice| choice.kernel().sources(choice.problem()));
+        backend.compile(&sources.filter(|source| seen.insert(source.clone())).collect::<Vec<_>>())?;
+        let scratch = choices.iter().map(|choice| choice.kernel().scratch_bytes(choice.problem()));
+        let launches = choices.iter().map(Choice::load).collect::<Result<_>>()?;
+        Ok(Self { problem, scratch_bytes: scratch.max().unwrap_or(0), ladders, launches })
+    }
+
+    /// The kernel for sizes that are within the bounds.
+    pub(crate) fn launch(&self, sizes: Sizes) -> &dyn Launch<P> {
+        let place = |index, (ladder, size): (&Vec<usize>, usize)| {
+            index * ladder.len() + ladder.partition_point(|&step| step < size)
+        };
+        &*self.launches[self.ladders.iter().zip(sizes).fold(0, place)]
+    }
+}

@@ -1,0 +1,171 @@
+//! Weights in a device's own layout.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use flatmul_core::backend::ALIGNMENT;
+use flatmul_core::packing::{Joined, Magnitudes, Part};
+use flatmul_core::{DType, Format, Matrix, Packing, Result, ensure, error};
+
+use crate::{Buffer, Device, Stored};
+
+/// A matrix of N rows and K columns, repacked without loss for one device. It never changes, and clones share it.
+///
+/// The layout is not stable between releases or devices: store what [`Self::export`] gives.
+#[derive(Clone)]
+pub struct Weights {
+    pub(crate) buffer: Arc<Buffer>,
+    pub(crate) part: Part,
+    /// The row at which each sibling starts, then the end of the last.
+    borders: Arc<[usize]>,
+}
+
+fn matrices<'a>(siblings: &[&'a Stored<'a>]) -> Vec<&'a Matrix<'a>> {
+    siblings.iter().map(|stored| &stored.0).collect()
+}
+
+impl Device {
+    /// Repacks weights for this device.
+    pub fn prepare(&self, weights: &Stored<'_>) -> Result<Weights> {
+        self.prepare_siblings(&[weights])
+    }
+
+    /// Repacks matrices of one format, scale type and K as one, such as Q, K and V. Its product is their
+    /// products side by side, from one launch. [`Weights::sibling`] gives each alone, with the same bits.
+    pub fn prepare_siblings(&self, siblings: &[&Stored<'_>]) -> Result<Weights> {
+        self.prepare_in(siblings, self.zeros(DType::U8, &[self.prepared_bytes(siblings)?])?)
+    }
+
+    /// The size of the buffer that [`Self::prepare_in`] needs.
+    pub fn prepared_bytes(&self, siblings: &[&Stored<'_>]) -> Result<usize> {
+        let matrices = matrices(siblings);
+        Ok(self.backend().packed_bytes(&self.packing(Joined::new(&matrices)?, Magnitudes::TYPICAL)))
+    }
+
+    /// [`Self::prepare_siblings`], into the start of the caller's buffer. Its address must be a multiple of 256.
+    pub fn prepare_in(&self, siblings: &[&Stored<'_>], mut buffer: Buffer) -> Result<Weights> {
+        let matrices = matrices(siblings);
+        let joined = Joined::new(&matrices)?;
+        let packing = self.packing(joined, Magnitudes::of(joined));
+        let (backend, operand) =
+            (self.backend(), buffer.view_mut().0.for_device(self, "prepare: the buffer")?);
+        let (bytes, room) = (backend.packed_bytes(&packing), operand.layout.count() * operand.dtype.size());
+        ensure!(room >= bytes, Shape, "prepare: the weights need {bytes} bytes, and the buffer has {room}");
+        ensure!(
+            operand.address.is_multiple_of(ALIGNMENT),
+            Placement,
+            "prepare: the buffer is not aligned to {ALIGNMENT}"
+        );
+        if backend.is_host() && bytes > 0 {
+            let start = std::ptr::with_exposed_provenance_mut::<u8>(operand.address);
+            // SAFETY: we own the buffer, which is host memory and at least this long.
+            let packed = unsafe { std::slice::from_raw_parts_mut(start, bytes) };
+            packed.fill(0);
+            backend.pack(&packing, joined, packed);
+        } else {
+            let mut packed = vec![0; bytes];
+            backend.pack(&packing, joined, &mut packed);
+            // SAFETY: we own the buffer, which is this device's memory and at least this long.
+            unsafe { backend.write(operand.address, &packed)? };
+        }
+        buffer.device = self.clone();
+        let ends = matrices.iter().scan(0, |end, matrix| {
+            *end += matrix.rows();
+            Some(*end)
+        });
+        let borders = std::iter::once(0).chain(ends).collect();
+        Ok(Weights { buffer: Arc::new(buffer), part: Part::whole(packing), borders })
+    }
+
+    fn packing(&self, joined: Joined<'_>, magnitudes: Magnitudes) -> Packing {
+        let (encoding, rows, columns) = (joined.encoding(), joined.rows(), joined.columns());
+        Packing {
+            encoding,
+            rows,
+            columns,
+            magnitudes,
+            segments: self.backend().segments(encoding, rows, columns),
+        }
+    }
+}
+
+impl Weights {
+    /// The device that these weights are on.
+    pub fn device(&self) -> &Device {
+        &self.buffer.device
+    }
+
+    /// The format.
+    pub fn format(&self) -> Format {
+        self.part.packing.encoding.format()
+    }
+
+    /// N, the number of outputs.
+    pub fn rows(&self) -> usize {
+        self.part.rows
+    }
+
+    /// K, the number of inputs.
+    pub fn columns(&self) -> usize {
+        self.part.packing.columns
+    }
+
+    /// One of the matrices that were prepared together. It shares their memory.
+    pub fn sibling(&self, index: usize) -> Result<Self> {
+        let Some(&[first, end]) = self.borders.windows(2).nth(index) else {
+            return Err(error!(Argument, "there is no sibling {index} among {}", self.borders.len() - 1));
+        };
+        let part = Part { first, rows: end - first, ..self.part };
+        Ok(Self { buffer: self.buffer.clone(), part, borders: [first, end].into() })
+    }
+
+    /// The very codes, scales and biases that were prepared. Siblings come stacked row on row.
+    pub fn export(&self) -> Result<Stored<'static>> {
+        let Part { packing, first, rows } = self.part;
+        Ok(Stored(self.device().backend().unpack(&packing, &self.packed()?, first..first + rows)))
+    }
+
+    fn packed(&self) -> Result<Cow<'_, [u8]>> {
+        let mut whole = self.buffer.view();
+        whole.0.operand.dtype = DType::U8;
+        whole.0.operand.layout =
+            flatmul_core::Layout::contiguous(&[self.device().backend().packed_bytes(&self.part.packing)])?;
+        whole.bytes()
+    }
+
+    /// `count` copies, each in memory of its own.
+    pub(crate) fn copies(&self, count: usize) -> Result<Vec<Self>> {
+        let packed = self.packed()?;
+        let source = crate::View::from_slice(&packed, &[packed.len()])?;
+        (0..count)
+            .map(|_| Ok(Self { buffer: Arc::new(self.device().upload(source)?), ..self.clone() }))
+            .collect()
+    }
+
+    /// These weights' part, for an operation of `device`.
+    pub(crate) fn part_on(&self, device: &Device) -> Result<Part> {
+        let own = self.device();
+        ensure!(
+            own.is(device),
+            Placement,
+            "the weights were prepared by another device ({}) than this {}",
+            own.id(),
+            device.id()
+        );
+        Ok(self.part)
+    }
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let encoding = self.part.packing.encoding;
+        write!(
+            f,
+            "Weights({} rows of {}, {encoding}, on {})",
+            self.rows(),
+            self.columns(),
+            self.device().id()
+        )
+    }
+}

@@ -1,0 +1,42 @@
+//! Quantized matmul and attention kernels for language-model inference, built for 1 to 64 rows.
+//!
+//! Open a [`Device`], [`prepare`](Device::prepare) weights once, [`plan`](Device::plan) an operation, and run it:
+//!
+//! ```
+//! use flatmul::{DType, Device, DeviceId, Matmul, View, quantize};
+//!
+//! let (n, k) = (48, 128);
+//! let floats: Vec<f32> = (0..n * k).map(|i| (i as f32).sin()).collect();
+//! let stored = quantize(View::from_slice(&floats, &[n, k])?, "affine4-g64".parse()?)?;
+//!
+//! let device = Device::open(DeviceId::Auto)?;
+//! let weights = device.prepare(&stored)?;
+//! let plan = device.plan(Matmul::new(&weights, DType::F32).max_rows(8))?;
+//!
+//! let x: Vec<f32> = (0..8 * k).map(|i| (i as f32).cos()).collect();
+//! let input = device.upload(View::from_slice(&x, &[8, k])?)?;
+//! let mut output = device.zeros(DType::F32, &[8, n])?;
+//! plan.run(input.view(), output.view_mut())?;
+//!
+//! // A row has the same bits in a batch as alone, here through the one-call form.
+//! assert_eq!(output.view().to_vec::<f32>()?[..n], weights.matmul(&x[..k])?);
+//! # Ok::<(), flatmul::Error>(())
+//! ```
+//!
+//! The operations are [`Matmul`], [`Attention`], [`Lookup`] and [`Layers`]. Their operands are strided
+//! [`View`]s of slices, of [`Buffer`]s or, with `unsafe`, of memory that the caller allocated.
+//!
+//! A program written against this crate keeps working in later releases. Results keep their bits for one
+//! release, device model, format, dtype and precision.
+
+#![deny(missing_docs)]
+
+pub use flatmul_core::backend::ThreadPool;
+pub use flatmul_core::{
+    Activation, DType, Element, Error, ErrorKind, Format, Mask, Pairing, Precision, Result,
+};
+pub use flatmul_runtime::{
+    Attention, Buffer, Call, Device, DeviceBuilder, DeviceId, Layers, Lookup, Matmul, Operation, Plan,
+    Status, Stored, View, ViewMut, Weights, quantize,
+};
+pub use half::{bf16, f16};
