@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 use clap::Args;
-use flatmul::{Device, DeviceBuilder, DeviceId, Precision};
+use flatmul::{DType, Device, DeviceBuilder, DeviceId, Precision};
 use serde::Serialize;
 
 #[derive(Args)]
@@ -47,12 +47,21 @@ impl Common {
     }
 }
 
+/// Reads `--dtype`.
+pub fn float_type(text: &str) -> Result<DType, &'static str> {
+    text.parse().ok().filter(|dtype: &DType| dtype.is_float()).ok_or("expected f32, f16 or bf16")
+}
+
 /// Positive numbers written like `1,8,16` or `1..128`. A range includes both ends.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct List(pub Vec<usize>);
 
 impl List {
     const MAX_LENGTH: usize = 65_536;
+
+    pub fn largest(&self) -> usize {
+        self.0.iter().copied().max().unwrap_or(0)
+    }
 }
 
 impl FromStr for List {

@@ -1,8 +1,153 @@
-use crate::common::Common;
+//! `flatmul explain`.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use flatmul::{DType, Device, DeviceId};
+use flatmul_core::backend::Work;
+use flatmul_core::planner::{Choice, Cost};
+use flatmul_core::problem::Problem;
+use flatmul_harness::time::as_planned;
+use flatmul_runtime::inspect;
+use serde_json::json;
+
+use crate::common::{Common, List, float_type};
+use crate::problems::{Heads, Products};
 
 #[derive(clap::Args)]
-pub struct Arguments {}
+pub struct Arguments {
+    #[command(subcommand)]
+    subject: Subject,
+    /// The type of activations and scales: f32, f16 or bf16
+    #[arg(long, global = true, default_value = "bf16", value_parser = float_type)]
+    dtype: DType,
+    /// Also print the chosen kernel's source. The plan then goes in comments, so that the output compiles
+    #[arg(long, global = true, value_name = "LANGUAGE")]
+    emit: Option<Language>,
+}
 
-pub fn run(_arguments: &Arguments, _common: &Common) -> anyhow::Result<()> {
-    anyhow::bail!("this build lacks the command")
+#[derive(clap::Subcommand)]
+enum Subject {
+    /// Explain a product of M rows with K x N weights
+    Matmul {
+        #[command(flatten)]
+        products: Products,
+        /// Row counts, like 1,8,16
+        #[arg(long, value_name = "LIST", default_value = "1")]
+        rows: List,
+    },
+    /// Explain attention over one sequence
+    Attention {
+        #[command(flatten)]
+        heads: Heads,
+        /// Key counts, like 1024,4096
+        #[arg(long, value_name = "LIST", default_value = "4096")]
+        keys: List,
+        /// Query counts, like 1,9,16
+        #[arg(long, value_name = "LIST", default_value = "1")]
+        queries: List,
+    },
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Language {
+    Cuda,
+    Wgsl,
+    Msl,
+}
+
+pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
+    let device = match (arguments.emit, common.device) {
+        (None, _) | (Some(Language::Cuda), DeviceId::Cuda(_)) => common.open()?,
+        (Some(Language::Cuda), id) => {
+            ensure!(id == DeviceId::Auto, "--emit cuda needs a CUDA device, and --device is {id}");
+            common.builder(DeviceId::Cuda(0)).open()?
+        }
+        (Some(Language::Wgsl | Language::Msl), _) => common.builder(DeviceId::Wgpu).open()?,
+    };
+    let (dtype, explainer) =
+        (arguments.dtype, Explainer { device: &device, common, emit: arguments.emit.is_some() });
+    match &arguments.subject {
+        Subject::Matmul { products, rows } => {
+            for shape in products.shapes(dtype, common) {
+                for &m in &rows.0 {
+                    let problem = shape.problem(&device, m)?;
+                    let order = format!("segments of K: {}", problem.weights.packing.segments);
+                    explainer.explain(problem, problem.work(), Some(order))?;
+                }
+            }
+        }
+        Subject::Attention { heads, keys, queries } => {
+            for (&kl, &ql) in keys.0.iter().flat_map(|kl| queries.0.iter().map(move |ql| (kl, ql))) {
+                let problem = heads.problem(ql, kl, dtype, common);
+                problem.validate()?;
+                explainer.explain(problem, problem.work(), None)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Explainer<'a> {
+    device: &'a Device,
+    common: &'a Common,
+    emit: bool,
+}
+
+impl Explainer<'_> {
+    fn explain<P: Problem>(&self, problem: P, work: Work, note: Option<String>) -> Result<()> {
+        let (backend, asked) = (inspect::backend(self.device), as_planned(problem));
+        let chosen = Choice::cheapest(P::kernels(backend), asked)?;
+        let (name, best, floor) = (chosen.kernel().name(), chosen.cost().micros, backend.floor_micros(work));
+        let scratch = chosen.kernel().scratch_bytes(&asked);
+        let mut answers: Vec<_> = P::kernels(backend).iter().map(|k| (k.name(), k.cost(&asked))).collect();
+        let micros = |answer: &Result<Cost, _>| answer.map_or(f64::INFINITY, |cost| cost.micros);
+        answers.sort_by(|a, b| micros(&a.1).total_cmp(&micros(&b.1)));
+
+        let mut lines = vec![format!("{problem}, on {}", self.device.name())];
+        if asked.bounds() != problem.bounds() {
+            lines.push(format!("a plan keeps one kernel for a range of sizes, and chooses it at {asked}"));
+        }
+        lines.extend(note);
+        lines.push(format!("serial floor: {floor:.2} us; scratch: {scratch} bytes"));
+        let width = answers.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+        let mut kernels = Vec::new();
+        for (kernel, answer) in answers {
+            match answer {
+                Ok(Cost { bytes, operations, fill, micros }) => {
+                    let verdict = if kernel == name {
+                        "chosen".into()
+                    } else {
+                        format!("{:.2}x as long", micros / best)
+                    };
+                    lines.push(format!(
+                        "  {kernel:<width$}  {verdict:>15}: {micros:.2} us predicted, {:.2} MB, {:.3} Gop, {:.0}% of the device",
+                        bytes / 1e6,
+                        operations / 1e9,
+                        fill * 100.0
+                    ));
+                    kernels.push(json!({
+                        "kernel": kernel, "predicted_us": micros, "bytes": bytes, "operations": operations, "fill": fill,
+                    }));
+                }
+                Err(why) => {
+                    lines.push(format!("  {kernel:<width$}  {:>15}: {why}", "declined"));
+                    kernels.push(json!({ "kernel": kernel, "declined": why.0 }));
+                }
+            }
+        }
+
+        let sources = if self.emit { chosen.kernel().sources(&asked) } else { Vec::new() };
+        let sources: Vec<_> = sources.iter().map(|source| source.text()).collect();
+        let object = json!({
+            "device": self.device.id().to_string(), "problem": problem.to_string(), "kernel": name,
+            "floor_us": floor, "scratch_bytes": scratch, "kernels": kernels, "sources": sources,
+        });
+        let prefix = if self.emit { "// " } else { "" };
+        self.common.print(&object, format_args!("{prefix}{}", lines.join(&format!("\n{prefix}"))))?;
+        for (index, source) in sources.iter().enumerate().filter(|_| !self.common.json) {
+            writeln!(std::io::stdout(), "\n// Program {} of {}\n{source}", index + 1, sources.len())?;
+        }
+        Ok(())
+    }
 }

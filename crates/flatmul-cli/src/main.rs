@@ -5,6 +5,7 @@ mod common;
 mod devices;
 mod explain;
 mod generate;
+mod problems;
 mod test;
 
 use std::io::{ErrorKind, Write};

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use flatmul_core::backend::{Backend, Kernel};
-use flatmul_core::{Matrix, Result};
+use flatmul_core::{Matrix, Result, ensure, problem};
 
 use crate::schedule::Schedule;
-use crate::{Device, DeviceId, Operation, Plan, Stored, Weights};
+use crate::{Attention, Call, Device, DeviceId, Matmul, Operation, Plan, Stored, Weights};
 
 /// A device over any back end, such as the CUDA kernels' host twin.
 pub fn device(id: DeviceId, backend: Arc<dyn Backend>) -> Device {
@@ -20,6 +20,11 @@ pub fn backend(device: &Device) -> &dyn Backend {
 /// The problem that an operation poses to the planner.
 pub fn problem<O: Operation>(device: &Device, operation: &O) -> Result<O::Problem> {
     operation.problem(device)
+}
+
+/// The operation that poses this problem.
+pub fn attention(problem: problem::Attention) -> Attention {
+    Attention(problem)
 }
 
 /// A plan that uses `kernel`, one of the device's, at every size up to the operation's bounds.
@@ -51,4 +56,16 @@ pub fn with_segments(weights: &Weights, segments: usize) -> Weights {
 /// `count` copies of weights, each in memory of its own, for a benchmark to rotate through.
 pub fn copies(weights: &Weights, count: usize) -> Result<Vec<Weights>> {
     weights.copies(count)
+}
+
+/// The same call on one of the [`copies`] of its plan's weights.
+pub fn with_weights<'a>(call: Call<'a, Matmul>, copy: &'a Weights) -> Call<'a, Matmul> {
+    let planned = call.plan.schedule.problem.weights;
+    call.amend(|operands, device| {
+        let mut part = copy.part_on(device)?;
+        part.packing.segments = planned.packing.segments;
+        ensure!(part == planned, Argument, "{copy:?} is no copy of the plan's weights");
+        operands.weights = copy.buffer.operand.address;
+        Ok(())
+    })
 }

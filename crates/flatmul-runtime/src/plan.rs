@@ -75,7 +75,7 @@ impl<O: Operation> fmt::Debug for Plan<O> {
 /// One run of a plan, with its operands. Nothing happens, and no error shows, until [`Self::run`].
 #[must_use = "a call does nothing until it is run"]
 pub struct Call<'a, O: Operation> {
-    plan: &'a Plan<O>,
+    pub(crate) plan: &'a Plan<O>,
     operands: Result<Operands<O>>,
     scratch: Option<ViewMut<'a>>,
 }

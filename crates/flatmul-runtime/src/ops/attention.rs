@@ -13,7 +13,7 @@ use crate::{Call, Device, Operation, Plan, View, ViewMut};
 /// query count, the batch, other finite keys and values, the plan's bounds or the thread count.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Attention(problem::Attention);
+pub struct Attention(pub(crate) problem::Attention);
 
 impl Attention {
     /// Unmasked attention with arrays of the float type `dtype`, and heads of `head_size` elements.

@@ -1,0 +1,59 @@
+//! The suite `threads`: the CPU's bits do not depend on how many threads work, or whose they are.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use flatmul::{DType, Device, DeviceId, ThreadPool};
+use flatmul_core::options::PRECISIONS;
+use flatmul_core::problem::Attention;
+
+use super::attention::causal;
+use super::cases::Cases;
+use super::guarded::Spacing;
+use super::product::{Product, Setup, Variant};
+use super::scene::{Scene, Scores, run_planned};
+
+/// A pool that claims five threads, and makes this many calls.
+struct Lent(usize);
+
+impl ThreadPool for Lent {
+    fn threads(&self) -> usize {
+        5
+    }
+
+    fn broadcast(&self, job: &(dyn Fn() + Sync)) {
+        std::thread::scope(|scope| (0..self.0).for_each(|_| drop(scope.spawn(job))));
+    }
+}
+
+/// Runs `body` on CPU devices with several thread counts and with lent pools.
+fn on_each(mut body: impl FnMut(&Device) -> Result<()>) -> Result<()> {
+    let cpu = || Device::builder(DeviceId::Cpu);
+    let own = [1, 2, 3, 7].map(|count| (format!("with {count} threads"), cpu().threads(count)));
+    let lent =
+        [1, 5].map(|count| (format!("with {count} lent threads"), cpu().thread_pool(Arc::new(Lent(count)))));
+    own.into_iter().chain(lent).try_for_each(|(name, builder)| body(&builder.open()?).context(name))
+}
+
+pub fn add(cases: &mut Cases<'_>) {
+    let device = cases.device;
+    if device.id() != DeviceId::Cpu {
+        return;
+    }
+    for precision in PRECISIONS {
+        let setup = Setup::new(Variant { precision, ..Variant::affine(4, 64, DType::F32) }, 1001, 2048);
+        cases.add("threads", None, setup, Vec::new(), move || {
+            let mut product = Product::new(device, setup)?;
+            on_each(|device| {
+                product.move_to(device)?;
+                let plan = product.plan(70, None)?;
+                [70, 9, 1].into_iter().try_for_each(|m| product.run(&plan, m, Spacing::Contiguous))
+            })
+        });
+        let problem = Attention { precision, ..causal(DType::F32, [6, 2], 64, 20, 3000) };
+        cases.add("threads", None, problem, Vec::new(), move || {
+            let mut scene = Scene::new(problem, Scores::Normal);
+            on_each(|device| run_planned(device, &mut scene, &[19..20, 2..11]))
+        });
+    }
+}
