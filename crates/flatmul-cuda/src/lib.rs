@@ -1,9 +1,27 @@
 //! The CUDA back end. This crate is internal to flatmul and may change in any release.
+//!
+//! Kernels are header-free `.cu` files, which NVRTC specialises. They reach the GPU through [`Machine`], for which
+//! the tests have a twin that runs on the host.
+
+mod attention;
+mod backend;
+pub mod compiler;
+mod driver;
+pub mod gemm;
+mod hardware;
+mod layers;
+pub mod machine;
+mod settings;
 
 use std::sync::Arc;
 
+use flatmul_core::Result;
 use flatmul_core::backend::Backend;
-use flatmul_core::{Result, error};
+
+pub use backend::backend;
+pub use driver::{Gpu, device_count};
+pub use hardware::Hardware;
+pub use machine::Machine;
 
 /// How to use a GPU.
 #[derive(Clone, Copy, Debug)]
@@ -21,12 +39,9 @@ impl Default for Options {
     }
 }
 
-pub fn device_count() -> usize {
-    0
-}
-
 /// # Safety
 /// The handles in `options` are valid, and outlive the back end.
-pub unsafe fn open(_ordinal: usize, _options: Options) -> Result<Arc<dyn Backend>> {
-    Err(error!(Unavailable, "this build has no CUDA kernels"))
+pub unsafe fn open(ordinal: usize, options: Options) -> Result<Arc<dyn Backend>> {
+    // SAFETY: the caller's conditions are the same.
+    backend(Arc::new(unsafe { Gpu::open(ordinal, options) }?))
 }

@@ -1,0 +1,125 @@
+//! The back end over a machine.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use flatmul_core::backend::{Backend, Kernel, Memory, Source, Work};
+use flatmul_core::packing::Joined;
+use flatmul_core::problem::{Attention, Layers, Lookup, Matmul};
+use flatmul_core::{Encoding, Matrix, Packing, Precision, Result};
+
+use crate::machine::{Machine, Reporting};
+use crate::{attention, gemm, layers};
+
+struct Cuda {
+    machine: Arc<dyn Machine>,
+    status: Arc<dyn Memory>,
+    matmul: Vec<Box<dyn Kernel<Matmul>>>,
+    attention: Vec<Box<dyn Kernel<Attention>>>,
+    layers: [Box<dyn Kernel<Layers>>; 1],
+    lookup: [Box<dyn Kernel<Lookup>>; 1],
+}
+
+/// The back end that runs on `machine`.
+pub fn backend(machine: Arc<dyn Machine>) -> Result<Arc<dyn Backend>> {
+    let status: Arc<dyn Memory> = machine.allocate(size_of::<u32>())?.into();
+    let reporting = Reporting { machine: machine.clone(), status: status.clone() };
+    Ok(Arc::new(Cuda {
+        matmul: gemm::kernels(&machine),
+        attention: attention::kernels(&machine),
+        layers: [Box::new(layers::Rowwise(reporting.clone()))],
+        lookup: [Box::new(layers::Gather(reporting))],
+        machine,
+        status,
+    }))
+}
+
+impl Backend for Cuda {
+    fn name(&self) -> String {
+        self.machine.hardware().name.clone()
+    }
+
+    fn is_host(&self) -> bool {
+        false
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        self.machine.allocate(bytes)
+    }
+
+    unsafe fn write(&self, address: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller's conditions are the same.
+        unsafe { self.machine.write(address, bytes) }
+    }
+
+    unsafe fn read(&self, address: usize, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's conditions are the same.
+        unsafe { self.machine.read(address, bytes) }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.machine.synchronize()
+    }
+
+    fn take_status(&self) -> Result<u32> {
+        let mut word = [0; 4];
+        // SAFETY: the status word is ours, and four bytes long.
+        unsafe { self.machine.read(self.status.address(), &mut word)? };
+        if word != [0; 4] {
+            // SAFETY: as above.
+            unsafe { self.machine.write(self.status.address(), &[0; 4])? };
+        }
+        Ok(u32::from_le_bytes(word))
+    }
+
+    fn segments(&self, encoding: Encoding, rows: usize, columns: usize) -> usize {
+        gemm::segments(self.machine.hardware(), encoding, rows, columns)
+    }
+
+    fn packed_bytes(&self, packing: &Packing) -> usize {
+        gemm::Layout::of(packing).bytes()
+    }
+
+    fn pack(&self, packing: &Packing, weights: Joined<'_>, packed: &mut [u8]) {
+        gemm::Layout::of(packing).pack(weights, packed);
+    }
+
+    fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static> {
+        gemm::Layout::of(packing).unpack(packed, rows)
+    }
+
+    fn matmul_kernels(&self) -> &[Box<dyn Kernel<Matmul>>] {
+        &self.matmul
+    }
+
+    fn attention_kernels(&self) -> &[Box<dyn Kernel<Attention>>] {
+        &self.attention
+    }
+
+    fn layer_kernels(&self) -> &[Box<dyn Kernel<Layers>>] {
+        &self.layers
+    }
+
+    fn lookup_kernels(&self) -> &[Box<dyn Kernel<Lookup>>] {
+        &self.lookup
+    }
+
+    fn compile(&self, sources: &[Source]) -> Result<()> {
+        self.machine.compile(sources)
+    }
+
+    fn cache_bytes(&self) -> usize {
+        self.machine.hardware().l2_bytes
+    }
+
+    fn floor_micros(&self, work: Work) -> f64 {
+        let hardware = self.machine.hardware();
+        let exact = work.precision == Precision::Exact;
+        let rate = if exact { hardware.scalar_rate() } else { hardware.tensor_rate() };
+        hardware.read_micros(work.bytes).max(work.operations / rate)
+    }
+
+    fn time(&self, replays: usize, calls: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+        self.machine.time(replays, calls)
+    }
+}

@@ -1,0 +1,46 @@
+//! Times calls as replays of one graph, so that the host's speed does not show.
+
+use std::sync::Arc;
+
+use flatmul_core::Result;
+
+use super::api::{CAPTURE_RELAXED, call};
+use super::context::{Context, Owned};
+
+pub fn time(
+    context: &Arc<Context>,
+    replays: usize,
+    calls: &mut dyn FnMut() -> Result<()>,
+) -> Result<Vec<f64>> {
+    let (api, stream) = (context.api, context.stream);
+    let mut called = Ok(());
+    // SAFETY: each object is made with its own destructor, from handles that outlive the call.
+    let (replay, events) = unsafe {
+        let graph = Owned::new(context, api.cuGraphDestroy, |api, graph| {
+            call!(api, cuStreamBeginCapture_v2(stream, CAPTURE_RELAXED))?;
+            called = calls();
+            call!(api, cuStreamEndCapture(stream, graph))
+        });
+        let graph = called.and(graph)?;
+        let replay = Owned::new(context, api.cuGraphExecDestroy, |api, replay| {
+            call!(api, cuGraphInstantiateWithFlags(replay, graph.handle, 0))
+        })?;
+        let event =
+            |_| Owned::new(context, api.cuEventDestroy_v2, |api, event| call!(api, cuEventCreate(event, 0)));
+        (replay, (0..=replays).map(event).collect::<Result<Vec<_>>>()?)
+    };
+    // SAFETY: the graph and the events are alive, and so is what `calls` used, which it still borrows.
+    context.within(|api| unsafe {
+        for event in &events {
+            call!(api, cuGraphLaunch(replay.handle, stream))?;
+            call!(api, cuEventRecord(event.handle, stream))?;
+        }
+        call!(api, cuStreamSynchronize(stream))?;
+        let elapsed = |pair: &[Owned]| {
+            let mut millis = 0.0;
+            call!(api, cuEventElapsedTime(&mut millis, pair[0].handle, pair[1].handle))?;
+            Ok(f64::from(millis) * 1e3)
+        };
+        events.windows(2).map(elapsed).collect()
+    })
+}

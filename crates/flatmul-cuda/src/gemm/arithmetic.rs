@@ -1,0 +1,59 @@
+//! How a product is computed. This follows from the weights, the type of x and the precision, never from the rows.
+
+use flatmul_core::packing::Magnitudes;
+use flatmul_core::problem::Matmul;
+use flatmul_core::{DType, Precision};
+
+/// Mirrors `Form` in decode.cuh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    StoredAsIs,
+    Subnormal,
+    Offset,
+    ThroughF32,
+}
+
+impl Form {
+    pub fn name(self) -> &'static str {
+        ["STORED_AS_IS", "SUBNORMAL", "OFFSET", "THROUGH_F32"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Arithmetic {
+    /// The type in which x and the weights are multiplied.
+    pub operand: DType,
+    pub form: Form,
+    /// Weights are decoded in units of two to this power, and sums are multiplied by it at the end.
+    pub unit: i32,
+}
+
+/// Weights this far inside f32's range can be scaled without underflow or overflow.
+const SAFE_EXPONENT: i32 = 100;
+
+/// If the largest weight is scaled to the top of f16's range, a group whose scale is this many powers of two
+/// below it still has normal values.
+const F16_SPREAD: i32 = 26;
+
+impl Arithmetic {
+    pub fn of(problem: &Matmul) -> Self {
+        let encoding = problem.weights.packing.encoding;
+        let Magnitudes { weights, largest_scale, smallest_scale } = problem.weights.packing.magnitudes;
+        let ordinary = weights <= SAFE_EXPONENT && smallest_scale >= -SAFE_EXPONENT;
+        let operand = if problem.dtype == DType::F16 { DType::F16 } else { DType::BF16 };
+        let (operand, form, unit) = match (operand, encoding.scale) {
+            _ if problem.precision == Precision::Exact => (DType::F32, Form::ThroughF32, 0),
+            (_, None) if encoding.dtype() == operand => (operand, Form::StoredAsIs, 0),
+            (DType::BF16, Some(DType::BF16)) if ordinary && largest_scale <= 1 => {
+                (operand, Form::Subnormal, 6)
+            }
+            (DType::BF16, _) => (operand, Form::ThroughF32, 0),
+            (_, Some(DType::F16)) if weights <= 15 => (operand, Form::Offset, 0),
+            _ if ordinary && weights - smallest_scale <= F16_SPREAD => {
+                (operand, Form::ThroughF32, weights - 15)
+            }
+            _ => (DType::F32, Form::ThroughF32, 0),
+        };
+        Self { operand, form, unit }
+    }
+}

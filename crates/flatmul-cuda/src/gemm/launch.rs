@@ -1,0 +1,259 @@
+//! What the matmul kernels share on the host: their settings, their parameters, and the staging of x.
+
+use std::ptr;
+use std::sync::Arc;
+
+use flatmul_core::backend::{Context, Launch, Source};
+use flatmul_core::planner::{Declined, require};
+use flatmul_core::problem::{Matmul, MatmulOperands};
+use flatmul_core::{Operand, Result};
+
+use super::arithmetic::Arithmetic;
+use super::layout::{Layout, SLAB_K, TILE_ROWS, tiles_of};
+use crate::machine::{Function, Grid, Machine, Slabs, TensorMap};
+use crate::settings::{NUMBERS, PTX, Settings, type_code};
+
+pub const DECODE: &str = include_str!("decode.cuh");
+pub const PRODUCT: &str = include_str!("product.cuh");
+static STAGE: [&str; 3] = [PTX, NUMBERS, include_str!("stage.cu")];
+
+/// An x that must be staged goes this many rows at a time, which bounds the scratch.
+const STAGED_ROWS: usize = 1024;
+
+/// When warpgroups.cu loads, and when it lets the next launch start. None of this changes a result.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Pacing {
+    /// Stages in each way's ring.
+    pub stages: u32,
+    /// Those whose weights are loaded before the wait for the previous launch: at least 1, and no more than the
+    /// shortest segment has units.
+    pub early_stages: u32,
+    /// Units past those that are fetched into the L2.
+    pub prefetch_units: u32,
+    /// The next launch may start when this many stages remain to be loaded.
+    pub admit_steps: u32,
+}
+
+/// Mirrors `Product` in product.cuh.
+#[repr(C, align(64))]
+struct Product {
+    x_map: TensorMap,
+    x: usize,
+    weights: usize,
+    bias: usize,
+    y: usize,
+    x_stride: usize,
+    y_stride: usize,
+    m: i32,
+    n: i32,
+    k: i32,
+    first: i32,
+    tiles: i32,
+    units: i32,
+    bias_type: i32,
+    paired: i32,
+    unit: f32,
+    inverse_unit: f32,
+    pacing: Pacing,
+}
+
+/// Mirrors `Staging` in stage.cu.
+#[repr(C)]
+struct Staging {
+    x: usize,
+    x_stride: usize,
+    staged: usize,
+    m: i32,
+    k: i32,
+    padded_k: i32,
+    from: i32,
+    to: i32,
+}
+
+/// A problem as the kernels see it.
+#[derive(Clone, Copy, Debug)]
+pub struct Task {
+    pub problem: Matmul,
+    pub layout: Layout,
+    pub arithmetic: Arithmetic,
+    pub segments: usize,
+    /// The tiles that the product touches.
+    pub tiles: usize,
+}
+
+impl Task {
+    pub fn new(problem: &Matmul) -> Self {
+        let packing = &problem.weights.packing;
+        let (layout, arithmetic) = (Layout::of(packing), Arithmetic::of(problem));
+        Self {
+            problem: *problem,
+            layout,
+            arithmetic,
+            segments: packing.segments,
+            tiles: tiles_of(&problem.weights).len(),
+        }
+    }
+
+    pub fn check_segments(&self) -> Result<(), Declined> {
+        require(
+            (1..=self.layout.units.min(8)).contains(&self.segments),
+            "K has 1 to 8 segments, of 128 columns or more",
+        )
+    }
+
+    /// Those of decode.cuh and product.cuh.
+    pub(crate) fn settings(&self, tokens: usize) -> Settings {
+        let settings = self.layout.settings().set_type("OPERAND", self.arithmetic.operand);
+        let settings =
+            settings.set_type("OUTPUT", self.problem.output).set("FORM", self.arithmetic.form.name());
+        settings.set("SEGMENTS", self.segments).set("TOKENS", tokens)
+    }
+
+    fn padded_k(&self) -> usize {
+        self.problem.k().next_multiple_of(SLAB_K)
+    }
+
+    /// Room for a staged x. Whether a call needs it depends on the address of its x.
+    pub fn scratch_bytes(&self) -> usize {
+        self.problem.rows.min(STAGED_ROWS) * self.padded_k() * self.arithmetic.operand.size()
+    }
+}
+
+/// The program that every product may need beside its own.
+pub fn staging_source() -> Source {
+    Settings::default().over(&STAGE)
+}
+
+/// How one kernel covers a product.
+#[derive(Clone, Copy, Debug)]
+pub struct Cover {
+    /// Rows of x in a place.
+    pub tokens: usize,
+    /// Tiles of weights in a place.
+    pub tiles: usize,
+    /// The grid for one place.
+    pub place: Grid,
+    /// The most places that are launched. Their blocks go on to the others.
+    pub most_places: usize,
+    /// For the kernels that load x through a tensor map.
+    pub pacing: Option<Pacing>,
+}
+
+impl Cover {
+    pub fn places(&self, task: &Task, rows: usize) -> usize {
+        task.tiles.div_ceil(self.tiles) * rows.div_ceil(self.tokens)
+    }
+}
+
+pub struct Ready {
+    machine: Arc<dyn Machine>,
+    task: Task,
+    cover: Cover,
+    matmul: Box<dyn Function>,
+    stage: Box<dyn Function>,
+}
+
+impl Ready {
+    pub fn load(
+        machine: &Arc<dyn Machine>,
+        task: Task,
+        cover: Cover,
+        source: &Source,
+    ) -> Result<Box<dyn Launch<Matmul>>> {
+        let (matmul, stage) =
+            (machine.function(source, c"matmul")?, machine.function(&staging_source(), c"stage")?);
+        Ok(Box::new(Self { machine: machine.clone(), task, cover, matmul, stage }))
+    }
+
+    /// The parameters for `m` rows of y from `first_row`, whose x is at `x`, whole slabs of the operands' type.
+    fn product(
+        &self,
+        operands: &MatmulOperands,
+        first_row: usize,
+        m: usize,
+        x: usize,
+        x_stride: usize,
+    ) -> Result<Product> {
+        let Task { problem, layout, arithmetic, tiles, .. } = &self.task;
+        let (k, y, y_stride) = (self.task.padded_k(), &operands.y, row_stride(&operands.y));
+        let slabs = Slabs {
+            address: x,
+            row_bytes: 2 * x_stride,
+            rows: m,
+            slabs: k / SLAB_K,
+            box_rows: self.cover.tokens,
+        };
+        let pairs_align = y.address.is_multiple_of(2 * y.dtype.size())
+            && [y_stride, problem.weights.first, problem.n()].iter().all(|count| count.is_multiple_of(2));
+        Ok(Product {
+            x_map: self.cover.pacing.map_or(Ok([0; 16]), |_| self.machine.tensor_map(slabs))?,
+            x,
+            weights: operands.weights + tiles_of(&problem.weights).start * layout.tile_bytes(),
+            bias: operands.bias.map_or(0, |bias| bias.address),
+            y: y.address + first_row * y_stride * y.dtype.size(),
+            x_stride,
+            y_stride,
+            m: m as i32,
+            n: problem.n() as i32,
+            k: k as i32,
+            first: (problem.weights.first % TILE_ROWS) as i32,
+            tiles: *tiles as i32,
+            units: layout.units as i32,
+            bias_type: operands.bias.map_or(0, |bias| type_code(bias.dtype)),
+            paired: pairs_align.into(),
+            unit: 2f32.powi(arithmetic.unit),
+            inverse_unit: 2f32.powi(-arithmetic.unit),
+            pacing: self.cover.pacing.unwrap_or_default(),
+        })
+    }
+
+    /// # Safety
+    /// As for [`Launch::run`], of the operands that `product` names.
+    unsafe fn multiply(&self, product: Product, context: Context) -> Result<()> {
+        let places = self.cover.places(&self.task, product.m as usize).min(self.cover.most_places);
+        let grid = Grid { blocks: places * self.cover.place.blocks, ..self.cover.place };
+        // SAFETY: the parameter mirrors the kernel's, and the grid is the one that its settings were made for.
+        unsafe { self.matmul.launch(grid, ptr::from_ref(&product).cast(), context.stream) }
+    }
+}
+
+/// The stride between a matrix's rows. That of a single row may be anything, so it is taken as the row's length.
+fn row_stride(matrix: &Operand) -> usize {
+    match matrix.shape() {
+        [1, columns] => columns,
+        _ => matrix.strides::<2>()[0],
+    }
+}
+
+impl Launch<Matmul> for Ready {
+    unsafe fn run(&self, operands: &MatmulOperands, context: Context) -> Result<()> {
+        let (x, operand, padded_k) = (&operands.x, self.task.arithmetic.operand, self.task.padded_k());
+        let ([m, k], stride) = (x.shape(), row_stride(x));
+        let aligned = x.address.is_multiple_of(16) && (stride * x.dtype.size()).is_multiple_of(16);
+        if x.dtype == operand && k == padded_k && aligned && stride >= k {
+            // SAFETY: x has the form that the kernel loads, and the caller vouches for the rest.
+            return unsafe { self.multiply(self.product(operands, 0, m, x.address, stride)?, context) };
+        }
+        for first_row in (0..m).step_by(STAGED_ROWS) {
+            let rows = STAGED_ROWS.min(m - first_row);
+            let staging = Staging {
+                x: x.address + first_row * stride * x.dtype.size(),
+                x_stride: stride,
+                staged: context.scratch,
+                m: rows as i32,
+                k: k as i32,
+                padded_k: padded_k as i32,
+                from: type_code(x.dtype),
+                to: type_code(operand),
+            };
+            let grid = Grid::covering(rows * padded_k, 256, self.machine.hardware());
+            // SAFETY: the scratch holds this many staged rows, which the product then reads in place of x.
+            unsafe {
+                self.stage.launch(grid, ptr::from_ref(&staging).cast(), context.stream)?;
+                self.multiply(self.product(operands, first_row, rows, context.scratch, padded_k)?, context)?;
+            }
+        }
+        Ok(())
+    }
+}

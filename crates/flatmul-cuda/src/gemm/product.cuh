@@ -1,0 +1,78 @@
+
+// What the matmul kernels share: their parameters, the order of tiles, the cut of K, and the store.
+//
+// Settings: OPERAND (the type of x), OUTPUT, FORM, SEGMENTS, TOKENS (rows of x in a tile).
+
+constexpr int CHUNKS = TOKENS / 8, SUMS = TOKENS / 2;
+
+// Mirrors `Product` in launch.rs. Strides count elements.
+struct alignas(64) Product {
+  u64 x_map[16];
+  u64 x, weights, bias, y, x_stride, y_stride;
+  int m, n, k;
+  int first;  // the row of the first tile at which the product starts
+  int tiles, units;
+  int bias_type;
+  int paired;  // whether two neighbours in y can be stored as one
+  float unit, inverse_unit;
+  int stages, early_stages, prefetch_units, admit_steps;
+};
+
+// The first unit of a segment.
+DEVICE int border(const Product& p, int segment) { return segment * p.units / SEGMENTS; }
+
+// A block's piece of y: TILES tiles of weights by TOKENS tokens.
+template <int TILES>
+struct Place {
+  int tile, token;
+
+  static DEVICE int count(const Product& p) { return divide_up(p.tiles, TILES) * divide_up(p.m, TOKENS); }
+
+  // Neighbouring places share their weights, within bands of x that fit in the L2.
+  DEVICE Place(const Product& p, int index) {
+    constexpr int BAND = divide_up(1024, TOKENS);
+    const int in_band = BAND * divide_up(p.tiles, TILES), band = index / in_band;
+    const int height = least(BAND, divide_up(p.m, TOKENS) - band * BAND);
+    tile = index % in_band / height * TILES, token = (band * BAND + index % in_band % height) * TOKENS;
+  }
+
+  // Past the last tile this repeats it; those sums are not stored.
+  DEVICE u64 unit_address(const Product& p, int tile_in_block, int unit) const {
+    return p.weights + (u64(least(tile + tile_in_block, p.tiles - 1)) * p.units + unit) * UNIT_BYTES;
+  }
+};
+
+// One thread's two neighbouring columns of y. Its sums come in chunks of four: (token, first column),
+// (next token, first column), and the same for the second column.
+struct Columns {
+  int column;
+  float bias[2];
+
+  DEVICE Columns(const Product& p, int tile, int thread) : column(tile * TILE_ROWS + thread / 4 * 2 - p.first) {
+    UNROLL for (int i = 0; i < 2; i++) bias[i] = p.bias && has(p, i) ? load_float(p.bias_type, p.bias, column + i) : 0;
+  }
+
+  DEVICE bool has(const Product& p, int i) const { return u32(column + i) < u32(p.n); }
+
+  // Stores the chunks for which `owns(chunk)`.
+  template <class Owns>
+  DEVICE void store(const Product& p, int first_token, int thread, const float (&sums)[SUMS], Owns owns) const {
+    const int token = first_token + thread % 4 * 2, tokens = p.m - token;
+    const u64 pitch = p.y_stride * size_of(OUTPUT), corner = p.y + token * pitch + (long long)column * size_of(OUTPUT);
+    const auto each = [&](auto write) {
+      UNROLL for (int i = 0; i < 2 * CHUNKS; i++) {
+        const int row = i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
+        if (row < tokens && owns(i / 2))
+          write(corner + row * pitch, fused(sums[sum], p.unit, bias[0]), fused(sums[sum + 2], p.unit, bias[1]));
+      }
+    };
+    if (p.paired) {
+      if (has(p, 0)) each([](u64 address, float first, float second) { store_two<OUTPUT>(address, first, second); });
+    } else {
+      each([&](u64 address, float first, float second) {
+        if (has(p, 0)) store_float(OUTPUT, address, 0, first);
+        if (has(p, 1)) store_float(OUTPUT, address, 1, second);
+      });
+    }
+  }
+};

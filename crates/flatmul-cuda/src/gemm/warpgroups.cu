@@ -1,0 +1,251 @@
+
+// y = x * W' on Hopper. One thread fills a ring of stages with bulk copies. Each other warpgroup decodes a tile of
+// weights into registers, as the tall operand of wgmma.
+//
+// Settings:
+//   GROUPS     warpgroups side by side along N, which share a stage's x
+//   WAYS       sets of those that take different segments of K, each set with its own ring
+//   CLUSTER    blocks that take different segments. WAYS * CLUSTER is SEGMENTS, or 1: then a block walks every
+//              segment, and goes on to further places
+//   STEPS      steps of 16 columns that are decoded while the STEPS before them are multiplied
+//   BLOCKS     blocks that must fit on a multiprocessor
+//   BORROWED   registers of a multiplying thread once the loader has lent its own, or 0 if it need not
+//   KEPT       registers that the loader then has
+
+constexpr int SHARES = WAYS * CLUSTER, WALKED = SEGMENTS / SHARES, WORKERS = GROUPS * WAYS;
+constexpr int THREADS = WORKERS * 128 + (BORROWED ? 128 : 32);
+constexpr int X_BYTES = TOKENS * UNIT_K * 2, W_BYTES = GROUPS * UNIT_BYTES;
+// Barriers: MAX_SLOTS full ones, as many empty ones, then one for each warp's inbox.
+constexpr int MAX_SLOTS = 48, BARRIER_BYTES = 1024;
+// A chunk of one warp's sums is a parcel. Parcels are dealt to the segments, and each goes to its owner's inbox.
+constexpr int PARCEL_BYTES = 512, OWNED_PARCELS = divide_up(4 * CHUNKS, SHARES);
+constexpr int INBOX_BYTES = OWNED_PARCELS * (SHARES - 1) * PARCEL_BYTES;
+// compute-sanitizer's racecheck cannot follow one thread arriving for its warp.
+#ifndef ARRIVALS
+#define ARRIVALS 1
+#endif
+
+using Piece = Place<GROUPS>;
+
+// Shared memory: the barriers, the ring of x, the ring of weights and the inboxes.
+struct Shared {
+  u32 base, w_ring, inboxes;
+
+  DEVICE Shared(const Product& p) : base(shared_base()) {
+    w_ring = x(p.stages * WAYS), inboxes = weights(p.stages * WAYS);
+  }
+  DEVICE u32 full(int slot) const { return base + 8 * slot; }
+  DEVICE u32 empty(int slot) const { return full(MAX_SLOTS + slot); }
+  DEVICE u32 delivered(int worker, int warp) const { return full(2 * MAX_SLOTS + 4 * worker + warp); }
+  DEVICE u32 x(int slot) const { return base + BARRIER_BYTES + slot * X_BYTES; }
+  DEVICE u32 weights(int slot) const { return w_ring + slot * W_BYTES; }
+};
+
+// A position in one way's ring, with the parity that its barriers wait on. The ways' slots alternate.
+struct Ring {
+  int slot;
+  u32 parity;
+
+  DEVICE void advance(const Product& p) {
+    slot += WAYS;
+    if (slot >= p.stages * WAYS) slot -= p.stages * WAYS, parity ^= 1;
+  }
+};
+
+DEVICE int first_segment(int way) { return (block_index() % CLUSTER * WAYS + way) * WALKED; }
+
+DEVICE void load(const Product& p, const Shared& shared) {
+  int first[WAYS], length[WAYS], longest = 0;
+  UNROLL for (int way = 0; way < WAYS; way++) {
+    first[way] = border(p, first_segment(way)), length[way] = border(p, first_segment(way) + WALKED) - first[way];
+    longest = most(longest, length[way]);
+  }
+  const int places = Piece::count(p), stride = block_count() / CLUSTER;
+  int index = block_index() / CLUSTER;
+  Piece place(p, index);
+  const u64 policy = cache_policy(p.m <= TOKENS);
+  const auto load_weights = [&](int way, int step, int slot) {
+    barrier_expect(shared.full(slot), W_BYTES + X_BYTES);
+    UNROLL for (int i = 0; i < GROUPS; i++)
+      copy_bulk(shared.weights(slot) + i * UNIT_BYTES, place.unit_address(p, i, first[way] + step), UNIT_BYTES,
+                shared.full(slot), policy);
+  };
+  const auto load_x = [&](int way, int step, int slot) {
+    copy_box(shared.x(slot), p.x_map, place.token, 2 * (first[way] + step), shared.full(slot));
+  };
+  const auto prefetch = [&](int way, int step) {
+    if (step < length[way])
+      UNROLL for (int i = 0; i < GROUPS; i++)
+        prefetch_bulk(place.unit_address(p, i, first[way] + step), UNIT_BYTES, policy);
+  };
+
+  // Weights never change, so memory can work on them while the launch before this one ends.
+  prefetch_map(p.x_map);
+  ROLLED for (int step = 0; step < p.early_stages; step++)
+    UNROLL for (int way = 0; way < WAYS; way++) load_weights(way, step, step * WAYS + way);
+  ROLLED for (int step = 0; step < p.prefetch_units; step++)
+    UNROLL for (int way = 0; way < WAYS; way++) prefetch(way, p.early_stages + step);
+  wait_for_previous_launch();
+  ROLLED for (int step = 0; step < p.early_stages; step++)
+    UNROLL for (int way = 0; way < WAYS; way++) load_x(way, step, step * WAYS + way);
+
+  Ring at = {(p.early_stages - 1) * WAYS, 1};
+  for (int step = p.early_stages;; step = 0) {
+    // The next launch should start its loads as ours run out. Any sooner, and memory idles between the two.
+    const int admit_at = index + stride < places ? longest : most(step, longest - p.admit_steps);
+    ROLLED for (; step < longest; step++) {
+      if (step == admit_at) admit_next_launch();
+      at.advance(p);
+      UNROLL for (int way = 0; way < WAYS; way++) {
+        if (step >= length[way]) continue;
+        barrier_wait(shared.empty(at.slot + way), at.parity);
+        load_weights(way, step, at.slot + way);
+        load_x(way, step, at.slot + way);
+        if (p.prefetch_units) prefetch(way, step + p.prefetch_units);
+      }
+    }
+    index += stride;
+    if (SHARES > 1 || index >= places) break;
+    place = Piece(p, index);
+  }
+  admit_next_launch();
+}
+
+// Adds `count` units, at least one, to `sums`.
+DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared, Ring& at, int group, int count) {
+  const int thread = thread_index() % 128;
+  const auto release = [&](int slot) {
+    if (thread % 32 < ARRIVALS) barrier_arrive(shared.empty(slot));
+  };
+  // Leaves only its last STEPS running, and calls `passed` once all earlier slabs are done.
+  const auto run = [&](const Slab& slab, u32 x, auto passed) {
+    UNROLL for (int first = 0; first < 4; first += STEPS) {
+      u32 a[4 * STEPS];
+      UNROLL for (int i = 0; i < 4 * STEPS; i++) a[i] = slab.operands<OPERAND, FORM>(4 * first + i, p.inverse_unit);
+      mma_fence();
+      UNROLL for (int i = 0; i < STEPS; i++) warpgroup_mma<OPERAND>(sums, a + 4 * i, x + 2 * (first + i));
+      mma_commit();
+      mma_wait<1>();
+      if (first == 0) passed();
+    }
+  };
+  // Narrow codes are read one slab ahead, which hides the barrier and the shared memory's latency.
+  constexpr bool AHEAD = BITS <= 8;
+  Slab even, odd;
+  const auto start_unit = [&] {
+    barrier_wait(shared.full(at.slot), at.parity);
+    even.load_from_shared(shared.weights(at.slot) + group * UNIT_BYTES, 0, thread);
+  };
+  int held = -1;  // the slot that running products still read
+  pin(sums);
+  start_unit();
+  ROLLED for (; count > 0; count--) {
+    const u32 x = shared.x(at.slot) / 16 & 0x3FFF, unit = shared.weights(at.slot) + group * UNIT_BYTES;
+    if (AHEAD) odd.load_from_shared(unit, 1, thread);
+    run(even, x, [&] {
+      if (held >= 0) release(held);
+    });
+    if (!AHEAD) odd.load_from_shared(unit, 1, thread);
+    held = at.slot, at.advance(p);
+    if (AHEAD && count > 1) start_unit();
+    run(odd, x + X_BYTES / 32, [] {});
+    if (!AHEAD && count > 1) start_unit();
+  }
+  mma_wait<0>();
+  pin(sums);
+  release(held);
+}
+
+// Sends each parcel to its owner, and leaves in the chunks that this warp owns the sum of all segments, in order.
+template <class Owner>
+DEVICE void merge(float (&sums)[SUMS], const Shared& shared, int group, int segment, Owner owner_of) {
+  const int warp = thread_index() / 32 % 4, lane = thread_index() % 32;
+  const auto worker = [&](int owner) { return owner % WAYS * GROUPS + group; };
+  const auto address = [&](int chunk, int owner, int sender) {
+    const int parcel = (warp * CHUNKS + chunk) / SHARES * (SHARES - 1) + sender - (sender > owner);
+    return shared.inboxes + worker(owner) * INBOX_BYTES + parcel * PARCEL_BYTES + lane * 16;
+  };
+  if (CLUSTER > 1) cluster_wait();  // the other blocks have their barriers
+  int owned = 0;
+  UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+    const int owner = owner_of(chunk);
+    if (owner == segment)
+      owned++;
+    else if (CLUSTER > 1)
+      send_four(owner / WAYS, address(chunk, owner, segment), sums + 4 * chunk, shared.delivered(worker(owner), warp));
+    else
+      store_shared_four(address(chunk, owner, segment), sums + 4 * chunk);
+  }
+  if (CLUSTER > 1) {
+    if (lane == 0) barrier_expect(shared.delivered(worker(segment), warp), owned * (SHARES - 1) * PARCEL_BYTES);
+    barrier_wait(shared.delivered(worker(segment), warp), 0);
+  } else {
+    sync_some(1, WORKERS * 128);
+  }
+  UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+    if (owner_of(chunk) != segment) continue;
+    float total[4] = {};
+    UNROLL for (int sender = 0; sender < SHARES; sender++) {
+      if (sender != segment)
+        add_from_shared(total, address(chunk, segment, sender));
+      else
+        UNROLL for (int i = 0; i < 4; i++) total[i] += sums[4 * chunk + i];
+    }
+    UNROLL for (int i = 0; i < 4; i++) sums[4 * chunk + i] = total[i];
+  }
+}
+
+DEVICE void work(const Product& p, const Shared& shared, int worker) {
+  const int thread = thread_index() % 128, group = worker % GROUPS, segment = first_segment(worker / GROUPS);
+  const auto units_of = [&](int segment) { return border(p, segment + 1) - border(p, segment); };
+  Ring at = {worker / GROUPS, 0};
+  if constexpr (SHARES > 1) {
+    const Piece place(p, block_index() / CLUSTER);
+    const int warp = uniform(thread / 32);
+    const auto owner_of = [&](int chunk) { return (warp * CHUNKS + chunk) % SHARES; };
+    wait_for_previous_launch();
+    const Columns columns(p, place.tile + group, thread);
+    float sums[SUMS] = {};
+    multiply(sums, p, shared, at, group, units_of(segment));
+    merge(sums, shared, group, segment, owner_of);
+    columns.store(p, place.token, thread, sums, [&](int chunk) { return owner_of(chunk) == segment; });
+  } else {
+    ROLLED for (int index = block_index(); index < Piece::count(p); index += block_count()) {
+      const Piece place(p, index);
+      wait_for_previous_launch();
+      const Columns columns(p, place.tile + group, thread);
+      float totals[SUMS] = {};
+      if constexpr (SEGMENTS == 1) {
+        multiply(totals, p, shared, at, group, p.units);
+      } else {
+        ROLLED for (int walked = 0; walked < SEGMENTS; walked++) {
+          float sums[SUMS] = {};
+          multiply(sums, p, shared, at, group, units_of(walked));
+          UNROLL for (int i = 0; i < SUMS; i++) totals[i] += sums[i];
+        }
+      }
+      columns.store(p, place.token, thread, totals, [](int) { return true; });
+    }
+  }
+}
+
+KERNEL(matmul, Product, THREADS, BLOCKS) {
+  const Shared shared(p);
+  const int worker = uniform(thread_index() / 128);
+  if (thread_index() < MAX_SLOTS) {
+    barrier_init(shared.full(thread_index()), 1);
+    barrier_init(shared.empty(thread_index()), GROUPS * 4 * ARRIVALS);
+    if (thread_index() < 4 * WORKERS) barrier_init(shared.delivered(0, thread_index()), 1);
+    publish_barriers();
+  }
+  sync_block();
+  if (CLUSTER > 1) cluster_arrive();
+
+  if (worker == WORKERS) {
+    if constexpr (BORROWED > 0) lend_registers<KEPT>();
+    if (uniform(thread_index() / 32 % 4) == 0 && elect_one()) load(p, shared);
+  } else {
+    if constexpr (BORROWED > 0) borrow_registers<BORROWED>();
+    work(p, shared, worker);
+  }
+}

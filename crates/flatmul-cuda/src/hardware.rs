@@ -1,0 +1,78 @@
+//! The description of a GPU: all that the planner knows about it.
+
+/// One model of GPU.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hardware {
+    pub name: String,
+    /// The compute capability as one number: 90 for 9.0.
+    pub capability: u32,
+    pub multiprocessors: usize,
+    /// The highest clock rate.
+    pub megahertz: f64,
+    /// The memory's peak rate, in bytes a microsecond.
+    pub peak_bandwidth: f64,
+    pub l2_bytes: usize,
+    /// Shared memory in a multiprocessor.
+    pub shared_bytes: usize,
+    /// The part of it that the driver keeps for each block.
+    pub reserved_bytes: usize,
+}
+
+/// What a launch adds to the time of a kernel that only reads, on an H100.
+const LAUNCH_MICROS: f64 = 1.6;
+
+impl Hardware {
+    /// The card on which the cost models were fitted.
+    pub fn h100() -> Self {
+        Self {
+            name: "NVIDIA H100 80GB HBM3".into(),
+            capability: 90,
+            multiprocessors: 132,
+            megahertz: 1980.0,
+            peak_bandwidth: 3.352e6,
+            l2_bytes: 50 << 20,
+            shared_bytes: 228 << 10,
+            reserved_bytes: 1024,
+        }
+    }
+
+    /// Whether it has `wgmma`, which no later GPU kept.
+    pub fn is_hopper(&self) -> bool {
+        self.capability == 90
+    }
+
+    /// The most shared memory that each of `resident` blocks on one multiprocessor can have.
+    pub fn shared_limit(&self, resident: usize) -> usize {
+        (self.shared_bytes / resident).saturating_sub(self.reserved_bytes) / 128 * 128
+    }
+
+    /// Bytes a microsecond that a long read reaches. An H100 gives 96% of its peak: 3.22 TB/s.
+    pub fn bandwidth(&self) -> f64 {
+        0.9606 * self.peak_bandwidth
+    }
+
+    /// Operations that a multiprocessor's tensor cores do in a clock, from 16-bit operands into f32.
+    pub fn tensor_width(&self) -> f64 {
+        match self.capability {
+            80 | 87 => 2048.0,
+            90..120 => 4096.0,
+            _ => 512.0,
+        }
+    }
+
+    /// Operations a microsecond. An H100's best dense product reaches 73% of its peak: 780 TFLOP/s.
+    pub fn tensor_rate(&self) -> f64 {
+        0.7286 * self.tensor_width() * self.multiprocessors as f64 * self.megahertz
+    }
+
+    /// f32 operations a microsecond, without tensor cores.
+    pub fn scalar_rate(&self) -> f64 {
+        let width = if self.capability == 80 { 128.0 } else { 256.0 };
+        width * self.multiprocessors as f64 * self.megahertz
+    }
+
+    /// The time of an ordinary launch that reads `bytes` from memory.
+    pub fn read_micros(&self, bytes: f64) -> f64 {
+        LAUNCH_MICROS + bytes / self.bandwidth()
+    }
+}

@@ -1,0 +1,117 @@
+
+// The row-wise operations between products. Each works in f32 and rounds once.
+//
+// Settings: TYPE, that of the activations.
+
+constexpr int THREADS = 256;
+
+// Mirrors `Array` in mod.rs. Shorter shapes are padded at the front.
+struct Array {
+  u64 address, strides[4];
+  int type;
+
+  DEVICE u64 row(u64 index) const { return address + index * strides[2] * size_of(type); }
+};
+
+// Mirrors `Layer` in mod.rs.
+struct Layer {
+  Array a, b, y;
+  u64 status;
+  int shape[4];
+  int option;  // the activation or the pairing
+  int table_rows, rotated;
+  float epsilon;
+
+  DEVICE u64 count() const { return u64(shape[0]) * shape[1] * shape[2] * shape[3]; }
+};
+
+DEVICE void start() {
+  admit_next_launch();
+  wait_for_previous_launch();
+}
+
+// One block a row: a is x, and b the weight.
+KERNEL(rms_norm, Layer, THREADS, 1) {
+  start();
+  const u64 x = p.a.row(block_index()), y = p.y.row(block_index());
+  // Loads go out BATCH at a time, since a row is too short to hide their latency otherwise.
+  constexpr int BATCH = 8;
+  const auto load = [&](float* values, int type, u64 array, int first) {
+    UNROLL for (int i = 0; i < BATCH; i++)
+      values[i] = first + i * THREADS < p.shape[3] ? load_float(type, array, first + i * THREADS) : 0;
+  };
+  float values[BATCH], weights[BATCH], squares = 0;
+  for (int first = thread_index(); first < p.shape[3]; first += BATCH * THREADS) {
+    load(values, TYPE, x, first);
+    UNROLL for (int i = 0; i < BATCH; i++) squares = fused(values[i], values[i], squares);
+  }
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) squares += exchange(squares, distance);
+  if (thread_index() % 32 == 0) store_shared<4>(shared_base() + thread_index() / 32 * 4, as_bits(squares));
+  sync_block();
+  float total[4] = {};
+  UNROLL for (int warp = 0; warp < THREADS / 32; warp += 4) add_from_shared(total, shared_base() + 4 * warp);
+  const float factor = 1 / square_root(((total[0] + total[1]) + (total[2] + total[3])) / p.shape[3] + p.epsilon);
+  for (int first = thread_index(); first < p.shape[3]; first += BATCH * THREADS) {
+    load(values, TYPE, x, first), load(weights, p.b.type, p.b.address, first);
+    UNROLL for (int i = 0; i < BATCH; i++)
+      if (first + i * THREADS < p.shape[3]) store_float(TYPE, y, first + i * THREADS, values[i] * factor * weights[i]);
+  }
+}
+
+// y is [1, M, H, D], a the positions and b the table. The option is whether neighbours turn together.
+KERNEL(rope, Layer, THREADS, 1) {
+  start();
+  const int pairs = p.rotated / 2, in_row = p.shape[2] * pairs;
+  for_each_index<THREADS>(u64(p.shape[1]) * in_row, [&](u64 index) {
+    const int token = index / in_row, head = int(index % in_row) / pairs, pair = int(index % in_row) % pairs;
+    const u64 x = p.y.row(head) + token * p.y.strides[1] * size_of(TYPE);
+    const int i = p.option ? 2 * pair : pair, j = p.option ? i + 1 : i + pairs;
+    const u32 position = load_global<4>(p.a.address + 4 * u64(token));
+    float first = load_float(TYPE, x, i), second = load_float(TYPE, x, j), cosine = 0, sine = 0;
+    if (position < u32(p.table_rows))
+      cosine = load_float(F32, p.b.row(position), pair), sine = load_float(F32, p.b.row(position), pairs + pair);
+    else
+      first = second = 0, set_bits_global(p.status, BAD_INDEX);
+    store_float(TYPE, x, i, fused(first, cosine, -(second * sine)));
+    store_float(TYPE, x, j, fused(second, cosine, first * sine));
+  });
+}
+
+// Sets each element of y [M, C] to `combine` of those of a and b.
+template <class Combine>
+DEVICE void elementwise(const Layer& p, Combine combine) {
+  start();
+  for_each_index<THREADS>(p.count(), [&](u64 i) {
+    const u64 row = i / p.shape[3], column = i % p.shape[3];
+    const float a = load_float(TYPE, p.a.row(row), column), b = load_float(TYPE, p.b.row(row), column);
+    store_float(TYPE, p.y.row(row), column, combine(a, b));
+  });
+}
+
+// The option is whether the activation is GELU. Its (1 + tanh(u)) / 2 is the logistic function of 2u.
+KERNEL(gate, Layer, THREADS, 1) {
+  elementwise(p, [&](float x, float up) {
+    const float logit = p.option ? 1.59576912f * fused(0.044715f * x * x, x, x) : x;
+    // The product with log2(e) is split, or its rounding would grow with the logit.
+    const float exponent = -logit * LOG2_E, rest = fused(-logit, LOG2_E, -exponent) - logit * 1.92596299e-8f;
+    const float correction = logit > -100 && logit < 100 ? fused(rest, 0.693147182f, 1) : 1;
+    return x / fused(power_of_two(exponent), correction, 1) * up;
+  });
+}
+
+KERNEL(add, Layer, THREADS, 1) {
+  elementwise(p, [](float x, float y) { return y + x; });
+}
+
+// From a to y, each of its own type.
+KERNEL(copy, Layer, THREADS, 1) {
+  start();
+  for_each_index<THREADS>(p.count(), [&](u64 index) {
+    u64 from = 0, to = 0;
+    UNROLL for (int axis = 3; axis >= 0; axis--) {
+      const u64 position = index % p.shape[axis];
+      from += position * p.a.strides[axis], to += position * p.y.strides[axis], index /= p.shape[axis];
+    }
+    store_float(p.y.type, p.y.address, to, load_float(p.a.type, p.a.address, from));
+  });
+}

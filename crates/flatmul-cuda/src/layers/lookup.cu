@@ -1,0 +1,40 @@
+
+// Rows of prepared weights. A thread decodes its own quarter of one slab of one row.
+//
+// Settings: those of decode.cuh, and OUTPUT.
+
+constexpr int THREADS = 128;
+
+// Mirrors `Rows` in lookup.rs.
+struct Rows {
+  u64 weights, ids, y, y_stride, status;
+  int m, k, first, rows, units;
+};
+
+KERNEL(lookup, Rows, THREADS, 1) {
+  admit_next_launch();
+  wait_for_previous_launch();
+  const int quarters = divide_up(p.k, SLAB_K) * 4;
+  for_each_index<THREADS>(u64(p.m) * quarters, [&](u64 i) {
+    const int token = i / quarters, slab_index = i % quarters / 4, quarter = i % 4;
+    const u32 id = load_global<4>(p.ids + 4 * u64(token)), row = p.first + id;
+    const bool present = id < u32(p.rows);
+    Slab slab = {};
+    if (present) {
+      const u64 unit = p.weights + (u64(row / TILE_ROWS) * p.units + slab_index / 2) * UNIT_BYTES;
+      slab.load(slab_index % 2, row % TILE_ROWS / 2 * 4 + quarter, [&](u32* words, int offset, int count) {
+        UNROLL for (int word = 0; word < count; word++) words[word] = load_global<4>(unit + offset + 4 * word);
+      });
+    } else {
+      set_bits_global(p.status, BAD_INDEX);
+    }
+    const auto value = [&](int pair, bool high) {
+      return GROUP ? slab.element(pair, high) * slab.parameter(pair, 0) + slab.parameter(pair, 1) : slab.element(pair, high);
+    };
+    UNROLL for (int j = 0; j < 16; j++) {
+      const int column = slab_index * SLAB_K + j / 2 * 8 + quarter * 2 + j % 2;
+      const float even = value(j / 2 * 2, j % 2), odd = value(j / 2 * 2 + 1, j % 2);
+      if (column < p.k) store_float(OUTPUT, p.y, token * p.y_stride + column, row % 2 ? odd : even);
+    }
+  });
+}

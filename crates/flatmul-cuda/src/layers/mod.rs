@@ -1,0 +1,143 @@
+//! The host's side of layers.cu.
+
+mod lookup;
+
+use std::ptr;
+
+use flatmul_core::backend::{Context, Kernel, Launch, Source};
+use flatmul_core::planner::{Accepted, Cost, Declined};
+use flatmul_core::problem::{LayerOperands, Layers};
+use flatmul_core::{Activation, Operand, Pairing, Result};
+
+pub use self::lookup::Gather;
+use crate::machine::{Function, Grid, Reporting};
+use crate::settings::{NUMBERS, PTX, Settings, type_code};
+
+static FILES: [&str; 3] = [PTX, NUMBERS, include_str!("layers.cu")];
+
+const THREADS: usize = 256;
+
+/// The cost of a kernel that has no rival, for a problem that states no sizes.
+const ONE_LAUNCH: Cost = Cost { bytes: 0.0, operations: 0.0, fill: 1.0, micros: 2.0 };
+
+/// `values` at the end of four.
+fn padded(values: &[usize], filler: usize) -> [usize; 4] {
+    let mut all = [filler; 4];
+    all[4 - values.len()..].copy_from_slice(values);
+    all
+}
+
+/// Mirrors `Array` in layers.cu.
+#[repr(C)]
+struct Array {
+    address: usize,
+    strides: [usize; 4],
+    dtype: i32,
+}
+
+impl Array {
+    fn of(operand: &Operand) -> Self {
+        Self {
+            address: operand.address,
+            strides: padded(operand.layout.strides(), 0),
+            dtype: type_code(operand.dtype),
+        }
+    }
+}
+
+/// Mirrors `Layer` in layers.cu.
+#[repr(C)]
+struct Layer {
+    arrays: [Array; 3],
+    status: usize,
+    shape: [i32; 4],
+    option: i32,
+    table_rows: u32,
+    rotated: i32,
+    epsilon: f32,
+}
+
+pub struct Rowwise(pub Reporting);
+
+impl Kernel<Layers> for Rowwise {
+    fn name(&self) -> String {
+        "layers".into()
+    }
+
+    fn edges(&self, _problem: &Layers) {}
+
+    fn cost(&self, _problem: &Layers) -> Result<Cost, Declined> {
+        Ok(ONE_LAUNCH)
+    }
+
+    fn sources(&self, problem: &Layers) -> Vec<Source> {
+        vec![Settings::default().set_type("TYPE", problem.dtype).over(&FILES)]
+    }
+
+    fn load(&self, problem: Accepted<'_, Layers>) -> Result<Box<dyn Launch<Layers>>> {
+        let source = &self.sources(&problem)[0];
+        let function = |name| self.0.machine.function(source, name);
+        Ok(Box::new(Ready {
+            device: self.0.clone(),
+            rms_norm: function(c"rms_norm")?,
+            rope: function(c"rope")?,
+            gate: function(c"gate")?,
+            add: function(c"add")?,
+            copy: function(c"copy")?,
+        }))
+    }
+}
+
+struct Ready {
+    device: Reporting,
+    rms_norm: Box<dyn Function>,
+    rope: Box<dyn Function>,
+    gate: Box<dyn Function>,
+    add: Box<dyn Function>,
+    copy: Box<dyn Function>,
+}
+
+impl Launch<Layers> for Ready {
+    unsafe fn run(&self, operands: &LayerOperands, context: Context) -> Result<()> {
+        let layer = |a: &Operand, b: &Operand, y: &Operand| Layer {
+            arrays: [a, b, y].map(Array::of),
+            status: self.device.status.address(),
+            shape: padded(y.layout.shape(), 1).map(|size| size as i32),
+            option: 0,
+            table_rows: 0,
+            rotated: 0,
+            epsilon: 0.0,
+        };
+        let covering = |indices| Grid::covering(indices, THREADS, self.device.machine.hardware());
+        let (function, grid, layer) = match operands {
+            LayerOperands::RmsNorm { x, weight, epsilon, y } => {
+                let grid = Grid {
+                    blocks: y.shape::<2>()[0],
+                    threads: THREADS,
+                    cluster: 1,
+                    shared_bytes: THREADS / 32 * 4,
+                };
+                (&self.rms_norm, grid, Layer { epsilon: *epsilon, ..layer(x, weight, y) })
+            }
+            LayerOperands::Rope { x, positions, table, pairing } => {
+                let ([m, heads, _], [rows, rotated]) = (x.shape(), table.shape());
+                let option = (*pairing == Pairing::Adjacent).into();
+                let layer = Layer {
+                    option,
+                    table_rows: rows as u32,
+                    rotated: rotated as i32,
+                    ..layer(positions, table, x)
+                };
+                (&self.rope, covering(m * heads * rotated / 2), layer)
+            }
+            LayerOperands::Gate { gate, up, activation, y } => {
+                let option = (*activation == Activation::GeluTanh).into();
+                (&self.gate, covering(y.layout.count()), Layer { option, ..layer(gate, up, y) })
+            }
+            LayerOperands::Add { x, y } => (&self.add, covering(y.layout.count()), layer(x, y, y)),
+            LayerOperands::Copy { x, y } => (&self.copy, covering(y.layout.count()), layer(x, x, y)),
+        };
+        // SAFETY: the parameter mirrors the kernel's, and describes the operands that the caller vouches for.
+        unsafe { function.launch(grid, ptr::from_ref(&layer).cast(), context.stream) }
+    }
+}

@@ -1,0 +1,57 @@
+
+// Floats of the three types in memory, and other small things that every kernel uses.
+
+constexpr float LOG2_E = 1.44269504f;
+constexpr u32 BAD_INDEX = 1;
+
+DEVICE constexpr int size_of(int type) { return type == F32 ? 4 : 2; }
+DEVICE constexpr int least(int a, int b) { return a < b ? a : b; }
+DEVICE constexpr int most(int a, int b) { return a > b ? a : b; }
+DEVICE constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+DEVICE float minus_infinity() { return as_float(0xFF800000); }
+
+// One half of a pair of 16-bit floats.
+DEVICE float widen(int type, u32 pair, bool high = false) {
+  return type == F16 ? f16_to_float(high ? pair >> 16 : pair) : as_float(high ? pair & 0xFFFF0000 : pair << 16);
+}
+
+DEVICE float load_float(int type, u64 array, u64 index) {
+  return type == F32 ? as_float(load_global<4>(array + 4 * index)) : widen(type, load_global<2>(array + 2 * index));
+}
+
+DEVICE void store_float(int type, u64 array, u64 index, float value) {
+  if (type == F32)
+    store_global<4>(array + 4 * index, as_bits(value));
+  else
+    store_global<2>(array + 2 * index, type == F16 ? round_pair<F16>(value, 0) : round_pair<BF16>(value, 0));
+}
+
+// Two neighbours, at an address that is aligned for both together.
+template <Type TYPE>
+DEVICE void store_two(u64 address, float first, float second) {
+  if constexpr (TYPE == F32)
+    store_global<8>(address, as_bits(first), as_bits(second));
+  else
+    store_global<4>(address, round_pair<TYPE>(first, second));
+}
+
+// Two neighbours in shared memory.
+template <Type TYPE>
+DEVICE void load_two_shared(float* values, u32 address) {
+  u32 words[2];
+  load_shared<size_of(TYPE) / 2>(words, address);
+  UNROLL for (int i = 0; i < 2; i++) values[i] = TYPE == F32 ? as_float(words[i]) : widen(TYPE, words[0], i);
+}
+
+// Adds four floats from shared memory to four sums.
+DEVICE void add_from_shared(float* sums, u32 address) {
+  u32 words[4];
+  load_shared<4>(words, address);
+  UNROLL for (int i = 0; i < 4; i++) sums[i] += as_float(words[i]);
+}
+
+// Runs `work` on each index below `count`, spread over the grid.
+template <int THREADS, class Work>
+DEVICE void for_each_index(u64 count, Work work) {
+  for (u64 i = u64(block_index()) * THREADS + thread_index(); i < count; i += u64(block_count()) * THREADS) work(i);
+}
