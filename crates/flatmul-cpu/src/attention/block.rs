@@ -1,0 +1,119 @@
+//! One step of the online softmax: one block of keys, for one register tile of rows.
+
+use super::BLOCK;
+use super::state::EXTRA;
+use crate::simd::math::exp;
+use crate::simd::product::{Product, tile};
+use crate::simd::{LANES, Line, MAX_ROWS, Simd, unroll, with_rows};
+
+/// Vectors of scores in a block.
+pub const VECTORS: usize = BLOCK / LANES;
+
+/// Lines of a row: its scores, which become its weights; the sums of those; and the factor of its old state.
+pub const SCORE_LINES: usize = VECTORS + 2;
+
+pub const fn tile_rows<S: Simd>() -> usize {
+    S::FLOAT_ROWS / S::WIDTH
+}
+
+/// Vectors side by side in a register tile.
+pub const fn tile_width<S: Simd>() -> usize {
+    S::WIDTH * S::WIDTH
+}
+
+/// The products of each row of `queries` with a block of packed keys.
+pub fn score<P: Product, const WIDTH: usize>(
+    p: P,
+    queries: &[Line],
+    keys: &[[Line; WIDTH]],
+    scores: &mut [[Line; SCORE_LINES]],
+) {
+    let (s, words) = (p.simd(), keys.len() * WIDTH / VECTORS);
+    with_rows!(ROWS = scores.len(), up to tile_rows::<P::S>(), p.enter(#[inline(always)] || {
+        for strip in 0..VECTORS / WIDTH {
+            let sums = tile::<P, ROWS, WIDTH>(p, queries.as_flattened(), words, &keys[strip * words..][..words], || ());
+            unroll!(r < ROWS, of 12, {
+                unroll!(v < WIDTH, of 4, {
+                    scores[r][strip * WIDTH + v] = s.store(sums[r][v]);
+                });
+            });
+        }
+    }));
+}
+
+/// Turns one row's scores into weights. It sees the first `visible` keys, and `largest` is its running score.
+#[inline(always)]
+pub fn weigh<P: Product>(
+    p: P,
+    scale: f32,
+    visible: usize,
+    largest: &mut Line,
+    row: &mut [Line; SCORE_LINES],
+) {
+    const POSITIONS: Line = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
+    let s = p.simd();
+    let mut scores = [s.zero(); VECTORS];
+    unroll!(v < VECTORS, of 4, {
+        scores[v] = s.mul(s.load(&row[v]), s.splat(scale));
+    });
+    if visible < BLOCK {
+        unroll!(v < VECTORS, of 4, {
+            let limit = s.splat_bits(visible.saturating_sub(v * LANES) as u32);
+            scores[v] = s.select_less(s.load(&POSITIONS), limit, scores[v], s.splat(f32::NEG_INFINITY));
+        });
+    }
+    let before = s.load(largest);
+    let top = s.max(s.max(scores[0], scores[1]), s.max(scores[2], scores[3]));
+    let after = s.max(s.splat(s.largest(top)), before);
+    *largest = s.store(after);
+    unroll!(v < VECTORS, of 4, {
+        scores[v] = power(p, s.sub(scores[v], after));
+    });
+    let sum = if P::PAIRS {
+        // The weights are summed as they were rounded, so that they still add up to one.
+        let (low, high, ones) =
+            (p.pair(scores[0], scores[1]), p.pair(scores[2], scores[3]), s.splat_bits(0x3F80_3F80));
+        (row[0], row[1]) = (s.store(low), s.store(high));
+        p.accumulate(p.accumulate(s.zero(), low, ones), high, ones)
+    } else {
+        unroll!(v < VECTORS, of 4, {
+            row[v] = s.store(scores[v]);
+        });
+        s.add(s.add(scores[0], scores[1]), s.add(scores[2], scores[3]))
+    };
+    (row[VECTORS], row[VECTORS + 1]) = (s.store(sum), s.store(power(p, s.sub(before, after))));
+}
+
+/// `e^x`, as exact as the products that take it.
+#[inline(always)]
+fn power<P: Product>(p: P, x: <P::S as Simd>::V) -> <P::S as Simd>::V {
+    if P::PAIRS { exp::<_, 4>(p.simd(), x) } else { exp::<_, 6>(p.simd(), x) }
+}
+
+/// Scales each row's state, and adds its weights' products with the first `depth` words of the packed values.
+pub fn gather<P: Product, const WIDTH: usize>(
+    p: P,
+    weights: &[[Line; SCORE_LINES]],
+    (values, depth): (&[[Line; WIDTH]], usize),
+    states: &mut [Line],
+) {
+    let (s, words) = (p.simd(), if P::PAIRS { BLOCK / 2 } else { BLOCK });
+    let lines = values.len() / words * WIDTH + EXTRA;
+    with_rows!(ROWS = weights.len(), up to tile_rows::<P::S>(), p.enter(#[inline(always)] || {
+        let all = weights.as_flattened().as_flattened();
+        for (strip, values) in values.chunks_exact(words).enumerate() {
+            let sums: [_; MAX_ROWS] = tile::<P, ROWS, WIDTH>(p, all, SCORE_LINES * LANES, &values[..depth], || ());
+            unroll!(r < ROWS, of 12, {
+                let factor = s.load(&weights[r][VECTORS + 1]);
+                let state = &mut states[r * lines + strip * WIDTH..][..WIDTH];
+                unroll!(v < WIDTH, of 4, {
+                    state[v] = s.store(s.mul_add(s.load(&state[v]), factor, sums[r][v]));
+                });
+            });
+        }
+        for (r, [.., sum, factor]) in weights.iter().enumerate() {
+            let total = &mut states[(r + 1) * lines - EXTRA];
+            *total = s.store(s.mul_add(s.load(total), s.load(factor), s.load(sum)));
+        }
+    }));
+}

@@ -1,0 +1,185 @@
+//! Scaled dot-product attention.
+//!
+//! A *row* is one query of one head, and a *unit* is up to [`UNIT_ROWS`] rows that read the same KV head. Runs of
+//! keys are dealt to [`KEY_LANES`] lanes by position. Each lane takes its keys in order through an online softmax,
+//! and the lanes are folded in order. One kernel gives each lane of a unit a task of its own, and the other walks
+//! the lanes in turn. Both do the same arithmetic.
+
+mod block;
+mod pack;
+mod state;
+mod unit;
+
+use flatmul_core::backend::{Context, Kernel, Launch};
+use flatmul_core::planner::{Accepted, Cost, Declined, require};
+use flatmul_core::problem::{Attention, AttentionEdges, AttentionOperands};
+use flatmul_core::{DType, Precision, Result};
+
+use crate::ceilings::estimate;
+use crate::memory::{exclusive, shared};
+use crate::simd::product::Product;
+use crate::simd::{LINE, Simd};
+use crate::threads::{Cut, Threads};
+use unit::{Sizes, Unit, Workspace};
+
+/// Keys in one step of the online softmax.
+const BLOCK: usize = 64;
+/// Neighbouring keys that go to one lane.
+const RUN: usize = 2 * BLOCK;
+const KEY_LANES: usize = 8;
+const UNIT_ROWS: usize = 96;
+/// Units for each thread beyond which lanes are never split: there is work for all, and the scratch stays small.
+const SPLIT_UNITS: usize = 4;
+/// Elements of keys, times rows, below which a call is not worth a dispatch.
+const PARALLEL: usize = 1 << 14;
+
+/// The kernels for one kind of product. `has_pairs` says whether the device multiplies pairs of bf16.
+pub fn kernels<P: Product>(
+    product: P,
+    has_pairs: bool,
+    threads: &Threads,
+) -> Vec<Box<dyn Kernel<Attention>>> {
+    let kernel = |split| Box::new(Lanes { product, has_pairs, split, threads: threads.clone() }) as _;
+    vec![kernel(false), kernel(true)]
+}
+
+#[derive(Clone)]
+struct Lanes<P> {
+    product: P,
+    has_pairs: bool,
+    /// Whether each lane is a task.
+    split: bool,
+    threads: Threads,
+}
+
+fn units(problem: &Attention) -> usize {
+    problem.batch * problem.kv_heads * (problem.queries * problem.ratio()).div_ceil(UNIT_ROWS)
+}
+
+/// The lanes that get any of `keys` keys, or one.
+fn lanes(keys: usize) -> usize {
+    keys.div_ceil(RUN).clamp(1, KEY_LANES)
+}
+
+impl<P: Product> Lanes<P> {
+    fn tasks(&self, problem: &Attention) -> usize {
+        units(problem) * if self.split { lanes(problem.keys) } else { 1 }
+    }
+
+    /// Lines of scratch for the workers. The states of split lanes follow them.
+    fn workspaces(&self, problem: &Attention) -> usize {
+        self.threads.count().min(self.tasks(problem)) * Sizes::new::<P>(problem).workspace()
+    }
+}
+
+impl<P: Product> Kernel<Attention> for Lanes<P> {
+    fn name(&self) -> String {
+        let (product, lanes) =
+            (if P::PAIRS { "bf16" } else { "f32" }, if self.split { "split" } else { "walk" });
+        format!("{}-attention-{product}-{lanes}", P::S::NAME)
+    }
+
+    fn edges(&self, _problem: &Attention) -> AttentionEdges {
+        AttentionEdges { rows: block::tile_rows::<P::S>(), block: BLOCK, run: RUN, lanes: KEY_LANES }
+    }
+
+    fn cost(&self, problem: &Attention) -> Result<Cost, Declined> {
+        let pairs = self.has_pairs && problem.dtype == DType::BF16 && problem.precision != Precision::Exact;
+        match P::PAIRS {
+            true => require(pairs, "bf16 products are for bf16 arrays below `exact`")?,
+            false => require(!pairs, "bf16 arrays below `exact` take bf16 products")?,
+        }
+        let few = units(problem) <= SPLIT_UNITS * self.threads.count();
+        require(few || !self.split, "there are enough heads and queries for every thread")?;
+        let (work, heads) = (problem.work(), (problem.batch * problem.kv_heads).max(1));
+        let bytes = work.bytes * (units(problem) / heads) as f64;
+        let cost = estimate(
+            bytes,
+            work.operations,
+            if pairs { 2.0 } else { 1.0 },
+            self.tasks(problem),
+            &self.threads,
+        );
+        // Split lanes stage their queries apart, and their states cross between cores in a second dispatch.
+        let states = self.tasks(problem) * Sizes::new::<P>(problem).states();
+        let folding = if self.split { 1.0 + states as f64 * 4e-3 / self.threads.count() as f64 } else { 0.0 };
+        // Threads run at uneven speeds, so the last one ends about a quarter of a task late.
+        let straggling = match self.threads.count() {
+            1 => 0.0,
+            threads => 0.25 * cost.micros / self.tasks(problem).div_ceil(threads).max(1) as f64,
+        };
+        Ok(Cost { micros: cost.micros + folding + straggling, ..cost })
+    }
+
+    fn scratch_bytes(&self, problem: &Attention) -> usize {
+        let states = if self.split { self.tasks(problem) * Sizes::new::<P>(problem).states() } else { 0 };
+        (self.workspaces(problem) + states) * LINE
+    }
+
+    fn load(&self, problem: Accepted<'_, Attention>) -> Result<Box<dyn Launch<Attention>>> {
+        Ok(Box::new(Loaded { kernel: self.clone(), bounds: *problem }))
+    }
+}
+
+struct Loaded<P> {
+    kernel: Lanes<P>,
+    bounds: Attention,
+}
+
+impl<P: Product> Launch<Attention> for Loaded<P> {
+    unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
+        let Lanes { product, split, ref threads, .. } = self.kernel;
+        let ([batch, _, queries, _], [_, _, keys, _]) = (operands.q.shape(), operands.k.shape());
+        let problem = Attention { batch, queries, keys, ..self.bounds };
+        let (sizes, units, lanes) = (Sizes::new::<P>(&problem), units(&problem), lanes(keys));
+        let rows = Cut::at_most(queries * problem.ratio(), UNIT_ROWS);
+        // Under a causal mask later rows see more keys. They go first, so that the last tasks are short.
+        let unit = |index: usize| {
+            let (head, piece) = (index / rows.count(), rows.count() - 1 - index % rows.count());
+            // SAFETY: these are the running launch's operands.
+            unsafe { Unit::new(product, &problem, operands, head, rows.piece(piece)) }
+        };
+        let workspace = |worker: usize| {
+            let lines = sizes.workspace();
+            // SAFETY: the scratch has a workspace for each worker, and tasks that overlap have different workers.
+            Workspace::new(&sizes, unsafe {
+                exclusive(context.scratch, worker * lines..(worker + 1) * lines)
+            })
+        };
+        let parallel = (batch * problem.heads * queries).saturating_mul(keys * problem.head_size) >= PARALLEL;
+        if !split || lanes == 1 {
+            threads.run(units, parallel, &|index, worker| {
+                let (unit, mut workspace) = (unit(index), workspace(worker));
+                unit.stage_queries(&mut workspace.blocks);
+                unit.run_lane(0, &mut workspace.blocks, workspace.total);
+                for lane in 1..self::lanes(unit.keys()) {
+                    unit.run_lane(lane, &mut workspace.blocks, workspace.lane);
+                    unit.fold(workspace.total, workspace.lane);
+                }
+                // SAFETY: this task alone has the unit.
+                unsafe { unit.write(workspace.total) };
+            });
+            return Ok(());
+        }
+        let start = self.kernel.workspaces(&problem);
+        let states = |task: usize| start + task * sizes.states()..start + (task + 1) * sizes.states();
+        threads.run(units * lanes, parallel, &|task, worker| {
+            let (unit, mut workspace) = (unit(task / lanes), workspace(worker));
+            unit.stage_queries(&mut workspace.blocks);
+            // SAFETY: the scratch has states for each task.
+            unit.run_lane(task % lanes, &mut workspace.blocks, unsafe {
+                exclusive(context.scratch, states(task))
+            });
+        });
+        threads.run(units, units * lanes * sizes.states() >= 512, &|index, _| {
+            // SAFETY: the lanes have ended, and this task alone has the unit's states and its output.
+            unsafe {
+                let (unit, total) = (unit(index), exclusive(context.scratch, states(index * lanes)));
+                (1..lanes)
+                    .for_each(|lane| unit.fold(total, shared(context.scratch, states(index * lanes + lane))));
+                unit.write(total);
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,139 @@
+//! The CPU as a device: its memory, its layout and its lists of kernels.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use flatmul_core::backend::{Backend, Kernel, Memory, Work};
+use flatmul_core::packing::Joined;
+use flatmul_core::problem::{Attention, Layers, Lookup, Matmul};
+use flatmul_core::{Encoding, Matrix, Packing, Result};
+
+use crate::ceilings::{self, Ceilings};
+use crate::layout::{self, Panels};
+use crate::memory::{Allocation, exclusive, shared};
+use crate::simd::Simd;
+use crate::simd::product::{Product, Singles};
+use crate::threads::Threads;
+use crate::{attention, gemm, layers};
+
+pub struct Cpu<S> {
+    instruction_set: &'static str,
+    simd: S,
+    threads: Threads,
+    status: Arc<AtomicU32>,
+    ceilings: OnceLock<Ceilings>,
+    matmul: Vec<Box<dyn Kernel<Matmul>>>,
+    attention: Vec<Box<dyn Kernel<Attention>>>,
+    layers: [Box<dyn Kernel<Layers>>; 1],
+    lookup: [Box<dyn Kernel<Lookup>>; 1],
+}
+
+impl<S: Simd> Cpu<S> {
+    pub fn new(instruction_set: &'static str, simd: S, threads: &Threads) -> Self {
+        let status = Arc::new(AtomicU32::new(0));
+        Self {
+            instruction_set,
+            simd,
+            threads: threads.clone(),
+            ceilings: OnceLock::new(),
+            matmul: gemm::kernels(simd, threads),
+            attention: attention::kernels(Singles(simd), false, threads),
+            layers: [Box::new(layers::RowWise { simd, threads: threads.clone(), status: status.clone() })],
+            lookup: [Box::new(layers::Gather { simd, threads: threads.clone(), status: status.clone() })],
+            status,
+        }
+    }
+
+    /// A device that also multiplies pairs of bf16.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX-512 has such products"))]
+    pub fn with_pairs(instruction_set: &'static str, pairs: impl Product<S = S>, threads: &Threads) -> Self {
+        let mut attention = attention::kernels(Singles(pairs.simd()), true, threads);
+        attention.extend(attention::kernels(pairs, true, threads));
+        Self { attention, ..Self::new(instruction_set, pairs.simd(), threads) }
+    }
+}
+
+impl<S: Simd> Backend for Cpu<S> {
+    fn name(&self) -> String {
+        let (processor, threads) = (ceilings::processor(), self.threads.count());
+        format!(
+            "{processor} ({}, {threads} thread{})",
+            self.instruction_set,
+            if threads == 1 { "" } else { "s" }
+        )
+    }
+
+    fn is_host(&self) -> bool {
+        true
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Allocation::new(bytes)?))
+    }
+
+    unsafe fn write(&self, address: usize, bytes: &[u8]) -> Result<()> {
+        if !bytes.is_empty() {
+            // SAFETY: the caller may write these bytes.
+            unsafe { exclusive(address, 0..bytes.len()) }.copy_from_slice(bytes);
+        }
+        Ok(())
+    }
+
+    unsafe fn read(&self, address: usize, bytes: &mut [u8]) -> Result<()> {
+        if !bytes.is_empty() {
+            // SAFETY: the caller may read these bytes.
+            bytes.copy_from_slice(unsafe { shared(address, 0..bytes.len()) });
+        }
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn take_status(&self) -> Result<u32> {
+        Ok(self.status.swap(0, Ordering::Relaxed))
+    }
+
+    /// Threads split N, so K is never cut.
+    fn segments(&self, _encoding: Encoding, _rows: usize, _columns: usize) -> usize {
+        1
+    }
+
+    fn packed_bytes(&self, packing: &Packing) -> usize {
+        Panels::new(packing).bytes()
+    }
+
+    fn pack(&self, packing: &Packing, weights: Joined<'_>, packed: &mut [u8]) {
+        layout::pack(packing, weights, packed);
+    }
+
+    fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static> {
+        layout::unpack(packing, packed, rows)
+    }
+
+    fn matmul_kernels(&self) -> &[Box<dyn Kernel<Matmul>>] {
+        &self.matmul
+    }
+
+    fn attention_kernels(&self) -> &[Box<dyn Kernel<Attention>>] {
+        &self.attention
+    }
+
+    fn layer_kernels(&self) -> &[Box<dyn Kernel<Layers>>] {
+        &self.layers
+    }
+
+    fn lookup_kernels(&self) -> &[Box<dyn Kernel<Lookup>>] {
+        &self.lookup
+    }
+
+    fn cache_bytes(&self) -> usize {
+        ceilings::cache_bytes()
+    }
+
+    fn floor_micros(&self, work: Work) -> f64 {
+        self.ceilings.get_or_init(|| Ceilings::measure(self.simd, &self.threads)).floor_micros(work)
+    }
+}

@@ -1,0 +1,221 @@
+//! f32 products: `Exact`, and dense weights at every precision.
+//!
+//! K is walked in chunks. A chunk of weights is decoded once into the first-level cache, each weight as
+//! `code * scale + bias`, and serves every pass of the band. Its products are summed in order from zero and then
+//! join the total, which keeps the error of a long sum small. A staged pass holds, for each chunk, each row.
+
+use flatmul_core::DType;
+use flatmul_core::format::Code;
+use flatmul_core::planner::{Declined, require};
+use flatmul_core::problem::Matmul;
+
+use super::{BAND_ROWS, Band, Method, Totals, integer};
+use crate::layout::{BLOCK, Panels, STEPS, TILES, decode_step, with_bits};
+use crate::memory::bytes;
+use crate::simd::math::{load_floats, with_dtype};
+use crate::simd::product::{Singles, tile};
+use crate::simd::{Ahead, LANES, LINE, Line, Simd, unroll, with_rows};
+
+/// Columns in a chunk: a multiple of every group size.
+const CHUNK: usize = 128;
+const CHUNK_LINES: usize = CHUNK / LANES;
+
+#[repr(align(64))]
+struct Aligned<T>(T);
+
+#[derive(Clone, Copy)]
+pub struct Floats<S>(pub S);
+
+impl<S: Simd> Method for Floats<S> {
+    type S = S;
+
+    /// Activations stream from the shared cache at two bytes a cycle, which costs less than decoding more often.
+    const BAND_BYTES: usize = 4 << 20;
+
+    fn simd(self) -> S {
+        self.0
+    }
+
+    fn name(self) -> &'static str {
+        "f32"
+    }
+
+    fn accepts(self, problem: &Matmul) -> Result<(), Declined> {
+        require(integer::suits(problem).is_err(), "quantized weights below `exact` take integer activations")
+    }
+
+    fn rate(self) -> f64 {
+        1.0
+    }
+
+    fn pass_rows(self) -> usize {
+        S::FLOAT_ROWS
+    }
+
+    fn depth(self, _panels: &Panels) -> usize {
+        CHUNK
+    }
+
+    fn row_lines(self, panels: &Panels) -> usize {
+        panels.columns.div_ceil(CHUNK) * CHUNK_LINES
+    }
+
+    fn stage<'a>(
+        self,
+        panels: &Panels,
+        dtype: DType,
+        rows: usize,
+        x: impl Fn(usize) -> &'a [u8],
+        to: &mut [Line],
+    ) {
+        let s = self.0;
+        s.enter(
+            #[inline(always)]
+            || {
+                for row in 0..rows {
+                    let x = x(row);
+                    for line in 0..panels.columns.div_ceil(LANES) {
+                        let place = (line / CHUNK_LINES * rows + row) * CHUNK_LINES + line % CHUNK_LINES;
+                        to[place] = s.store(load_floats(s, dtype, x, line * LANES));
+                    }
+                }
+            },
+        );
+    }
+
+    fn multiply(self, panels: &Panels, panel: &[Line], band: &Band<'_>, finish: impl Fn(usize, &[Totals])) {
+        let rows = band.rows.piece(band.passes.start).start..band.rows.piece(band.passes.end - 1).end;
+        let mut totals = Aligned([[[0; LANES]; TILES]; BAND_ROWS]);
+        if const { S::WIDTH == TILES } {
+            walk::<S, TILES>(self.0, panels, panel, band, &mut totals.0);
+        } else {
+            walk::<S, 1>(self.0, panels, panel, band, &mut totals.0);
+        }
+        finish(rows.start, &totals.0[..rows.len()]);
+    }
+}
+
+fn walk<S: Simd, const WIDTH: usize>(
+    s: S,
+    panels: &Panels,
+    panel: &[Line],
+    band: &Band<'_>,
+    totals: &mut [Totals],
+) {
+    let mut decoded = Aligned([[[0; LANES]; WIDTH]; CHUNK]);
+    let chunk_lines = panels.encoding.stored_bytes(TILES * LANES, CHUNK) / LINE;
+    for (index, chunk) in panel.chunks(chunk_lines).enumerate() {
+        let decoded = &mut decoded.0[..CHUNK.min(panels.columns - index * CHUNK)];
+        let requests = TILES / WIDTH * band.passes.len() * CHUNK;
+        let mut ahead =
+            Ahead::over(chunk.as_ptr().addr() + 2 * chunk_lines * LINE, chunk_lines * LINE, requests);
+        for first in (0..TILES).step_by(WIDTH) {
+            match panels.encoding.code {
+                Code::Float(dtype) => widen(s, dtype, chunk, first, decoded),
+                Code::Unsigned(bits) => {
+                    with_bits!(BITS = bits, decode::<S, BITS, WIDTH>(s, panels, chunk, first, decoded))
+                }
+            }
+            let mut totals = &mut *totals;
+            for pass in band.passes.clone() {
+                let (rows, staged) = band.pass(pass);
+                let x = staged[index * rows.len() * CHUNK_LINES..].as_flattened();
+                with_rows!(ROWS = rows.len(), up to S::FLOAT_ROWS, {
+                    add_chunk::<S, ROWS, WIDTH>(s, x, decoded, first, &mut ahead, totals)
+                });
+                totals = &mut totals[rows.len()..];
+            }
+        }
+    }
+}
+
+/// A chunk of dense weights as f32, for the tiles from `first` on.
+fn widen<S: Simd, const WIDTH: usize>(
+    s: S,
+    dtype: DType,
+    chunk: &[Line],
+    first: usize,
+    to: &mut [[Line; WIDTH]],
+) {
+    s.enter(
+        #[inline(always)]
+        || {
+            with_dtype!(DTYPE = dtype, {
+                for (to, column) in to.iter_mut().zip(bytes(chunk).chunks_exact(TILES * LANES * DTYPE.size()))
+                {
+                    unroll!(v < WIDTH, of 2, {
+                        to[v] = s.store(load_floats(s, DTYPE, column, (first + v) % TILES * LANES));
+                    });
+                }
+            })
+        },
+    );
+}
+
+/// A chunk of quantized weights as f32, for the tiles from `first` on.
+fn decode<S: Simd, const BITS: usize, const WIDTH: usize>(
+    s: S,
+    panels: &Panels,
+    chunk: &[Line],
+    first: usize,
+    to: &mut [[Line; WIDTH]],
+) {
+    s.enter(
+        #[inline(always)]
+        || {
+            for (group, to) in
+                chunk.chunks_exact(panels.group_lines).zip(to.chunks_exact_mut(panels.encoding.group))
+            {
+                for v in 0..WIDTH {
+                    let [scale, bias] = panels.factors(s, group, first + v);
+                    for (blocks, to) in panels.blocks::<BITS>(group).iter().zip(to.as_chunks_mut::<BLOCK>().0)
+                    {
+                        unroll!(step < STEPS, of 8, {
+                            let codes = decode_step(s, &blocks[first + v], step);
+                            for byte in 0..4 {
+                                let code = s.and(s.shift_right(codes, 8 * byte as u32), s.splat_bits(0xFF));
+                                to[4 * step + byte][v] = s.store(s.mul_add(s.to_floats(code), scale, bias));
+                            }
+                        });
+                    }
+                }
+            }
+        },
+    );
+}
+
+#[inline(never)]
+fn add_chunk<S: Simd, const ROWS: usize, const WIDTH: usize>(
+    s: S,
+    x: &[u32],
+    weights: &[[Line; WIDTH]],
+    first: usize,
+    next: &mut Ahead,
+    totals: &mut [Totals],
+) {
+    s.enter(
+        #[inline(always)]
+        || {
+            let (mut ahead, totals) = (*next, &mut totals[..ROWS]);
+            let mut next_x = Ahead::over(x.as_ptr().addr() + 4 * ROWS * CHUNK, 4 * ROWS * CHUNK, CHUNK);
+            let sums = tile::<_, ROWS, WIDTH>(
+                Singles(s),
+                x,
+                CHUNK,
+                weights,
+                #[inline(always)]
+                || {
+                    ahead.request(s);
+                    next_x.request(s);
+                },
+            );
+            unroll!(r < ROWS, of 12, {
+                unroll!(v < WIDTH, of 2, {
+                    let total = &mut totals[r][(first + v) % TILES];
+                    *total = s.store(s.add(s.load(total), sums[r][v]));
+                });
+            });
+            *next = ahead;
+        },
+    );
+}

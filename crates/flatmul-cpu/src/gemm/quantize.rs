@@ -1,0 +1,99 @@
+//! Activations as integers, with one scale for each group of the weights.
+//!
+//! A value has one *plane* of int8, or two: `256 * high + low`. A staged pass holds, for each block of columns, each
+//! plane of each row; and after all blocks, for each group, each row's [`Factors`].
+
+use flatmul_core::DType;
+
+use crate::layout::{BLOCK, Panels, STEPS};
+use crate::simd::math::{abs, load_floats, with_dtype};
+use crate::simd::{LANES, Line, Simd};
+
+/// One block of one plane of one row: four int8 for each step.
+pub type Steps = [u32; STEPS];
+
+/// The bits of two floats: a group's scale, and the sum of its integers.
+pub type Factors = [u32; 2];
+
+/// Words of integers in a row.
+fn integer_words(panels: &Panels, planes: usize) -> usize {
+    planes * panels.columns / 4
+}
+
+pub fn row_lines(panels: &Panels, planes: usize) -> usize {
+    (integer_words(panels, planes) + 2 * panels.columns / panels.encoding.group).div_ceil(LANES)
+}
+
+/// The two parts of a staged pass.
+#[inline(always)]
+pub fn split<'a>(
+    panels: &Panels,
+    planes: usize,
+    rows: usize,
+    pass: &'a [Line],
+) -> (&'a [Steps], &'a [Factors]) {
+    let (integers, factors) = pass.as_flattened().split_at(rows * integer_words(panels, planes));
+    (integers.as_chunks().0, factors.as_chunks().0)
+}
+
+/// The scale of a group whose largest magnitude is `largest`, and two factors whose product is its inverse.
+#[inline(always)]
+fn scale_for<const PLANES: usize>(largest: f32) -> (f32, [f32; 2]) {
+    // The inverse of a tiny scale would overflow, so tiny groups are first raised by 2^64.
+    const RAISE: f32 = (1u128 << 64) as f32;
+    let (raise, lower) = if largest < 1e-25 { (RAISE, 1.0 / RAISE) } else { (1.0, 1.0) };
+    let raised = (largest * raise).max(1e-30);
+    let (scale, inverse) = if PLANES == 1 {
+        (raised / 127.0, 127.0 / raised)
+    } else {
+        // A power of two, so that short floats stay exact. The integers reach at most 127 * 256.
+        let exponent = ((raised.to_bits() + (1 << 17)) >> 23) - 14;
+        (f32::from_bits(exponent << 23), f32::from_bits((254 - exponent) << 23))
+    };
+    (if largest.is_finite() { scale * lower } else { f32::NAN }, [raise, inverse])
+}
+
+/// Stages the row numbered `row` of a pass of `rows`.
+pub fn stage_row<S: Simd, const PLANES: usize>(
+    s: S,
+    panels: &Panels,
+    (dtype, x): (DType, &[u8]),
+    (row, rows): (usize, usize),
+    pass: &mut [Line],
+) {
+    let (integers, factors) = pass.as_flattened_mut().split_at_mut(rows * integer_words(panels, PLANES));
+    let integers: &mut [[Steps; PLANES]] = integers.as_chunks_mut().0.as_chunks_mut().0;
+    let factors: &mut [Factors] = factors.as_chunks_mut().0;
+    s.enter(
+        #[inline(always)]
+        || {
+            with_dtype!(DTYPE = dtype, {
+                let mut place = row;
+                for (group, x) in x.chunks_exact(panels.encoding.group * DTYPE.size()).enumerate() {
+                    let mut largest = s.zero();
+                    for x in x.chunks_exact(LANES * DTYPE.size()) {
+                        largest = s.max_integers(largest, abs(s, load_floats(s, DTYPE, x, 0)));
+                    }
+                    let largest = f32::from_bits(s.largest_integer(largest) as u32);
+                    let (scale, [raise, inverse]) = scale_for::<PLANES>(largest);
+                    let mut sum = s.zero();
+                    for x in x.chunks_exact(BLOCK * DTYPE.size()) {
+                        let planes = &mut integers[place];
+                        for half in 0..2 {
+                            let raised = s.mul(load_floats(s, DTYPE, x, half * LANES), s.splat(raise));
+                            let v = s.to_integers(s.mul(raised, s.splat(inverse)));
+                            sum = s.add_integers(sum, v);
+                            planes[0].as_chunks_mut().0[half] = s.store_bytes(v);
+                            if PLANES == 2 {
+                                let high = s.shift_right(s.add_integers(v, s.splat_bits(128)), 8);
+                                planes[PLANES - 1].as_chunks_mut().0[half] = s.store_bytes(high);
+                            }
+                        }
+                        place += rows;
+                    }
+                    factors[group * rows + row] = [scale, s.sum_integers(sum) as f32].map(f32::to_bits);
+                }
+            })
+        },
+    );
+}

@@ -1,0 +1,129 @@
+//! The row-wise operations between products, and the lookup of weight rows.
+
+mod lookup;
+mod rows;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use flatmul_core::backend::{BAD_INDEX, Context, Kernel, Launch};
+use flatmul_core::planner::{Accepted, Cost, Declined};
+use flatmul_core::problem::{LayerOperands, Layers};
+use flatmul_core::{Operand, Result};
+
+pub use lookup::Gather;
+
+use crate::ceilings::estimate;
+use crate::memory::{Rows, exclusive, shared};
+use crate::simd::Simd;
+use crate::threads::{Cut, Threads};
+
+/// Elements in a task: a few microseconds of work. A call with no more runs on its caller's thread.
+const TASK_ELEMENTS: usize = 1 << 14;
+
+/// Calls `work` for each of `rows` rows of `columns` elements.
+fn for_rows(threads: &Threads, rows: usize, columns: usize, work: impl Fn(usize) + Sync) {
+    let tasks = Cut::at_most(rows, TASK_ELEMENTS.div_ceil(columns));
+    threads.run(tasks.count(), true, &|task, _| tasks.piece(task).for_each(&work));
+}
+
+/// The u32 `indices[row]`, if it is below `bound`. Otherwise the status word tells.
+///
+/// # Safety
+/// `indices` is an input of the launch that is running.
+unsafe fn index(indices: &Operand, row: usize, bound: usize, status: &AtomicU32) -> Option<usize> {
+    // SAFETY: the caller's condition.
+    let bytes = unsafe { Rows::of(indices, &[]).row(0) };
+    let index = u32::from_le_bytes(bytes.as_chunks().0[row]) as usize;
+    if index >= bound {
+        status.fetch_or(BAD_INDEX, Ordering::Relaxed);
+    }
+    (index < bound).then_some(index)
+}
+
+#[derive(Clone)]
+pub struct RowWise<S> {
+    pub simd: S,
+    pub threads: Threads,
+    pub status: Arc<AtomicU32>,
+}
+
+impl<S: Simd> Kernel<Layers> for RowWise<S> {
+    fn name(&self) -> String {
+        format!("{}-layers", S::NAME)
+    }
+
+    fn edges(&self, _problem: &Layers) {}
+
+    fn cost(&self, _problem: &Layers) -> Result<Cost, Declined> {
+        Ok(estimate(0.0, 0.0, 1.0, 1, &self.threads))
+    }
+
+    fn load(&self, _problem: Accepted<'_, Layers>) -> Result<Box<dyn Launch<Layers>>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl<S: Simd> Launch<Layers> for RowWise<S> {
+    unsafe fn run(&self, operands: &LayerOperands, _context: Context) -> Result<()> {
+        let (s, threads) = (self.simd, &self.threads);
+        let of = |operand| Rows::of(operand, &[]);
+        match operands {
+            LayerOperands::RmsNorm { x, weight, epsilon, y } => {
+                let (x, weight, y) = (of(x), of(weight), of(y));
+                // SAFETY: `y` is the output, each row of which one task has, and the rest are inputs.
+                for_rows(threads, y.count, y.columns, |row| unsafe {
+                    rows::rms_norm(
+                        s,
+                        y.dtype,
+                        x.row(row),
+                        (weight.dtype, weight.row(0)),
+                        *epsilon,
+                        y.row_mut(row),
+                    );
+                });
+            }
+            LayerOperands::Rope { x, positions, table, pairing } => {
+                let ([count, heads, size], table) = (x.shape(), of(table));
+                // SAFETY: `x` is the output, each row of which one task has, and the rest are inputs.
+                for_rows(threads, count, heads * size, |row| unsafe {
+                    let angles = index(positions, row, table.count, &self.status).map(|at| table.row(at));
+                    let x = Rows::of(x, &[row]);
+                    let heads = (0..heads).map(|head| x.part_mut(head, 0..table.columns));
+                    match angles {
+                        Some(angles) => rows::rope(s, x.dtype, angles, *pairing, heads),
+                        None => heads.for_each(|head| head.fill(0)),
+                    }
+                });
+            }
+            LayerOperands::Gate { gate, up, activation, y } => {
+                let (gate, up, y) = (of(gate), of(up), of(y));
+                // SAFETY: `y` is the output, each row of which one task has, and the rest are inputs.
+                for_rows(threads, y.count, y.columns, |row| unsafe {
+                    rows::gate(s, y.dtype, gate.row(row), up.row(row), *activation, y.row_mut(row));
+                });
+            }
+            LayerOperands::Add { x, y } => {
+                let (x, y) = (of(x), of(y));
+                // SAFETY: `y` is the output, each row of which one task has, and `x` is an input.
+                for_rows(threads, y.count, y.columns, |row| unsafe {
+                    rows::add(s, y.dtype, x.row(row), y.row_mut(row))
+                });
+            }
+            LayerOperands::Copy { x, y } => {
+                let dense = |operand: &Operand| operand.layout.strides().last() == Some(&1);
+                let run = y.layout.shape().last().copied().filter(|_| dense(x) && dense(y)).unwrap_or(1);
+                for_rows(threads, y.layout.count() / run, run, |row| {
+                    let bytes = |operand: &Operand| {
+                        let start = operand.layout.offset(row * run) * operand.dtype.size();
+                        start..start + run * operand.dtype.size()
+                    };
+                    // SAFETY: `y` is the output, each run of which one task has, and `x` is an input.
+                    let (from, to) = unsafe { (shared(x.address, bytes(x)), exclusive(y.address, bytes(y))) };
+                    rows::convert(s, (x.dtype, from), (y.dtype, to));
+                });
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! AVX-512 with VNNI, and the BF16 dot product where the machine has it. A vector is one register.
+
+#![allow(
+    clippy::missing_transmute_annotations,
+    reason = "the signatures beside each transmute give its types"
+)]
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::product::Product;
+use super::{Line, Simd, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+#[inline(always)]
+fn float(v: __m512i) -> __m512 {
+    // SAFETY: both are 64 bytes of plain data.
+    unsafe { transmute(v) }
+}
+
+#[inline(always)]
+fn bits(v: __m512) -> __m512i {
+    // SAFETY: both are 64 bytes of plain data.
+    unsafe { transmute(v) }
+}
+
+impl Simd for Avx512 {
+    type V = __m512i;
+
+    const NAME: &str = "avx512";
+    const WIDTH: usize = 2;
+    const FLOAT_ROWS: usize = 12;
+    const INTEGER_ROWS: usize = 12;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[inline(never)]
+        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the machine has these features.
+        unsafe { compiled(work) }
+    }
+
+    intrinsics! {
+        fn splat_bits(bits: u32) -> __m512i { _mm512_set1_epi32(bits as i32) }
+        fn load(line: &Line) -> __m512i { transmute(*line) }
+        fn store(v: __m512i) -> Line { transmute(v) }
+        fn load_halves(bytes: &[u8; 32]) -> __m512i { _mm512_cvtepu16_epi32(transmute(*bytes)) }
+        fn store_halves(v: __m512i) -> [u8; 32] { transmute(_mm512_cvtepi32_epi16(v)) }
+        fn load_f16(bytes: &[u8; 32]) -> __m512i { bits(_mm512_cvtph_ps(transmute(*bytes))) }
+        fn store_f16(v: __m512i) -> [u8; 32] { transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(float(v))) }
+        fn store_bytes(v: __m512i) -> [u32; 4] { transmute(_mm512_cvtepi32_epi8(v)) }
+
+        fn add(a: __m512i, b: __m512i) -> __m512i { bits(_mm512_add_ps(float(a), float(b))) }
+        fn sub(a: __m512i, b: __m512i) -> __m512i { bits(_mm512_sub_ps(float(a), float(b))) }
+        fn mul(a: __m512i, b: __m512i) -> __m512i { bits(_mm512_mul_ps(float(a), float(b))) }
+        fn div(a: __m512i, b: __m512i) -> __m512i { bits(_mm512_div_ps(float(a), float(b))) }
+        fn mul_add(a: __m512i, b: __m512i, c: __m512i) -> __m512i {
+            bits(_mm512_fmadd_ps(float(a), float(b), float(c)))
+        }
+        fn max(a: __m512i, b: __m512i) -> __m512i { bits(_mm512_max_ps(float(a), float(b))) }
+        fn sum(v: __m512i) -> f32 { _mm512_reduce_add_ps(float(v)) }
+        fn largest(v: __m512i) -> f32 { _mm512_reduce_max_ps(float(v)) }
+        fn to_integers(v: __m512i) -> __m512i { _mm512_cvtps_epi32(float(v)) }
+        fn to_floats(v: __m512i) -> __m512i { bits(_mm512_cvtepi32_ps(v)) }
+
+        fn add_integers(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn max_integers(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi32(a, b) }
+        fn sum_integers(v: __m512i) -> i32 { _mm512_reduce_add_epi32(v) }
+        fn largest_integer(v: __m512i) -> i32 { _mm512_reduce_max_epi32(v) }
+        fn select_less(a: __m512i, b: __m512i, yes: __m512i, no: __m512i) -> __m512i {
+            _mm512_mask_blend_epi32(_mm512_cmplt_epi32_mask(a, b), no, yes)
+        }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn shift_left(v: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(v, _mm512_set1_epi32(bits as i32)) }
+        fn shift_right(v: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(v, _mm512_set1_epi32(bits as i32)) }
+        fn zip(a: __m512i, b: __m512i) -> [__m512i; 2] {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [_mm512_permutex2var_epi32(a, low, b), _mm512_permutex2var_epi32(a, high, b)]
+        }
+        fn prefetch(address: usize) { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) }
+    }
+
+    #[inline(always)]
+    fn dot<const BITS: usize>(self, sums: __m512i, codes: __m512i, x: u32) -> __m512i {
+        // SAFETY: `self` proves that the machine has VNNI.
+        unsafe { _mm512_dpbusd_epi32(sums, codes, self.splat_bits(x)) }
+    }
+}
+
+/// Products of pairs of bf16, at twice the rate of f32. Subnormal inputs and sums count as zero.
+#[derive(Clone, Copy)]
+pub struct Bf16Pairs(Avx512);
+
+impl Bf16Pairs {
+    pub fn detect(simd: Avx512) -> Option<Self> {
+        is_x86_feature_detected!("avx512bf16").then_some(Self(simd))
+    }
+}
+
+impl Product for Bf16Pairs {
+    type S = Avx512;
+
+    const PAIRS: bool = true;
+
+    #[inline(always)]
+    fn simd(self) -> Avx512 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")]
+        #[inline(never)]
+        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the machine has these features.
+        unsafe { compiled(work) }
+    }
+
+    intrinsics! {
+        fn accumulate(sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+            bits(_mm512_dpbf16_ps(float(sums), transmute(a), transmute(b)))
+        }
+        fn pair(low: __m512i, high: __m512i) -> __m512i { transmute(_mm512_cvtne2ps_pbh(float(high), float(low))) }
+    }
+}

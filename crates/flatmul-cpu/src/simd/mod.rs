@@ -1,0 +1,179 @@
+//! The instruction-set layer. Every loop is written once, over vectors of sixteen 32-bit lanes.
+//!
+//! A value of a [`Simd`] type exists only on a machine that has its instructions, so its methods are safe. They
+//! become single instructions only inside [`Simd::enter`], so all that lies between is `#[inline(always)]`.
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+pub mod math;
+pub mod portable;
+pub mod product;
+
+/// Lanes in a vector.
+pub const LANES: usize = 16;
+
+/// A vector in memory. Floats are kept as their bits.
+pub type Line = [u32; LANES];
+
+/// Bytes in a [`Line`].
+pub const LINE: usize = size_of::<Line>();
+
+/// The most rows in any register tile.
+pub const MAX_ROWS: usize = 12;
+
+/// An instruction set.
+pub trait Simd: Copy + Send + Sync + 'static {
+    /// Sixteen lanes, which each operation takes as f32 or as 32-bit integers.
+    type V: Copy;
+
+    /// As `FLATMUL_CPU_ISA` spells it.
+    const NAME: &str;
+    /// Vectors side by side in a matmul's register tile: 1 or 2. Attention takes the square of this.
+    const WIDTH: usize;
+    /// The most rows in a register tile of floats that is [`Self::WIDTH`] vectors wide.
+    const FLOAT_ROWS: usize;
+    /// The same for integers. It is even.
+    const INTEGER_ROWS: usize;
+    /// For codes of up to this many bits, [`Self::dot`] keeps sums that need [`Self::widen_sums`].
+    const NARROW_BITS: usize = 0;
+
+    /// Runs `work` in a function of its own that is compiled for this instruction set.
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat_bits(self, bits: u32) -> Self::V;
+    fn load(self, line: &Line) -> Self::V;
+    fn store(self, v: Self::V) -> Line;
+    /// Zero-extends 16-bit values.
+    fn load_halves(self, bytes: &[u8; 32]) -> Self::V;
+    /// Lanes that are below 2^16, as 16-bit values.
+    fn store_halves(self, v: Self::V) -> [u8; 32];
+    fn load_f16(self, bytes: &[u8; 32]) -> Self::V;
+    fn store_f16(self, v: Self::V) -> [u8; 32];
+    /// The lowest byte of each lane, four to a word.
+    fn store_bytes(self, v: Self::V) -> [u32; 4];
+
+    fn add(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sub(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V;
+    fn div(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `a * b + c`, fused where the machine can.
+    fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    /// The larger; a NaN in `b` is passed on.
+    fn max(self, a: Self::V, b: Self::V) -> Self::V;
+    /// The sum of the lanes, in an order that is fixed for the instruction set.
+    fn sum(self, v: Self::V) -> f32;
+    /// The largest lane. Unspecified if one is NaN.
+    fn largest(self, v: Self::V) -> f32;
+    /// Floats to the nearest integers, ties to even. Unspecified out of range.
+    fn to_integers(self, v: Self::V) -> Self::V;
+    fn to_floats(self, v: Self::V) -> Self::V;
+
+    fn add_integers(self, a: Self::V, b: Self::V) -> Self::V;
+    fn max_integers(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sum_integers(self, v: Self::V) -> i32;
+    fn largest_integer(self, v: Self::V) -> i32;
+    /// `yes` where the signed integer `a` is less than `b`, and `no` elsewhere.
+    fn select_less(self, a: Self::V, b: Self::V, yes: Self::V, no: Self::V) -> Self::V;
+    fn and(self, a: Self::V, b: Self::V) -> Self::V;
+    fn or(self, a: Self::V, b: Self::V) -> Self::V;
+    fn shift_left(self, v: Self::V, bits: u32) -> Self::V;
+    /// Shifts zeros in.
+    fn shift_right(self, v: Self::V, bits: u32) -> Self::V;
+    /// `a0 b0 a1 b1 .. a15 b15`.
+    fn zip(self, a: Self::V, b: Self::V) -> [Self::V; 2];
+
+    /// Adds to each lane the products of its four unsigned bytes of `codes`, each below `2^BITS`, with the four
+    /// signed bytes of `x`.
+    fn dot<const BITS: usize>(self, sums: Self::V, codes: Self::V, x: u32) -> Self::V;
+
+    /// Makes 32-bit sums of the narrow ones of up to eight calls of [`Self::dot`].
+    #[inline(always)]
+    fn widen_sums(self, sums: Self::V) -> Self::V {
+        sums
+    }
+
+    /// Asks for a cache line. The address need not be valid.
+    #[inline(always)]
+    fn prefetch(self, _address: usize) {}
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::V {
+        self.splat_bits(value.to_bits())
+    }
+
+    #[inline(always)]
+    fn zero(self) -> Self::V {
+        self.splat_bits(0)
+    }
+}
+
+/// Prefetches a range of memory at an even pace, so that it arrives while arithmetic goes on.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    address: usize,
+    stride: usize,
+}
+
+impl Ahead {
+    /// Covers `bytes` bytes at `address`, which need not be valid, in `requests` calls of [`Self::request`].
+    #[inline(always)]
+    pub fn over(address: usize, bytes: usize, requests: usize) -> Self {
+        Self { address, stride: bytes.div_ceil(requests) }
+    }
+
+    #[inline(always)]
+    pub fn request(&mut self, s: impl Simd) {
+        s.prefetch(self.address);
+        self.address = self.address.wrapping_add(self.stride);
+    }
+}
+
+/// A loop that is unrolled for certain, so that the arrays that it indexes stay in registers. The count is a
+/// constant, at most the number after `of`.
+macro_rules! unroll {
+    ($i:ident < $count:expr, of 2, $body:block) => { unroll!(@ $i, $count, $body, 0 1) };
+    ($i:ident < $count:expr, of 4, $body:block) => { unroll!(@ $i, $count, $body, 0 1 2 3) };
+    ($i:ident < $count:expr, of 8, $body:block) => { unroll!(@ $i, $count, $body, 0 1 2 3 4 5 6 7) };
+    ($i:ident < $count:expr, of 12, $body:block) => { unroll!(@ $i, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11) };
+    (@ $i:ident, $count:expr, $body:block, $($n:literal)*) => {{$(
+        if const { $n < $count } {
+            let $i: usize = $n;
+            $body
+        }
+    )*}};
+}
+pub(crate) use unroll;
+
+/// Evaluates `$body` with the constant `$name` equal to `$rows`, which is from 1 to the constant `$most`.
+macro_rules! with_rows {
+    ($name:ident = $rows:expr, up to $most:expr, $body:expr) => {
+        with_rows!(@ $name, $rows, $most, $body, 1 2 3 4 5 6 7 8 9 10 11 12)
+    };
+    (@ $name:ident, $rows:expr, $most:expr, $body:expr, $($n:literal)*) => {
+        match $rows {
+            $($n if const { $n <= $most } => {
+                const $name: usize = $n;
+                $body
+            })*
+            rows => unreachable!("a tile of {rows} rows"),
+        }
+    };
+}
+pub(crate) use with_rows;
+
+/// Defines methods that are each one expression of intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) $(-> $result)? {
+            // SAFETY: `self` proves that the machine has the instructions. A transmute is between plain data
+            // of one size, and a load reads exactly the array that it is given.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(crate) use intrinsics;
