@@ -1,0 +1,44 @@
+//! Layers that share an input, with their outputs side by side.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use flatmul::{Buffer, Device, Matmul, Plan, View, ViewMut, Weights};
+
+/// Neighbouring layers of one format are one part, and so one launch. Most checkpoints give a single part.
+pub struct Linear {
+    pub parts: Vec<Weights>,
+    /// For all outputs, with zeros for a layer that has none.
+    pub bias: Option<Buffer>,
+}
+
+impl Linear {
+    pub fn plan(&self, device: &Device, describe: impl Fn(&Weights) -> Matmul) -> Result<Product<'_>> {
+        let mut end = 0;
+        let parts = self.parts.iter().map(|weights| {
+            end += weights.rows();
+            Ok((device.plan(describe(weights))?, end - weights.rows()..end))
+        });
+        Ok(Product { parts: parts.collect::<Result<_>>()?, bias: self.bias.as_ref() })
+    }
+}
+
+/// A [`Linear`] that is ready to run.
+pub struct Product<'m> {
+    /// Each part's plan, and its columns of the output.
+    parts: Vec<(Plan<Matmul>, Range<usize>)>,
+    bias: Option<&'m Buffer>,
+}
+
+impl Product<'_> {
+    pub fn run(&self, x: View<'_>, mut y: ViewMut<'_>) -> flatmul::Result<()> {
+        for (plan, columns) in &self.parts {
+            let call = plan.call(x, y.view_mut().narrow(1, columns.clone())?);
+            match self.bias {
+                Some(bias) => call.bias(bias.view().narrow(0, columns.clone())?).run()?,
+                None => call.run()?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+//! A transformer's weights on a device, and running it.
+
+mod linear;
+mod load;
+mod session;
+
+use flatmul::{Buffer, DType, Device, Precision, Weights};
+
+pub use load::LoadOptions;
+pub use session::{Bounds, Session};
+
+use crate::checkpoint::Config;
+use linear::Linear;
+
+struct Block {
+    /// Before attention, and before the MLP.
+    norms: [Buffer; 2],
+    /// Q, K and V; the attention's output; gate and up; down.
+    products: [Linear; 4],
+}
+
+/// A model's weights, prepared for one device. It never changes; a [`Session`] holds what does.
+pub struct Model {
+    device: Device,
+    config: Config,
+    dtype: DType,
+    precision: Precision,
+    embedding: Weights,
+    blocks: Vec<Block>,
+    norm: Buffer,
+    /// Shares the embedding's memory where the two are tied.
+    head: Linear,
+}
+
+impl Model {
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The type of the activations and of the KV cache.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+}
