@@ -14,8 +14,13 @@ use crate::checkpoint::{Config, INDEX, shard_names};
 use crate::files;
 
 const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
-const OPTIONAL: [&str; 5] =
-    ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "chat_template.jinja", INDEX];
+const OPTIONAL: [&str; 5] = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    INDEX,
+];
 
 /// Hears of each file's download.
 pub trait Progress: Send + Sync {
@@ -44,11 +49,16 @@ pub fn locate(model: &Path, progress: Arc<dyn Progress>) -> Result<PathBuf> {
         bail!("there is no folder {}, and that is not a model id like owner/name", model.display());
     };
 
-    let cache = Cache::new(variable("HF_HUB_CACHE").map_or_else(|| home().map(|home| home.join("hub")), expand)?);
+    let cache =
+        Cache::new(variable("HF_HUB_CACHE").map_or_else(|| home().map(|home| home.join("hub")), expand)?);
     if let Some(folder) = whole_snapshot(&cache, id) {
         return Ok(folder);
     }
-    ensure!(!is_set("HF_HUB_OFFLINE"), "{id} is not whole in {}, and HF_HUB_OFFLINE is set", cache.path().display());
+    ensure!(
+        !is_set("HF_HUB_OFFLINE"),
+        "{id} is not whole in {}, and HF_HUB_OFFLINE is set",
+        cache.path().display()
+    );
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let folder = runtime.block_on(download(&cache, id, progress));
     // A name lookup that hangs must not hold up the error.
@@ -119,9 +129,13 @@ async fn download(cache: &Cache, id: &str, progress: Arc<dyn Progress>) -> Resul
         Ok(Ok(info)) => info,
         // To a caller without a token, the hub answers alike for private models and absent ones.
         Ok(Err(error)) if is_refusal(&error) => {
-            bail!("there is no folder or public model named {id}; check the spelling, or set HF_TOKEN if it is private")
+            bail!(
+                "there is no folder or public model named {id}; check the spelling, or set HF_TOKEN if it is private"
+            )
         }
-        Ok(Err(error)) => return Err(cause(error).context(format!("{id} is not cached, and the hub cannot be reached"))),
+        Ok(Err(error)) => {
+            return Err(cause(error).context(format!("{id} is not cached, and the hub cannot be reached")));
+        }
         Err(_) => bail!("{id} is not cached, and the hub did not answer in {wait:?}"),
     };
     let listed: Vec<String> = info.siblings.into_iter().map(|file| file.rfilename).collect();
@@ -130,15 +144,21 @@ async fn download(cache: &Cache, id: &str, progress: Arc<dyn Progress>) -> Resul
     let fetch = async |name: &str| {
         ensure!(listed.iter().any(|file| file == name), "{id} has no {name}");
         if !folder.join(name).is_file() {
-            let path = fetch_file(&remote, name, &progress).await.with_context(|| format!("cannot download {name} of {id}"))?;
-            ensure!(path.starts_with(&folder), "{id} changed on the hub during the download; run the command again");
+            let path = fetch_file(&remote, name, &progress)
+                .await
+                .with_context(|| format!("cannot download {name} of {id}"))?;
+            ensure!(
+                path.starts_with(&folder),
+                "{id} changed on the hub during the download; run the command again"
+            );
         }
         Ok(())
     };
 
     // A model that cannot run is refused before its weights are fetched.
     fetch(REQUIRED[0]).await?;
-    Config::parse(&files::json(&folder.join(REQUIRED[0]))?).with_context(|| format!("config.json of {id}"))?;
+    Config::parse(&files::json(&folder.join(REQUIRED[0]))?)
+        .with_context(|| format!("config.json of {id}"))?;
     fetch(REQUIRED[1]).await?;
     for name in OPTIONAL.into_iter().filter(|name| listed.iter().any(|file| file == name)) {
         fetch(name).await?;
@@ -159,7 +179,9 @@ async fn fetch_file(remote: &ApiRepo, name: &str, progress: &Arc<dyn Progress>) 
         let before = meter.events.load(Ordering::Relaxed);
         match tokio::time::timeout(wait, &mut download).await {
             Ok(Err(error)) if is_refusal(&error) => {
-                bail!("access is refused; if the model is gated, accept its terms on the hub and set HF_TOKEN")
+                bail!(
+                    "access is refused; if the model is gated, accept its terms on the hub and set HF_TOKEN"
+                )
             }
             Ok(Err(ApiError::LockAcquisition(_))) => bail!("another process is downloading it"),
             Ok(result) => return result.map_err(cause),

@@ -60,7 +60,10 @@ impl Config {
         let kv_heads = size("num_key_value_heads", Some(heads))?;
         let head_size = size("head_dim", Some(hidden / heads))?;
         let blocks = size("num_hidden_layers", None)?;
-        ensure!(heads.is_multiple_of(kv_heads), "{heads} attention heads cannot share {kv_heads} KV heads evenly");
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            "{heads} attention heads cannot share {kv_heads} KV heads evenly"
+        );
         ensure!(head_size.is_multiple_of(2), "rope needs an even head size, not {head_size}");
         ensure!(blocks <= MAX_BLOCKS, "`num_hidden_layers` is {blocks}, and the limit is {MAX_BLOCKS}");
         let (rope, context) = Rope::parse(json, size("max_position_embeddings", Some(2048))?)?;
@@ -89,6 +92,17 @@ impl Config {
         })
     }
 
+    /// Refuses a prompt that the model cannot continue. It needs no weights, so it can come before they are loaded.
+    pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
+        let (length, context) = (prompt.len(), self.context);
+        ensure!(length > 0, "the prompt is empty");
+        ensure!(
+            length < context,
+            "the prompt is too long: it has {length} tokens, and the model's context holds {context}, answer included"
+        );
+        Ok(())
+    }
+
     /// The products of one block, as paths and `[outputs, inputs]`. Those in one list share their input.
     pub fn products(&self, block: usize) -> [Vec<(String, [usize; 2])>; 4] {
         let Self { hidden, intermediate, .. } = *self;
@@ -113,7 +127,8 @@ impl Config {
 
     /// Every matrix, the output layer included even where it is tied.
     pub fn matrices(&self) -> impl Iterator<Item = (String, [usize; 2])> {
-        let ends = [paths::EMBEDDING, paths::HEAD].map(|path| (path.to_owned(), [self.vocabulary, self.hidden]));
+        let ends =
+            [paths::EMBEDDING, paths::HEAD].map(|path| (path.to_owned(), [self.vocabulary, self.hidden]));
         ends.into_iter().chain((0..self.blocks).flat_map(|block| self.products(block)).flatten())
     }
 

@@ -51,8 +51,10 @@ impl Checkpoint {
     /// Opens a folder as transformers or mlx-lm writes one.
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
-        let config = Config::parse(&crate::files::json(&path)?).with_context(|| path.display().to_string())?;
-        Self::new(config, Box::new(shards::Shards::open(folder)?)).with_context(|| folder.display().to_string())
+        let config =
+            Config::parse(&crate::files::json(&path)?).with_context(|| path.display().to_string())?;
+        Self::new(config, Box::new(shards::Shards::open(folder)?))
+            .with_context(|| folder.display().to_string())
     }
 
     fn new(config: Config, tensors: Box<dyn Tensors>) -> Result<Self> {
@@ -137,7 +139,11 @@ impl Checkpoint {
     fn floats(&self, name: &str, shape: &[usize]) -> Result<View<'_>> {
         let view = self.tensor(name)?;
         ensure!(view.dtype().is_float(), "tensor {name} holds {} and has no scales", view.dtype());
-        ensure!(view.shape() == shape, "tensor {name} is {:?}, and config.json implies {shape:?}", view.shape());
+        ensure!(
+            view.shape() == shape,
+            "tensor {name} is {:?}, and config.json implies {shape:?}",
+            view.shape()
+        );
         Ok(view)
     }
 }

@@ -22,7 +22,13 @@ impl Quantization {
 
     /// The format of the quantized layer at `path`. It follows from the tensors' shapes, so settings that were
     /// saved under a layer's former path cannot be missed. Those that name this path must agree.
-    pub fn format(&self, path: &str, [outputs, inputs]: [usize; 2], codes: View, scales: View) -> Result<Format> {
+    pub fn format(
+        &self,
+        path: &str,
+        [outputs, inputs]: [usize; 2],
+        codes: View,
+        scales: View,
+    ) -> Result<Format> {
         let own = self.0.get(path).unwrap_or(&Value::Null);
         ensure!(own != false, "config.json leaves this layer float, and it has scales");
         if !scales.dtype().is_float() {
@@ -34,11 +40,17 @@ impl Quantization {
             bail!("codes {:?} and scales {:?} must have 2 axes", codes.shape(), scales.shape());
         };
         ensure!(rows == outputs, "the codes have {rows} rows, and config.json implies {outputs}");
-        ensure!((32 * words).is_multiple_of(inputs), "{words} words a row are no whole number of bits at K={inputs}");
+        ensure!(
+            (32 * words).is_multiple_of(inputs),
+            "{words} words a row are no whole number of bits at K={inputs}"
+        );
         ensure!(inputs.is_multiple_of(groups), "{groups} scales a row do not divide K={inputs}");
         let (bits, group) = (32 * words / inputs, inputs / groups);
         if let Some(stated) = optional::<usize>(own, "bits")? {
-            ensure!(stated == bits, "{words} words a row is {bits} bits at K={inputs}, and config.json says {stated}");
+            ensure!(
+                stated == bits,
+                "{words} words a row is {bits} bits at K={inputs}, and config.json says {stated}"
+            );
         }
         if let Some(stated) = optional::<usize>(own, "group_size")? {
             ensure!(

@@ -46,11 +46,17 @@ pub fn checkpoint(config: &Value, seed: u64) -> Result<Checkpoint> {
 
 /// Writes that checkpoint to a new or empty folder, with a tokenizer whose tokens are bytes. A layer for whose
 /// path `format_of` gives a format is quantized, as mlx-lm would store it.
-pub fn write(folder: &Path, config: &Value, seed: u64, format_of: impl Fn(&str) -> Option<Format>) -> Result<()> {
+pub fn write(
+    folder: &Path,
+    config: &Value,
+    seed: u64,
+    format_of: impl Fn(&str) -> Option<Format>,
+) -> Result<()> {
     let checkpoint = checkpoint(config, seed)?;
     let (mut config, mut tensors) = (config.clone(), BTreeMap::new());
     let mut keep = |name: String, view: View| {
-        view.bytes().map(|bytes| tensors.insert(name, (view.dtype(), view.shape().to_vec(), Cow::into_owned(bytes))))
+        view.bytes()
+            .map(|bytes| tensors.insert(name, (view.dtype(), view.shape().to_vec(), Cow::into_owned(bytes))))
     };
     for name in checkpoint.tensors.names() {
         let floats = checkpoint.tensor(name)?;
@@ -60,7 +66,9 @@ pub fn write(folder: &Path, config: &Value, seed: u64, format_of: impl Fn(&str) 
             continue;
         };
         let stored = quantize(floats, format).context(path.to_owned())?;
-        for (part, view) in [("weight", Some(stored.codes())), ("scales", stored.scales()), ("biases", stored.biases())] {
+        for (part, view) in
+            [("weight", Some(stored.codes())), ("scales", stored.scales()), ("biases", stored.biases())]
+        {
             view.map(|view| keep(format!("{path}.{part}"), view)).transpose()?;
         }
         if let Some(group_size) = format.group_size() {
@@ -79,9 +87,14 @@ pub fn write(folder: &Path, config: &Value, seed: u64, format_of: impl Fn(&str) 
         let (dtype, _) = DTYPES.iter().find(|pair| pair.1 == *dtype).context("safetensors lacks the type")?;
         Ok((name, TensorView::new(*dtype, shape.clone(), bytes)?))
     });
-    safetensors::serialize_to_file(views.collect::<Result<Vec<_>>>()?, None, &folder.join("model.safetensors"))?;
+    safetensors::serialize_to_file(
+        views.collect::<Result<Vec<_>>>()?,
+        None,
+        &folder.join("model.safetensors"),
+    )?;
     let [tokenizer, tokenizer_config] = byte_tokenizer();
-    for (name, json) in [("config", config), ("tokenizer", tokenizer), ("tokenizer_config", tokenizer_config)] {
+    for (name, json) in [("config", config), ("tokenizer", tokenizer), ("tokenizer_config", tokenizer_config)]
+    {
         std::fs::write(folder.join(format!("{name}.json")), format!("{json:#}\n"))?;
     }
     Ok(())
@@ -89,7 +102,8 @@ pub fn write(folder: &Path, config: &Value, seed: u64, format_of: impl Fn(&str) 
 
 /// `tokenizer.json` and `tokenizer_config.json`. Tokens 0 to 255 are the bytes, 256 starts a turn and 257 ends one.
 fn byte_tokenizer() -> [Value; 2] {
-    let bytes: serde_json::Map<_, _> = (0..256).map(|byte| (format!("<0x{byte:02X}>"), byte.into())).collect();
+    let bytes: serde_json::Map<_, _> =
+        (0..256).map(|byte| (format!("<0x{byte:02X}>"), byte.into())).collect();
     let special = |id: u32, content: &str| {
         json!({
             "id": id, "content": content, "special": true,
@@ -136,7 +150,11 @@ impl Windows {
                 _ if path.ends_with("o_proj") || path.ends_with("down_proj") => 0.5,
                 _ => 1.0,
             };
-            tensors.push((format!("{path}.weight"), vec![outputs, inputs], [0.0, gain / (inputs as f64).sqrt()]));
+            tensors.push((
+                format!("{path}.weight"),
+                vec![outputs, inputs],
+                [0.0, gain / (inputs as f64).sqrt()],
+            ));
         }
 
         let noise = Noise::new(seed);

@@ -12,9 +12,18 @@ use super::config::{optional, required};
 enum Slowed {
     All,
     /// Pairs that made fewer than `few` turns over the `trained` context, fading out by turns up to `many`.
-    Llama3 { trained: f64, few: f64, many: f64 },
+    Llama3 {
+        trained: f64,
+        few: f64,
+        many: f64,
+    },
     /// The same, fading out by the pair's index, between ends that are `whole` numbers or not.
-    Yarn { trained: f64, few: f64, many: f64, whole: bool },
+    Yarn {
+        trained: f64,
+        few: f64,
+        many: f64,
+        whole: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +48,8 @@ impl Rope {
         };
         let partial = number("partial_rotary_factor", 1.0)?;
         ensure!(partial == 1.0, "`partial_rotary_factor` is {partial}, which is not supported");
-        let plain = Self { theta: number("rope_theta", 1e4)?, factor: 1.0, slowed: Slowed::All, amplitude: 1.0 };
+        let plain =
+            Self { theta: number("rope_theta", 1e4)?, factor: 1.0, slowed: Slowed::All, amplitude: 1.0 };
         let factor = || required::<f64>(settings, "factor").and_then(|_| number("factor", 1.0));
         let trained = number("original_max_position_embeddings", positions as f64)?;
 
@@ -54,12 +64,20 @@ impl Rope {
             "llama3" => {
                 let (few, many) = (number("low_freq_factor", 1.0)?, number("high_freq_factor", 4.0)?);
                 ensure!(few <= many, "rope's `low_freq_factor` {few} is above its `high_freq_factor` {many}");
-                Ok((Self { factor: factor()?, slowed: Slowed::Llama3 { trained, few, many }, ..plain }, positions))
+                Ok((
+                    Self { factor: factor()?, slowed: Slowed::Llama3 { trained, few, many }, ..plain },
+                    positions,
+                ))
             }
             "yarn" => {
                 let factor = number("factor", positions as f64 / trained)?;
                 let (few, many) = (number("beta_slow", 1.0)?, number("beta_fast", 32.0)?);
-                let slowed = Slowed::Yarn { trained, few, many, whole: optional(settings, "truncate")? != Some(false) };
+                let slowed = Slowed::Yarn {
+                    trained,
+                    few,
+                    many,
+                    whole: optional(settings, "truncate")? != Some(false),
+                };
                 let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
                 let amplitude = match (optional(settings, "mscale")?, optional(settings, "mscale_all_dim")?) {
                     (Some(own), Some(all)) if own != 0.0 && all != 0.0 => gain(own) / gain(all),
@@ -80,7 +98,8 @@ impl Rope {
             Slowed::All => 1.0,
             Slowed::Llama3 { trained, few, many } => 1.0 - ramp(trained * step / TAU, few, many),
             Slowed::Yarn { trained, few, many, whole } => {
-                let pair_with = |turns: f64| (trained / (turns * TAU)).log(self.theta) * head_size as f64 / 2.0;
+                let pair_with =
+                    |turns: f64| (trained / (turns * TAU)).log(self.theta) * head_size as f64 / 2.0;
                 let (first, last) = (pair_with(many), pair_with(few));
                 let (first, last) = if whole { (first.floor(), last.ceil()) } else { (first, last) };
                 ramp(pair as f64, first.max(0.0), last.min(head_size as f64 - 1.0))

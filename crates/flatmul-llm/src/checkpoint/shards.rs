@@ -57,7 +57,8 @@ pub struct Shards {
 
 impl Shards {
     pub fn open(folder: &Path) -> Result<Self> {
-        let names = shard_names(folder, &files::names_in(folder)?).with_context(|| folder.display().to_string())?;
+        let names =
+            shard_names(folder, &files::names_in(folder)?).with_context(|| folder.display().to_string())?;
         let mut shards = Self { maps: Vec::new(), entries: HashMap::new() };
         for name in names {
             let path = folder.join(name);
@@ -71,8 +72,9 @@ impl Shards {
         // that time breaks every loader that maps it; the hub's cache publishes files by renaming.
         let map = unsafe { Mmap::map(&File::open(path)?)? };
         ensure!(!map.starts_with(b"version https://git-lfs"), "it is a Git LFS pointer; run `git lfs pull`");
-        let (header, metadata) = SafeTensors::read_metadata(&map)
-            .map_err(|error| anyhow::anyhow!("its {} bytes are not a whole safetensors file ({error})", map.len()))?;
+        let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|error| {
+            anyhow::anyhow!("its {} bytes are not a whole safetensors file ({error})", map.len())
+        })?;
         let data = size_of::<u64>() + header;
         for (name, info) in metadata.tensors() {
             let bytes = data + info.data_offsets.0..data + info.data_offsets.1;

@@ -36,7 +36,8 @@ impl Model {
             _ => DType::BF16,
         };
         let default_precision = if dtype == DType::F32 { Precision::Exact } else { Precision::High };
-        let loader = Loader { checkpoint, device, format: options.format, quantizes: !checkpoint.is_quantized() };
+        let loader =
+            Loader { checkpoint, device, format: options.format, quantizes: !checkpoint.is_quantized() };
         let config = checkpoint.config();
         let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0)).build()?;
         pool.install(|| {
@@ -45,7 +46,8 @@ impl Model {
             let embedding = end(paths::EMBEDDING)?.parts.remove(0);
             let head = match checkpoint.is_tied() {
                 true => {
-                    let bias = loader.bias(&[(paths::HEAD.to_owned(), [config.vocabulary, config.hidden])])?;
+                    let bias =
+                        loader.bias(&[(paths::HEAD.to_owned(), [config.vocabulary, config.hidden])])?;
                     Linear { parts: vec![embedding.clone()], bias }
                 }
                 false => end(paths::HEAD)?,
@@ -53,7 +55,9 @@ impl Model {
             let mut blocks = Vec::new();
             while blocks.len() < config.blocks {
                 let wave = blocks.len()..config.blocks.min(blocks.len() + config.blocks.div_ceil(WAVES));
-                blocks.extend(wave.into_par_iter().map(|index| loader.block(index)).collect::<Result<Vec<_>>>()?);
+                blocks.extend(
+                    wave.into_par_iter().map(|index| loader.block(index)).collect::<Result<Vec<_>>>()?,
+                );
             }
             Ok(Self {
                 device: device.clone(),
@@ -80,7 +84,8 @@ impl<'a> Loader<'a> {
     fn block(&self, index: usize) -> Result<Block> {
         let config = self.checkpoint.config();
         let [first, second] = config.block_norms(index).map(|path| self.norm(&path));
-        let products: Vec<_> = config.products(index).par_iter().map(|layers| self.linear(layers)).collect::<Result<_>>()?;
+        let products: Vec<_> =
+            config.products(index).par_iter().map(|layers| self.linear(layers)).collect::<Result<_>>()?;
         let products = products.try_into().ok().context("a block has four products")?;
         Ok(Block { norms: [first?, second?], products })
     }
@@ -94,7 +99,8 @@ impl<'a> Loader<'a> {
         let bands = bands.collect::<Result<Vec<_>>>()?;
         let bands: Vec<&Stored> = bands.iter().flatten().collect();
         let encoding = |stored: &Stored| (stored.format(), stored.scales().map(|scales| scales.dtype()));
-        let parts = bands.chunk_by(|a, b| encoding(a) == encoding(b)).map(|same| self.device.prepare_siblings(same));
+        let parts =
+            bands.chunk_by(|a, b| encoding(a) == encoding(b)).map(|same| self.device.prepare_siblings(same));
         Ok(Linear { parts: parts.collect::<Result<_, _>>()?, bias: self.bias(layers)? })
     }
 
@@ -111,7 +117,9 @@ impl<'a> Loader<'a> {
             return Ok(vec![Stored::dense(floats)?]);
         };
         let height = rows.div_ceil(BANDS).next_multiple_of(MIN_BAND_ROWS);
-        let band = |index: usize| quantize(floats.narrow(0, index * height..rows.min((index + 1) * height))?, format);
+        let band = |index: usize| {
+            quantize(floats.narrow(0, index * height..rows.min((index + 1) * height))?, format)
+        };
         Ok((0..rows.div_ceil(height)).into_par_iter().map(band).collect::<Result<_, _>>()?)
     }
 
@@ -121,7 +129,9 @@ impl<'a> Loader<'a> {
             let start = joined.len();
             joined.resize(start + outputs, 0.0f32);
             if let Some(bias) = self.checkpoint.bias(path, *outputs)? {
-                quantize(bias.reshape(&[1, *outputs])?, Format::dense(DType::F32)?)?.codes().read(&mut joined[start..])?;
+                quantize(bias.reshape(&[1, *outputs])?, Format::dense(DType::F32)?)?
+                    .codes()
+                    .read(&mut joined[start..])?;
                 found = true;
             }
         }

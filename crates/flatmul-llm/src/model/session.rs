@@ -59,11 +59,16 @@ impl<'m> Session<'m> {
     pub fn new(model: &'m Model, bounds: Bounds) -> Result<Self> {
         let Model { device, config, dtype, precision, .. } = model;
         let Bounds { tokens, logit_rows, .. } = bounds;
-        ensure!(tokens <= config.context, "{tokens} tokens are more than the model's context of {}", config.context);
+        ensure!(
+            tokens <= config.context,
+            "{tokens} tokens are more than the model's context of {}",
+            config.context
+        );
         let rows = bounds.rows.min(MAX_STEP_ROWS).max(logit_rows).max(1);
         let matmul = |weights: &_, rows| Matmul::new(weights, *dtype).precision(*precision).max_rows(rows);
         let products = model.blocks.iter().map(|block| {
-            let [a, b, c, d] = block.products.each_ref().map(|linear| linear.plan(device, |w| matmul(w, rows)));
+            let [a, b, c, d] =
+                block.products.each_ref().map(|linear| linear.plan(device, |w| matmul(w, rows)));
             Ok([a?, b?, c?, d?])
         });
         let attention = Attention::new(*dtype, config.heads, config.kv_heads, config.head_size)
@@ -75,7 +80,8 @@ impl<'m> Session<'m> {
         let caches = (0..config.blocks).map(cache).collect::<Result<_, _>>();
         let caches = caches.with_context(|| format!("a KV cache for {tokens} tokens does not fit"))?;
         let activations = |width: usize| device.zeros(*dtype, &[rows * width]);
-        let (positions, angles): (Vec<u32>, _) = ((0..tokens as u32).collect(), config.rope.table(tokens, config.head_size));
+        let (positions, angles): (Vec<u32>, _) =
+            ((0..tokens as u32).collect(), config.rope.table(tokens, config.head_size));
         Ok(Self {
             model,
             bounds: Bounds { rows, ..bounds },
@@ -90,7 +96,9 @@ impl<'m> Session<'m> {
             ids: device.zeros(DType::U32, &[rows])?,
             residual: activations(config.hidden)?,
             branch: activations(config.hidden)?,
-            wide: activations(((config.heads + 2 * config.kv_heads) * config.head_size).max(2 * config.intermediate))?,
+            wide: activations(
+                ((config.heads + 2 * config.kv_heads) * config.head_size).max(2 * config.intermediate),
+            )?,
             mixed: activations((config.heads * config.head_size).max(config.intermediate))?,
             logits: device.zeros(DType::F32, &[logit_rows, config.vocabulary])?,
             host_logits: vec![0.0; config.vocabulary],
@@ -193,7 +201,10 @@ impl<'m> Session<'m> {
         let cache = self.caches[block].view().reshape(&[2, kv_heads, self.bounds.tokens, size])?;
         let cache = cache.narrow(2, 0..self.length + rows.end)?;
         let out = mixed.view_mut().reshape(&by_head)?.transpose(1, 2)?;
-        self.attention.call(q, cache.narrow(0, 0..1)?, cache.narrow(0, 1..2)?, out).settled_keys(self.settled).run()?;
+        self.attention
+            .call(q, cache.narrow(0, 0..1)?, cache.narrow(0, 1..2)?, out)
+            .settled_keys(self.settled)
+            .run()?;
 
         let mut branch = matrix(&mut self.branch, rows.clone(), config.hidden)?;
         self.products[block][1].run(mixed.view(), branch.view_mut())?;

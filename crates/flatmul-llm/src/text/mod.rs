@@ -29,11 +29,14 @@ impl Tokenizer {
         // Settings left over from training would cut or pad a prompt without a word.
         inner.with_padding(None).with_truncation(None).map_err(Error::msg)?;
 
-        let settings = |name: &str| files::optional_json::<Value>(&folder.join(name)).map(Option::unwrap_or_default);
+        let settings =
+            |name: &str| files::optional_json::<Value>(&folder.join(name)).map(Option::unwrap_or_default);
         let config = settings("tokenizer_config.json")?;
         let mut named = Map::new();
         for file in [&settings("special_tokens_map.json")?, &config] {
-            for (key, token) in file.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_token")) {
+            for (key, token) in
+                file.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_token"))
+            {
                 if let Some(text) = token.get("content").unwrap_or(token).as_str() {
                     named.insert(key.clone(), text.into());
                 }
@@ -50,15 +53,20 @@ impl Tokenizer {
         stop.sort_unstable();
         stop.dedup();
 
-        let template = match (files::optional_text(&folder.join("chat_template.jinja"))?, &config["chat_template"]) {
-            (Some(source), _) => Some(source),
-            (None, Value::Array(templates)) => {
-                let default = templates.iter().find(|template| template["name"] == "default");
-                let source = default.and_then(|template| template["template"].as_str());
-                Some(source.context("tokenizer_config.json has no chat template named `default`")?.to_owned())
-            }
-            (None, source) => source.as_str().map(str::to_owned),
-        };
+        let template =
+            match (files::optional_text(&folder.join("chat_template.jinja"))?, &config["chat_template"]) {
+                (Some(source), _) => Some(source),
+                (None, Value::Array(templates)) => {
+                    let default = templates.iter().find(|template| template["name"] == "default");
+                    let source = default.and_then(|template| template["template"].as_str());
+                    Some(
+                        source
+                            .context("tokenizer_config.json has no chat template named `default`")?
+                            .to_owned(),
+                    )
+                }
+                (None, source) => source.as_str().map(str::to_owned),
+            };
         Ok(Self { inner, template, named, stop })
     }
 
@@ -77,7 +85,8 @@ impl Tokenizer {
         let shared = self.inner.get_vocab_size(false).min(draft.inner.get_vocab_size(false)) as u32;
         let added = [self, draft].map(|tokenizer| tokenizer.inner.get_added_tokens_decoder());
         for id in (0..shared).filter(|id| !added.iter().all(|added| added.contains_key(id))) {
-            let [ours, theirs] = [self, draft].map(|tokenizer| tokenizer.inner.id_to_token(id).unwrap_or_default());
+            let [ours, theirs] =
+                [self, draft].map(|tokenizer| tokenizer.inner.id_to_token(id).unwrap_or_default());
             ensure!(
                 ours == theirs,
                 "the draft model has another tokenizer: its token {id} is {theirs:?}, and the model's is {ours:?}"
@@ -89,7 +98,8 @@ impl Tokenizer {
     /// The tokens of `text` as it stands: special tokens in it count as such. The tokenizer adds its start
     /// token, if it has one and the text does not begin with it.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
-        let started = self.named.get("bos_token").and_then(Value::as_str).is_some_and(|start| text.starts_with(start));
+        let started =
+            self.named.get("bos_token").and_then(Value::as_str).is_some_and(|start| text.starts_with(start));
         Ok(self.inner.encode_fast(text, !started).map_err(Error::msg)?.get_ids().to_vec())
     }
 
@@ -100,7 +110,9 @@ impl Tokenizer {
         // A mark inside each spelling hides it while special tokens are picked out, and is removed before the
         // rest is tokenized. Unicode sets these noncharacters aside for such use.
         let mut marks = ('\u{FDD0}'..='\u{FDEF}').chain('\u{F0000}'..=char::MAX);
-        let mark = marks.find(|&mark| !text.contains(mark) && !source.contains(mark)).context("the prompt is not text")?;
+        let mark = marks
+            .find(|&mark| !text.contains(mark) && !source.contains(mark))
+            .context("the prompt is not text")?;
         let mut hidden = text.to_owned();
         for token in self.inner.get_added_tokens_decoder().values().filter(|token| token.special) {
             let Some((second, _)) = token.content.char_indices().nth(1) else { continue };
@@ -109,13 +121,15 @@ impl Tokenizer {
                 hidden = hidden.replace(&token.content, &format!("{head}{mark}{tail}"));
             }
         }
-        let chat = template::render(source, &hidden, &self.named).context("the model's chat template failed")?;
+        let chat =
+            template::render(source, &hidden, &self.named).context("the model's chat template failed")?;
         self.encode_without(&chat, mark).map_err(Error::msg)
     }
 
     /// The tokenizer's own stages, with `mark` dropped after added tokens have been found.
     fn encode_without(&self, text: &str, mark: char) -> tokenizers::Result<Vec<u32>> {
-        let mut pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+        let mut pieces =
+            self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
         if text.contains(mark) {
             pieces.normalize(|piece| {
                 piece.filter(|character| character != mark);

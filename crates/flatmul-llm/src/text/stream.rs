@@ -20,9 +20,9 @@ impl<'a> TextStream<'a> {
         Self { tokenizer, window: Vec::new(), given: 0 }
     }
 
-    /// The text that `tokens` complete, which may be none.
-    pub fn push(&mut self, tokens: &[u32]) -> Result<String> {
-        self.window.extend(tokens);
+    /// The text that `token` completes, which may be none.
+    pub fn push(&mut self, token: u32) -> Result<String> {
+        self.window.push(token);
         let text = self.pending()?;
         if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {
             return Ok(String::new());

@@ -59,7 +59,8 @@ fn to_json(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let json = minijinja::filters::tojson(value, None, options)?.to_string();
     let escapes = [("\\u003c", "<"), ("\\u003e", ">"), ("\\u0026", "&"), ("\\u0027", "'")];
     // After an escaped backslash, `u003c` is plain text.
-    let unescape = |piece: &str| escapes.iter().fold(piece.to_owned(), |text, (from, to)| text.replace(from, to));
+    let unescape =
+        |piece: &str| escapes.iter().fold(piece.to_owned(), |text, (from, to)| text.replace(from, to));
     Ok(json.split("\\\\").map(unescape).collect::<Vec<_>>().join("\\\\"))
 }
 
@@ -76,11 +77,19 @@ mod tests {
     #[test]
     fn templates_render_as_in_transformers() {
         let cases = [
-            ("{% for m in messages[::-1] %}{{ bos_token }}{{ m.content.strip().upper() }}{% endfor %}", " a ", "<s>A"),
+            (
+                "{% for m in messages[::-1] %}{{ bos_token }}{{ m.content.strip().upper() }}{% endfor %}",
+                " a ",
+                "<s>A",
+            ),
             ("a\n  {%- generation -%}\n b{% endgeneration %}\nc", "", "abc"),
             ("  {% if add_generation_prompt %}\r\nx\r\n  {% endif %}\r\n", "", "x\n"),
             ("{{ messages[0] | tojson }}", "<é'\\u003c", r#"{"role": "user", "content": "<é'\\u003c"}"#),
-            ("{% if tools is not none %}T{% endif %}{% for m in messages %}{% break %}{% endfor %}.", "", "."),
+            (
+                "{% if tools is not none %}T{% endif %}{% for m in messages %}{% break %}{% endfor %}.",
+                "",
+                ".",
+            ),
             ("{{ messages[0]['content'] }}", "{{ 1 + 1 }} {% x %} <b>&", "{{ 1 + 1 }} {% x %} <b>&"),
             ("{{ strftime_now('%d %b %Y') | length }}", "", "11"),
         ];
@@ -91,7 +100,9 @@ mod tests {
 
     #[test]
     fn a_template_that_refuses_or_never_ends_is_an_error() {
-        assert!(rendered("{{ raise_exception('roles must alternate') }}", "").contains("roles must alternate"));
+        assert!(
+            rendered("{{ raise_exception('roles must alternate') }}", "").contains("roles must alternate")
+        );
         let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
         assert!(rendered(endless, "").contains("fuel"));
     }

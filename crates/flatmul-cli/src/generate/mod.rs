@@ -1,0 +1,178 @@
+//! `flatmul generate`.
+
+pub mod download;
+
+use std::fmt::Display;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use flatmul::Format;
+use flatmul_llm::{
+    Checkpoint, Draft, Generation, LoadOptions, MAX_DRAFT_TOKENS, Model, Sampling, Settings, TextStream,
+    Tokenizer,
+};
+use serde::Serialize;
+
+use crate::common::Common;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// What the user says, or with --raw the text to continue
+    prompt: String,
+    /// A model's id on the Hugging Face hub, its folder, or its safetensors file
+    #[arg(long, value_name = "ID|DIR|FILE", default_value = download::DEFAULT_MODEL)]
+    model: PathBuf,
+    /// What a float checkpoint is quantized to [default: affine4-g64]
+    #[arg(long)]
+    format: Option<Format>,
+    /// Draft tokens with a smaller model, or by lookup in the text so far. The output stays the same
+    #[arg(long, value_name = "MODEL|ngram")]
+    draft: Option<PathBuf>,
+    /// Draft tokens in each step [default: adapts]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=MAX_DRAFT_TOKENS as i64))]
+    draft_tokens: Option<u8>,
+    /// The most tokens in the answer
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    max_tokens: usize,
+    /// 0 is greedy; above 0, tokens are sampled
+    #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true)]
+    temperature: f32,
+    /// Sample among the likeliest tokens that together have this probability
+    #[arg(long, value_name = "P", default_value_t = 1.0, allow_negative_numbers = true)]
+    top_p: f32,
+    /// The same seed samples the same answer
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    seed: u64,
+    /// Skip the chat template
+    #[arg(long)]
+    raw: bool,
+}
+
+/// The object that `--json` prints.
+#[derive(Serialize)]
+struct Report<'a> {
+    text: &'a str,
+    tokens: &'a [u32],
+    logprobs: &'a [f32],
+    prompt_tokens: &'a [u32],
+    prefill_tokens_per_s: f64,
+    decode_tokens_per_s: f64,
+    drafted: usize,
+    accepted: usize,
+}
+
+pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
+    // Whatever can be refused without the weights is refused before they are loaded.
+    let sampling = Sampling::new(arguments.temperature, arguments.top_p, arguments.seed)?;
+    let device = common.open()?;
+    let (checkpoint, tokenizer) = open(&arguments.model)?;
+    let prompt = encode(arguments, &tokenizer)?;
+    checkpoint.config().check_prompt(&prompt)?;
+    let draft_model = arguments.draft.as_deref().filter(|draft| draft.as_os_str() != "ngram");
+    let draft_checkpoint = draft_model.map(|model| open_draft(model, &tokenizer)).transpose()?;
+    if arguments.format.is_some() && checkpoint.is_quantized() {
+        note("the checkpoint is already quantized, so --format has no effect");
+    }
+
+    let clock = Instant::now();
+    let threads = common.threads.map(usize::from);
+    let load = |checkpoint: Checkpoint, format| {
+        Model::load(
+            &checkpoint,
+            &device,
+            LoadOptions { format, precision: common.precision, dtype: None, threads },
+        )
+    };
+    let model = load(checkpoint, arguments.format)?;
+    let draft_model =
+        draft_checkpoint.map(|checkpoint| load(checkpoint, None)).transpose().context("--draft")?;
+    let draft = arguments.draft.as_ref().map(|_| draft_model.as_ref().map_or(Draft::Ngram, Draft::Model));
+    let settings = Settings {
+        sampling,
+        max_tokens: arguments.max_tokens,
+        stop_tokens: tokenizer.stop_tokens(),
+        draft_tokens: arguments.draft_tokens.map(usize::from),
+    };
+    let mut generation = Generation::new(&model, draft, &prompt, settings)?;
+    let load_seconds = clock.elapsed().as_secs_f64();
+
+    let (text, [prefill, decode]) = answer(&mut generation, TextStream::new(&tokenizer), !common.json)?;
+    let tokens = generation.tokens();
+    let rate = |count: usize, seconds: f64| if seconds > 0.0 { count as f64 / seconds } else { 0.0 };
+    let report = Report {
+        text: &text,
+        tokens,
+        logprobs: generation.logprobs(),
+        prompt_tokens: &prompt,
+        prefill_tokens_per_s: rate(prompt.len(), prefill),
+        decode_tokens_per_s: rate(tokens.len().saturating_sub(1), decode),
+        drafted: generation.drafted(),
+        accepted: generation.accepted(),
+    };
+    // Without --json the text is already out, and only its line is left to end.
+    common.print(&report, "")?;
+    if !common.json {
+        note(format_args!("{}: loaded in {load_seconds:.2} s; {}", device.id(), summary(&report)));
+        if !generation.is_stopped() {
+            let limit =
+                if tokens.len() == arguments.max_tokens { "--max-tokens" } else { "the model's context" };
+            note(format_args!("the answer was cut off by {limit}"));
+        }
+    }
+    Ok(())
+}
+
+fn open(model: &Path) -> Result<(Checkpoint, Tokenizer)> {
+    let folder = download::locate(model)?;
+    Ok((Checkpoint::open(&folder)?, Tokenizer::open(&folder)?))
+}
+
+fn open_draft(model: &Path, target: &Tokenizer) -> Result<Checkpoint> {
+    let (checkpoint, tokenizer) = open(model).context("--draft")?;
+    target.check_draft(&tokenizer)?;
+    Ok(checkpoint)
+}
+
+fn encode(arguments: &Arguments, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    if !arguments.raw {
+        if tokenizer.has_chat_template() {
+            return tokenizer.encode_chat(&arguments.prompt);
+        }
+        note("the model has no chat template, so it continues the prompt, as with --raw");
+    }
+    tokenizer.encode_raw(&arguments.prompt)
+}
+
+/// Runs to the end, and gives the text and the seconds of the first step and of the others.
+fn answer(generation: &mut Generation, mut stream: TextStream, shows: bool) -> Result<(String, [f64; 2])> {
+    let (mut text, mut seconds) = (String::new(), [0.0; 2]);
+    let mut emit = |piece: String| {
+        text += &piece;
+        let mut out = std::io::stdout();
+        if shows { out.write_all(piece.as_bytes()).and_then(|()| out.flush()) } else { Ok(()) }
+    };
+    loop {
+        let (phase, clock) = (usize::from(!generation.tokens().is_empty()), Instant::now());
+        let Some(tokens) = generation.step()? else { break };
+        seconds[phase] += clock.elapsed().as_secs_f64();
+        tokens.iter().try_for_each(|&token| anyhow::Ok(emit(stream.push(token)?)?))?;
+    }
+    emit(stream.finish()?)?;
+    Ok((text, seconds))
+}
+
+fn summary(report: &Report) -> String {
+    let Report { prefill_tokens_per_s: prefill, decode_tokens_per_s: decode, drafted, accepted, .. } = report;
+    let (prompt, answer) = (report.prompt_tokens.len(), report.tokens.len());
+    let rates = format!(
+        "prompt {prompt} tokens, {prefill:.0} a second; answer {answer} tokens, {decode:.1} a second"
+    );
+    if *drafted == 0 { rates } else { format!("{rates}; {accepted} of {drafted} draft tokens accepted") }
+}
+
+/// A remark on standard error. One that cannot be written is no reason to stop.
+fn note(text: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}

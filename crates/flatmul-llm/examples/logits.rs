@@ -1,0 +1,35 @@
+//! Writes a checkpoint's logits at `exact` to standard output: for each token id given, a row of little-endian f32.
+//! `tools/compare_mlx.py` reads them.
+
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use clap::Parser;
+use flatmul::{Device, DeviceId, Precision};
+use flatmul_llm::{Bounds, Checkpoint, LoadOptions, Model, Session};
+
+/// Write the logits after each token, as little-endian f32
+#[derive(Parser)]
+struct Arguments {
+    /// A checkpoint's folder
+    folder: PathBuf,
+    /// Token ids
+    #[arg(required = true)]
+    tokens: Vec<u32>,
+    #[arg(long, default_value = "auto")]
+    device: DeviceId,
+}
+
+fn main() -> anyhow::Result<()> {
+    let Arguments { folder, tokens, device } = Arguments::parse();
+    let options = LoadOptions { precision: Some(Precision::Exact), ..LoadOptions::default() };
+    let model = Model::load(&Checkpoint::open(&folder)?, &Device::open(device)?, options)?;
+    let rows = tokens.len();
+    let mut session = Session::new(&model, Bounds { tokens: rows, rows, logit_rows: rows })?;
+    session.feed(&tokens, rows)?;
+    let mut out = BufWriter::new(std::io::stdout().lock());
+    for row in 0..rows {
+        session.logits(row)?.iter().try_for_each(|logit| out.write_all(&logit.to_le_bytes()))?;
+    }
+    Ok(out.flush()?)
+}
