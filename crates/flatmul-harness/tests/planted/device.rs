@@ -1,0 +1,200 @@
+//! A back end of plain loops that poses as a GPU, and into which one fault can be planted.
+
+use std::ops::Range;
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+
+use flatmul::{Device, DeviceId, Result};
+use flatmul_core::backend::{ALIGNMENT, Backend, Context, Kernel, Launch, Memory, Work};
+use flatmul_core::packing::Joined;
+use flatmul_core::planner::{Accepted, Cost, Declined, require};
+use flatmul_core::problem::{Attention, Layers, Lookup, Matmul};
+use flatmul_core::{Encoding, Matrix, Packing};
+use flatmul_runtime::inspect;
+
+use crate::Fault;
+use crate::kernels::Compute;
+
+#[derive(Default)]
+pub struct State {
+    pub fault: Option<Fault>,
+    pub status: AtomicU32,
+    /// Whether a kernel has run since the last wait.
+    pub busy: AtomicBool,
+}
+
+/// A kernel whose tile has `rows` rows.
+#[derive(Clone)]
+pub struct Loops {
+    pub state: Arc<State>,
+    pub rows: usize,
+    name: String,
+}
+
+impl Loops {
+    pub fn has(&self, fault: Fault) -> bool {
+        self.state.fault == Some(fault)
+    }
+}
+
+impl<P: Compute> Kernel<P> for Loops {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn edges(&self, _problem: &P) -> P::Edges {
+        P::edges(self)
+    }
+
+    fn cost(&self, problem: &P) -> Result<Cost, Declined> {
+        require(!(self.has(Fault::KernelAcceptsNothing) && self.rows == 16), "it declines everything")?;
+        let rows = problem.bounds()[0];
+        let micros = (rows.div_ceil(self.rows) * (self.rows + 4)) as f64 * 1e3;
+        Ok(Cost { bytes: 0.0, operations: f64::MAX, fill: 1.0, micros })
+    }
+
+    fn scratch_bytes(&self, _problem: &P) -> usize {
+        4
+    }
+
+    fn load(&self, problem: Accepted<'_, P>) -> Result<Box<dyn Launch<P>>> {
+        Ok(Box::new(Loaded(self.clone(), *problem)))
+    }
+}
+
+struct Loaded<P>(Loops, P);
+
+impl<P: Compute> Launch<P> for Loaded<P> {
+    unsafe fn run(&self, operands: &P::Operands, context: Context) -> Result<()> {
+        // SAFETY: the conditions are this method's own.
+        unsafe { self.1.compute(&self.0, operands, context) };
+        self.0.state.busy.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+}
+
+struct Allocation {
+    _bytes: Vec<u8>,
+    address: usize,
+}
+
+impl Memory for Allocation {
+    fn address(&self) -> usize {
+        self.address
+    }
+}
+
+struct Plain {
+    state: Arc<State>,
+    matmul: Vec<Box<dyn Kernel<Matmul>>>,
+    attention: Vec<Box<dyn Kernel<Attention>>>,
+    layers: Vec<Box<dyn Kernel<Layers>>>,
+    lookup: Vec<Box<dyn Kernel<Lookup>>>,
+}
+
+pub fn open(fault: Option<Fault>) -> Device {
+    fn kernels<P: Compute>(state: &Arc<State>, family: &str, tiles: &[usize]) -> Vec<Box<dyn Kernel<P>>> {
+        let kernel = |&rows| Loops { state: state.clone(), rows, name: format!("{family}{rows}") };
+        tiles.iter().map(|rows| Box::new(kernel(rows)) as _).collect()
+    }
+    let state = Arc::new(State { fault, ..State::default() });
+    let backend = Plain {
+        matmul: kernels(&state, "product", &[4, 16]),
+        attention: kernels(&state, "attend", &[4, 16]),
+        layers: kernels(&state, "rowwise", &[1]),
+        lookup: kernels(&state, "gather", &[1]),
+        state,
+    };
+    inspect::device(DeviceId::Cuda(0), Arc::new(backend))
+}
+
+/// The prepared layout is the three stored planes, end to end.
+pub fn matrix<'a>(packing: &Packing, mut packed: &'a [u8]) -> Matrix<'a> {
+    let sizes = packing.encoding.row_bytes(packing.columns);
+    let planes = sizes.map(|bytes| packed.split_off(..bytes * packing.rows).unwrap().into());
+    Matrix::new(packing.encoding, packing.rows, packing.columns, planes).unwrap()
+}
+
+impl Backend for Plain {
+    fn name(&self) -> String {
+        "plain loops".into()
+    }
+
+    fn is_host(&self) -> bool {
+        false
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        let mut bytes = vec![0; bytes + ALIGNMENT];
+        let address = bytes.as_mut_ptr().expose_provenance().next_multiple_of(ALIGNMENT);
+        Ok(Box::new(Allocation { _bytes: bytes, address }))
+    }
+
+    unsafe fn write(&self, address: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller may write these bytes, which lie in host memory.
+        unsafe { bytes.as_ptr().copy_to(with_exposed_provenance_mut(address), bytes.len()) };
+        self.synchronize()
+    }
+
+    unsafe fn read(&self, address: usize, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller may read these bytes, which lie in host memory.
+        unsafe { bytes.as_mut_ptr().copy_from(with_exposed_provenance(address), bytes.len()) };
+        self.synchronize()
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.state.busy.store(false, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn take_status(&self) -> Result<u32> {
+        Ok(self.state.status.swap(0, Ordering::Relaxed))
+    }
+
+    fn segments(&self, _encoding: Encoding, _rows: usize, _columns: usize) -> usize {
+        2
+    }
+
+    fn packed_bytes(&self, packing: &Packing) -> usize {
+        packing.encoding.stored_bytes(packing.rows, packing.columns)
+    }
+
+    fn pack(&self, packing: &Packing, weights: Joined<'_>, packed: &mut [u8]) {
+        let pieces = (0..3).flat_map(|plane| (0..packing.rows).map(move |row| weights.row(row).unwrap()[plane]));
+        packed.copy_from_slice(&pieces.collect::<Vec<_>>().concat());
+        if self.state.fault == Some(Fault::PackingLosesABit) {
+            packed[0] &= !1;
+        }
+    }
+
+    fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static> {
+        let whole = matrix(packing, packed);
+        let planes = [0, 1, 2].map(|plane| rows.clone().flat_map(|row| whole.row(row)[plane].to_vec()).collect());
+        Matrix::new(packing.encoding, rows.len(), packing.columns, planes).unwrap()
+    }
+
+    fn matmul_kernels(&self) -> &[Box<dyn Kernel<Matmul>>] {
+        &self.matmul
+    }
+
+    fn attention_kernels(&self) -> &[Box<dyn Kernel<Attention>>] {
+        &self.attention
+    }
+
+    fn layer_kernels(&self) -> &[Box<dyn Kernel<Layers>>] {
+        &self.layers
+    }
+
+    fn lookup_kernels(&self) -> &[Box<dyn Kernel<Lookup>>] {
+        &self.lookup
+    }
+
+    fn cache_bytes(&self) -> usize {
+        0
+    }
+
+    fn floor_micros(&self, work: Work) -> f64 {
+        work.bytes / 1e4
+    }
+}

@@ -1,0 +1,229 @@
+//! The plain back end's loops, with the place of each fault.
+
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::sync::atomic::Ordering;
+
+use flatmul::{DType, Mask};
+use flatmul_core::backend::{BAD_INDEX, Context};
+use flatmul_core::dtype::{narrow, round, widen};
+use flatmul_core::packing::Part;
+use flatmul_core::problem::{
+    Attention, AttentionEdges, AttentionOperands, LayerOperands, Layers, Lookup, LookupOperands, Matmul,
+    MatmulEdges, MatmulOperands, Problem, visible_keys,
+};
+use flatmul_core::reference::{self, Sum};
+use flatmul_core::{Matrix, Operand};
+
+use crate::Fault::*;
+use crate::device::{Loops, matrix};
+
+const TILE_N: usize = 8;
+const TILE_K: usize = 64;
+
+pub trait Compute: Problem {
+    fn edges(kernel: &Loops) -> Self::Edges;
+
+    /// # Safety
+    /// As for `Launch::run`. Under a fault that strays, the operands lie within the harness's guards.
+    unsafe fn compute(&self, kernel: &Loops, operands: &Self::Operands, context: Context);
+}
+
+/// Loads and stores by address, for the length of one `compute`.
+struct Bus(());
+
+impl Bus {
+    /// # Safety
+    /// Every address that it is given is valid for that use.
+    unsafe fn new() -> Self {
+        Self(())
+    }
+
+    fn bytes(&self, address: usize, length: usize) -> &[u8] {
+        // SAFETY: see `new`.
+        unsafe { std::slice::from_raw_parts(with_exposed_provenance(address), length) }
+    }
+
+    fn load(&self, address: usize, dtype: DType) -> f32 {
+        let mut value = [0.0];
+        widen(dtype, self.bytes(address, dtype.size()), &mut value);
+        value[0]
+    }
+
+    fn store(&self, address: usize, dtype: DType, value: f32) {
+        // SAFETY: see `new`.
+        let place = unsafe { std::slice::from_raw_parts_mut(with_exposed_provenance_mut(address), dtype.size()) };
+        narrow(dtype, &[value], place);
+    }
+
+    /// All elements, in row-major order.
+    fn read(&self, from: &Operand) -> Vec<f32> {
+        (0..from.layout.count()).map(|i| self.load(at(from, from.layout.offset(i)), from.dtype)).collect()
+    }
+
+    fn indices(&self, from: &Operand) -> Vec<usize> {
+        let words = self.bytes(from.address, 4 * from.layout.count()).as_chunks().0;
+        words.iter().map(|&word| u32::from_le_bytes(word) as usize).collect()
+    }
+
+    fn write(&self, to: &Operand, values: impl IntoIterator<Item = f32>) {
+        (values.into_iter().enumerate())
+            .for_each(|(i, value)| self.store(at(to, to.layout.offset(i)), to.dtype, value));
+    }
+
+    fn weights(&self, address: usize, Part { packing, .. }: Part) -> Matrix<'_> {
+        matrix(&packing, self.bytes(address, packing.encoding.stored_bytes(packing.rows, packing.columns)))
+    }
+}
+
+fn at(operand: &Operand, offset: usize) -> usize {
+    operand.address + offset * operand.dtype.size()
+}
+
+fn values(sums: Vec<Sum>) -> impl Iterator<Item = f32> {
+    sums.into_iter().map(|sum| sum.value as f32)
+}
+
+/// One row of weights in f32.
+fn decode(kernel: &Loops, weights: &Matrix<'_>, row: usize) -> Vec<f32> {
+    let (mut parts, group) = (vec![[0.0; 3]; weights.columns()], weights.encoding().group);
+    weights.decode_row(row, &mut parts, |code, scale, bias| [code, scale, bias]);
+    let last = parts.len() - group;
+    let scale_place = |i: usize| match kernel.state.fault {
+        Some(ScaleStrideIsDoubled) if group == 32 => (i + i / TILE_K * TILE_K).min(last),
+        Some(OneScaleIsWrong) if row == 1 && i >= last => 0,
+        _ => i,
+    };
+    (0..parts.len()).map(|i| parts[i][0] * parts[scale_place(i)][1] + parts[i][2]).collect()
+}
+
+impl Compute for Matmul {
+    fn edges(kernel: &Loops) -> MatmulEdges {
+        MatmulEdges { m: kernel.rows, n: TILE_N, k: TILE_K }
+    }
+
+    unsafe fn compute(&self, kernel: &Loops, operands: &MatmulOperands, context: Context) {
+        // SAFETY: only the operands, the scratch and the guards around them are reached.
+        let bus = unsafe { Bus::new() };
+        let (MatmulOperands { x, y, bias, .. }, packing) = (operands, self.weights.packing);
+        let ([m, k], weights) = (x.shape(), bus.weights(operands.weights, self.weights));
+        let (mut inputs, bias) = (bus.read(x), bias.map(|bias| bus.read(&bias)));
+        let (mut rows, mut n, mut first, mut used, mut start) = (m, self.n(), self.weights.first, k, 0.0);
+        let (mut segments, mut stride) = (packing.segments, y.strides::<2>()[0]);
+        match kernel.state.fault {
+            Some(TailOfNIsDropped) => n -= n % TILE_N,
+            Some(RowsHaveNoBound) => rows += usize::from(m % kernel.rows > 0),
+            Some(LastGroupIsMissed) if k > 1024 => used -= 32,
+            Some(SiblingStartsOnATile) => first -= first % TILE_N,
+            Some(OutputStrideIsIgnored) => stride = n,
+            Some(SplitFollowsRows) if m > 8 => segments *= 2,
+            Some(KernelsSplitDifferently) if kernel.rows == 16 => segments *= 2,
+            Some(ReadsPastK) => start = 0.0 * bus.load(at(x, x.layout.span()), x.dtype),
+            Some(ScratchIsTakenForZero) => start = bus.load(context.scratch, DType::F32),
+            Some(ScratchIsOverrun) => bus.store(context.scratch + 4, DType::F32, 0.0),
+            Some(InputsPassThroughF16) => inputs.iter_mut().for_each(|x| *x = round(DType::F16, *x)),
+            Some(ExactIsNot) => inputs.iter_mut().for_each(|x| *x = round(DType::BF16, *x)),
+            Some(LoadsBeforeTheWait) if kernel.state.busy.load(Ordering::Relaxed) => inputs[0] = 0.0,
+            _ => {}
+        }
+        let length = used.div_ceil(TILE_K * segments) * TILE_K;
+        for column in 0..n {
+            let w = decode(kernel, &weights, first + column);
+            for row in 0..rows {
+                let pieces = inputs[row % m * k..][..used].chunks(length).zip(w.chunks(length));
+                let sums = pieces.map(|(x, w)| x.iter().zip(w).map(|(x, w)| x * w).sum::<f32>());
+                let bias = bias.as_ref().filter(|_| !kernel.has(BiasIsDropped)).map_or(0.0, |bias| bias[column]);
+                bus.store(at(y, row * stride + column), y.dtype, sums.fold(start, |a, b| a + b) + bias);
+            }
+        }
+    }
+}
+
+impl Compute for Attention {
+    fn edges(kernel: &Loops) -> AttentionEdges {
+        AttentionEdges { rows: kernel.rows, block: 8, run: 16, lanes: 4 }
+    }
+
+    unsafe fn compute(&self, kernel: &Loops, operands: &AttentionOperands, _context: Context) {
+        // SAFETY: only the operands and the guards around them are reached.
+        let bus = unsafe { Bus::new() };
+        let AttentionOperands { q, mut k, v, out, scale, .. } = *operands;
+        let ([_, heads, queries, size], [_, kv_heads, keys, value_size]) = (q.shape(), v.shape());
+        if kernel.has(LiveLengthIsTheHeadStride) {
+            k.layout = flatmul_core::Layout::contiguous(k.layout.shape()).unwrap();
+        }
+        let (q, k, v) = (bus.read(&q), bus.read(&k), bus.read(&v));
+        let row = |(row, q): (usize, &[f32])| {
+            let (query, head, sequence) = (row % queries, row / queries % heads, row / queries / heads);
+            let own = if kernel.has(KvHeadIsARemainder) { head % kv_heads } else { head / self.ratio() };
+            let (first, seen) = ((sequence * kv_heads + own) * keys, visible_keys(self.mask, query, queries, keys));
+            let seen = match kernel.state.fault {
+                Some(CausalCornerIsTopLeft) if self.mask == Mask::Causal => keys.min(query + 1),
+                Some(LastLaneIsDropped) => seen.min(48),
+                _ => seen,
+            };
+            let single = Attention { queries: 1, keys: seen, mask: Mask::None, ..*self };
+            let sums = reference::attention(&single, q, &k[first * size..], &v[first * value_size..], scale);
+            values(sums).map(move |value| match kernel.state.fault {
+                Some(EmptyRowIsNan) if seen == 0 => f32::NAN,
+                Some(BitsFollowQueries) if queries > 1 => value.next_up(),
+                _ => value,
+            })
+        };
+        bus.write(&out, q.chunks(size).enumerate().flat_map(row));
+    }
+}
+
+impl Compute for Layers {
+    fn edges(_kernel: &Loops) {}
+
+    unsafe fn compute(&self, kernel: &Loops, operands: &LayerOperands, _context: Context) {
+        // SAFETY: only the operands are reached.
+        let bus = unsafe { Bus::new() };
+        let pairs = |a, b| bus.read(a).into_iter().zip(bus.read(b));
+        match operands {
+            LayerOperands::RmsNorm { x, weight, epsilon, y } => {
+                let epsilon = if kernel.has(EpsilonIsDropped) { f32::MIN_POSITIVE } else { *epsilon };
+                bus.write(y, values(reference::rms_norm(&bus.read(x), &bus.read(weight), epsilon)));
+            }
+            LayerOperands::Rope { x, positions, table, pairing } => {
+                let ([_, heads, size], [_, rotated]) = (x.shape(), table.shape());
+                let (positions, table, zeros) = (bus.indices(positions), bus.read(table), vec![0.0; rotated]);
+                let pairing = if kernel.has(RopePairsHalves) { flatmul::Pairing::Halves } else { *pairing };
+                let head = |(index, head): (usize, &[f32])| {
+                    let angles = table.chunks(rotated).nth(positions[index / heads]);
+                    values(reference::rope(head, angles.unwrap_or_else(|| bad_index(kernel, &zeros)), pairing))
+                };
+                bus.write(x, bus.read(x).chunks(size).enumerate().flat_map(head));
+            }
+            LayerOperands::Gate { gate, up, activation, y } => {
+                bus.write(y, pairs(gate, up).map(|(gate, up)| reference::gate(gate, up, *activation) as f32));
+            }
+            LayerOperands::Add { x, y } => bus.write(y, pairs(x, y).map(|(x, y)| x + y)),
+            LayerOperands::Copy { x, y } => bus.write(y, bus.read(x)),
+        }
+    }
+}
+
+/// Sets the status word, and gives back `zeros`.
+fn bad_index<T>(kernel: &Loops, zeros: T) -> T {
+    if !kernel.has(BadIndexIsSilent) {
+        kernel.state.status.fetch_or(BAD_INDEX, Ordering::Relaxed);
+    }
+    zeros
+}
+
+impl Compute for Lookup {
+    fn edges(_kernel: &Loops) {}
+
+    unsafe fn compute(&self, kernel: &Loops, operands: &LookupOperands, _context: Context) {
+        // SAFETY: only the operands are reached.
+        let bus = unsafe { Bus::new() };
+        let (weights, Part { first, rows, packing }) = (bus.weights(operands.weights, self.weights), self.weights);
+        let bound = if kernel.has(LookupReachesASibling) { packing.rows - first } else { rows };
+        let row = |id: usize| match id < bound {
+            true => decode(kernel, &weights, first + id),
+            false => bad_index(kernel, vec![0.0; packing.columns]),
+        };
+        bus.write(&operands.y, bus.indices(&operands.ids).into_iter().flat_map(row));
+    }
+}
