@@ -21,7 +21,9 @@ pub trait ThreadPool: Send + Sync {
 
     /// Calls `job` once on each of up to [`Self::threads`] threads, and returns when every call has returned.
     ///
-    /// The calls share out the work among themselves, so any number of them gives the same result.
+    /// The calls share out the work among themselves, so any number of them gives the same result. The
+    /// calling thread may hold a lock of the device, so while it waits it must not take up other work that
+    /// uses the device, as a worker of a work-stealing pool would.
     fn broadcast(&self, job: &(dyn Fn() + Sync));
 }
 

@@ -23,6 +23,8 @@ fn matrix_shape(name: &str, view: &View<'_>) -> Result<[usize; 2]> {
 /// Quantizes `[N, K]` floats on the host. The codes, scales and biases are bit for bit those of MLX's CPU
 /// back end, and the scales take the type of `weights`. A dense format converts the type.
 pub fn quantize(weights: View<'_>, format: Format) -> Result<Stored<'static>> {
+    let [rows, columns] = matrix_shape("weights", &weights)?;
+    Encoding::new(format, weights.dtype()).check_shape(rows, columns)?;
     Stored::dense(weights)?.0.quantize(format).map(Stored)
 }
 
@@ -31,6 +33,7 @@ impl<'a> Stored<'a> {
     pub fn dense(weights: View<'a>) -> Result<Self> {
         let [rows, columns] = matrix_shape("weights", &weights)?;
         let encoding = Encoding::new(Format::dense(weights.dtype())?, weights.dtype());
+        encoding.check_shape(rows, columns)?;
         Matrix::new(encoding, rows, columns, [weights.bytes()?, Cow::default(), Cow::default()]).map(Self)
     }
 

@@ -119,7 +119,8 @@ fn edge_case(
         Inputs::Exact => true,
         // A sum of few terms can be small beside the step of an integer scale, so no relative bound holds.
         _ if k < 32 => false,
-        Inputs::Extreme => variant.scales == Scales::Typical,
+        // A light run may have one such case only, and f16 could not show it a lost exponent range.
+        Inputs::Extreme => variant.scales == Scales::Typical && !(light && variant.dtype == DType::F16),
         _ => true,
     };
     let setup = Setup { variant, n, k, around, bias: FLOATS.get(free[4]).copied(), inputs };
@@ -245,10 +246,10 @@ fn add_rows(cases: &mut Cases<'_>, variants: &Variants) -> Result<()> {
         Depth::Pairwise => ((1..=70).chain([512]).collect(), 328, 1408),
         Depth::Full => ((1..=130).chain([255, 256, 257, 512, 1000, 4096]).collect(), 328, 1408),
     };
-    let mut list = vec![Variant::usual()];
+    // Only an f32 output shows every bit of a sum.
+    let mut list = vec![Variant { output: DType::F32, ..Variant::usual() }];
     if cases.depth > Depth::Light {
-        list.extend([DType::F16, DType::F32].map(|dtype| Variant::affine(4, 64, dtype)));
-        // Only an f32 output shows every bit of a sum.
+        list.extend(FLOATS.map(|dtype| Variant::affine(4, 64, dtype)));
         let revealing = |pick: Pick| {
             let variant = variants.list[pick.variant];
             (variant.output, variant.scales) == (DType::F32, Scales::Typical)

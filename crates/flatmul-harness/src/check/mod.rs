@@ -14,12 +14,14 @@ mod product;
 mod scene;
 mod stress;
 mod threads;
+mod vectors;
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, ensure};
 use flatmul::Device;
+use flatmul_core::backend::Source;
 use flatmul_runtime::inspect;
 use rayon::prelude::*;
 
@@ -79,17 +81,15 @@ impl Report {
     }
 }
 
-/// Runs the checks on all the host's threads, and tells `progress` how many of how many cases are done.
-///
-/// Failed cases are in the report. The error is for a filter that matches nothing, or a device that is lost.
-/// Nothing else may use the device meanwhile, since its status word is checked.
-pub fn run(device: &Device, options: &Options, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<Report> {
+/// The kernels and the cases that pass the filter.
+fn list<'d>(device: &'d Device, options: &'d Options) -> Result<(Vec<String>, Vec<Case<'d>>)> {
     let mut cases = Cases::new(device, options);
     let homes = matmul::add(&mut cases)?;
     attention::add(&mut cases);
     layers::add(&mut cases);
     prepared::add(&mut cases);
     faults::add(&mut cases)?;
+    vectors::add(&mut cases)?;
     threads::add(&mut cases);
     stress::add(&mut cases, &homes)?;
     chain::add(&mut cases);
@@ -100,12 +100,28 @@ pub fn run(device: &Device, options: &Options, progress: &(dyn Fn(usize, usize) 
         device.id(),
         options.filter
     );
+    Ok((listed, list))
+}
 
+fn distinct_sources(list: &[Case<'_>]) -> Vec<Source> {
+    let mut seen = HashSet::new();
+    list.iter().flat_map(|case| &case.sources).filter(|&source| seen.insert(source)).cloned().collect()
+}
+
+/// The programs that [`run`] compiles ahead of its cases. Finding them compiles and launches nothing.
+pub fn sources(device: &Device, options: &Options) -> Result<Vec<Source>> {
+    Ok(distinct_sources(&list(device, options)?.1))
+}
+
+/// Runs the checks on all the host's threads, and tells `progress` how many of how many cases are done.
+///
+/// Failed cases are in the report. The error is for a filter that matches nothing, or a device that is lost.
+/// Nothing else may use the device meanwhile, since its status word is checked.
+pub fn run(device: &Device, options: &Options, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<Report> {
+    let (listed, list) = list(device, options)?;
     let (total, done) = (list.len(), AtomicUsize::new(0));
     progress(0, total);
-    let mut seen = HashSet::new();
-    let sources = list.iter().flat_map(|case| &case.sources).filter(|&source| seen.insert(source));
-    let sources: Vec<_> = sources.cloned().collect();
+    let sources = distinct_sources(&list);
     let lines = listed.into_iter().map(|kernel| Line { kernel, cases: 0, failures: Vec::new() }).collect();
     let mut report = Report { lines, sources: sources.len() };
     if let Err(error) = inspect::backend(device).compile(&sources) {

@@ -93,7 +93,8 @@ fn decode(kernel: &Loops, weights: &Matrix<'_>, row: usize) -> Vec<f32> {
         Some(OneScaleIsWrong) if row == 1 && i >= last => 0,
         _ => i,
     };
-    (0..parts.len()).map(|i| parts[i][0] * parts[scale_place(i)][1] + parts[i][2]).collect()
+    let shift = f32::from(kernel.has(CodesAreOffByOne));
+    (0..parts.len()).map(|i| (parts[i][0] + shift) * parts[scale_place(i)][1] + parts[i][2]).collect()
 }
 
 impl Compute for Matmul {
@@ -151,6 +152,7 @@ impl Compute for Attention {
         if kernel.has(LiveLengthIsTheHeadStride) {
             k.layout = flatmul_core::Layout::contiguous(k.layout.shape()).unwrap();
         }
+        let scale = if kernel.has(ScaleIsIgnored) { 1.0 } else { scale };
         let (q, k, v) = (bus.read(&q), bus.read(&k), bus.read(&v));
         let row = |(row, q): (usize, &[f32])| {
             let (query, head, sequence) = (row % queries, row / queries % heads, row / queries / heads);

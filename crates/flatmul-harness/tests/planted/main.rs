@@ -53,6 +53,8 @@ faults! {
     LastLaneIsDropped: "attention-edges", "elements are wrong";
     EmptyRowIsNan: "faults", "queries that see no key";
     BitsFollowQueries: "attention-edges", "bits differ";
+    ScaleIsIgnored: "vectors", "attention/";
+    CodesAreOffByOne: "vectors", "qmm/";
     EpsilonIsDropped: "layers", "Norm";
     RopePairsHalves: "layers", "Adjacent";
     BadIndexIsSilent: "lookup", "did not set the status word";

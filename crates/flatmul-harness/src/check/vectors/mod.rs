@@ -1,0 +1,118 @@
+//! The suite `vectors`: results that MLX gave, for every call of theirs that the public API can express.
+
+mod files;
+
+use anyhow::{Context, Result, ensure};
+use flatmul::{Buffer, Device, Format, Mask, Stored, quantize};
+use flatmul_core::dtype::to_floats;
+use flatmul_core::options::default_precision;
+use flatmul_core::packing::{Joined, Magnitudes};
+use flatmul_core::planner::Choice;
+use flatmul_core::problem::Attention;
+use flatmul_runtime::inspect;
+
+use self::files::{Operation, Vector};
+use super::Depth;
+use super::attention::causal;
+use super::cases::Cases;
+use super::product::{Setup, Variant};
+
+const SUITE: &str = "vectors";
+
+/// The calls that a light run makes on the device.
+const LIGHT: [&str; 2] = ["qmm/sweep_affine4_g64_t_bf16", "attention/verify_q9_causal_bf16"];
+
+pub fn add(cases: &mut Cases<'_>) -> Result<()> {
+    if !cases.wants(SUITE, SUITE) {
+        return Ok(());
+    }
+    for vector in Vector::all()? {
+        match (vector.operation, vector.format()) {
+            (Operation::Quantize, Some(format)) => {
+                cases.add(SUITE, None, vector.name.clone(), Vec::new(), move || quantizer(&vector, format));
+            }
+            _ if cases.depth == Depth::Light && !LIGHT.contains(&&*vector.name) => {}
+            (Operation::QuantizedMatmul, Some(format)) => add_product(cases, vector, format)?,
+            (Operation::Attention, _) => add_attention(cases, vector)?,
+            (_, None) => {}
+        }
+    }
+    Ok(())
+}
+
+/// Our quantizer and dequantizer give MLX's very bytes.
+fn quantizer(vector: &Vector, format: Format) -> Result<()> {
+    let ours = quantize(vector.view("w")?, format)?;
+    let dense = stored(vector, format)?.dequantize()?;
+    let planes = [Some(ours.codes()), ours.scales(), ours.biases(), Some(dense.codes())];
+    for (role, got) in ["wq", "scales", "biases", "dequantized"].into_iter().zip(planes) {
+        let (got, wanted) = (got.with_context(|| format!("there is no {role}"))?, vector.view(role)?);
+        let alike = (got.dtype(), got.shape()) == (wanted.dtype(), wanted.shape());
+        ensure!(alike, "{role} is {got:?}, not {wanted:?}");
+        let (bytes, row_bytes) = (got.bytes()?, got.shape()[1] * got.dtype().size());
+        let first = bytes.iter().zip(&*wanted.bytes()?).take_while(|(a, b)| a == b).count();
+        ensure!(first == bytes.len(), "{role} differs in row {}, at byte {}", first / row_bytes, first % row_bytes);
+    }
+    Ok(())
+}
+
+fn stored(vector: &Vector, format: Format) -> Result<Stored<'static>> {
+    Ok(Stored::affine(format, vector.view("wq")?, vector.view("scales")?, vector.view("biases")?)?)
+}
+
+fn add_product(cases: &mut Cases<'_>, vector: Vector, format: Format) -> Result<()> {
+    if !vector.parameters.transpose || vector.view("wq")?.shape().len() > 2 {
+        return Ok(());
+    }
+    let (device, stored, x) = (cases.device, stored(&vector, format)?, vector.view("x")?);
+    let (matrix, dtype, n, k) = (inspect::matrix(&stored), x.dtype(), stored.rows(), stored.columns());
+    let m = x.shape().iter().product::<usize>() / k;
+    let (encoding, precision) = (matrix.encoding(), default_precision(dtype));
+    let setup = Setup::new(Variant { encoding, dtype, output: dtype, precision, ..Variant::usual() }, n, k);
+    let problem = setup.problem(cases.backend, m, Magnitudes::of(Joined::new(&[matrix])?));
+    let kernel = Choice::cheapest(cases.backend.matmul_kernels(), problem)?.kernel();
+    cases.add(SUITE, None, vector.name.clone(), kernel.sources(&problem), move || {
+        let operation = flatmul::Matmul::new(&device.prepare(&stored)?, dtype).max_rows(m);
+        let (x, mut y) = (device.upload(x.reshape(&[m, k])?)?, device.zeros(dtype, &[m, n])?);
+        inspect::plan_with(device, operation, kernel)?.run(x.view(), y.view_mut())?;
+        judge(&vector, &y)
+    });
+    Ok(())
+}
+
+fn add_attention(cases: &mut Cases<'_>, vector: Vector) -> Result<()> {
+    if vector.has("mask") || vector.has("sinks") || vector.parameters.window_size > 0 {
+        return Ok(());
+    }
+    let (device, q, v) = (cases.device, vector.view("q")?, vector.view("v")?);
+    let ([batch, heads, queries, size], [_, kv_heads, keys, value_size]) =
+        (q.shape().try_into()?, v.shape().try_into()?);
+    let mask = if vector.parameters.causal { Mask::Causal } else { Mask::None };
+    let problem = Attention { batch, value_size, mask, ..causal(q.dtype(), [heads, kv_heads], size, queries, keys) };
+    let kernel = Choice::cheapest(cases.backend.attention_kernels(), problem)?.kernel();
+    cases.add(SUITE, None, vector.name.clone(), kernel.sources(&problem), move || {
+        let [q, k, v] = ["q", "k", "v"].map(|role| upload(device, &vector, role));
+        let mut out = device.zeros(problem.dtype, &[batch, heads, queries, value_size])?;
+        let plan = inspect::plan_with(device, inspect::attention(problem), kernel)?;
+        plan.call(q?.view(), k?.view(), v?.view(), out.view_mut()).scale(vector.parameters.scale).run()?;
+        judge(&vector, &out)
+    });
+    Ok(())
+}
+
+fn upload(device: &Device, vector: &Vector, role: &str) -> Result<Buffer> {
+    Ok(device.upload(vector.view(role)?)?)
+}
+
+/// Compares with MLX's result on inputs widened to f32.
+fn judge(vector: &Vector, output: &Buffer) -> Result<()> {
+    let wanted = vector.view(if vector.has("y_f32") { "y_f32" } else { "y" })?;
+    let [got, wanted] = [output.view(), wanted].map(|view| view.bytes().map(|b| to_floats(view.dtype(), &b)));
+    let (got, wanted) = (got?, wanted?);
+    ensure!(got.len() == wanted.len(), "there are {} elements, not {}", got.len(), wanted.len());
+    let bound = vector.tolerance * wanted.iter().fold(0.0, |most, value| value.abs().max(most));
+    for (index, (got, wanted)) in got.into_iter().zip(wanted).enumerate() {
+        ensure!((got - wanted).abs() <= bound, "element {index} is {got:e}, not {wanted:e}; the bound is {bound:.2e}");
+    }
+    Ok(())
+}

@@ -1,0 +1,49 @@
+//! The checks of `flatmul test`, on every device and instruction set that this machine has.
+
+use flatmul::{Device, DeviceId};
+use flatmul_harness::check::{self, Depth, Options, Report};
+use flatmul_harness::skips;
+use flatmul_runtime::inspect;
+use libtest_mimic::{Arguments, Failed, Trial};
+
+fn passes(device: &Device, filter: &str, depth: Depth) -> Result<Report, Failed> {
+    let report = check::run(device, &Options { filter: filter.into(), depth }, &|_, _| ())?;
+    let failures: Vec<_> = report.failures().map(String::as_str).collect();
+    let summary = format!("{} of {} cases failed on {}", failures.len(), report.cases(), device.name());
+    if failures.is_empty() { Ok(report) } else { Err(format!("{summary}\n{}", failures[..failures.len().min(20)].join("\n")).into()) }
+}
+
+/// The CPU with exactly this instruction set.
+fn cpu(set: &str) -> Result<Device, Failed> {
+    let backend = flatmul_cpu::open_capped(Default::default(), Some(set))?;
+    match backend.name().contains(&format!("({set},")) {
+        true => Ok(inspect::device(DeviceId::Cpu, backend)),
+        false => Err(format!("{} lacks {set}", backend.name()).into()),
+    }
+}
+
+/// The suite leaves out calls that the API cannot express, and must leave out no other.
+fn every_vector_that_applies_runs() -> Result<(), Failed> {
+    let (quantizers, products, attention) = (63, 95, 15);
+    let report = passes(&Device::open(DeviceId::Cpu)?, "vectors", Depth::Pairwise)?;
+    assert_eq!(report.cases(), quantizers + products + attention);
+    Ok(())
+}
+
+fn main() -> std::process::ExitCode {
+    let mut trials = vec![Trial::test("every_vector_that_applies_runs", every_vector_that_applies_runs)];
+    for &set in flatmul_cpu::INSTRUCTION_SETS {
+        let trial = Trial::test(format!("cpu_{set}"), move || passes(&cpu(set)?, "", Depth::Pairwise).map(drop));
+        trials.push(trial.with_ignored_flag(skips(set, cpu(set).is_ok())));
+    }
+    let stress = |id| move || passes(&Device::open(id)?, "stress", Depth::Pairwise).map(drop);
+    let (cuda, no_cuda) = (DeviceId::Cuda(0), skips("cuda", Device::open(DeviceId::Cuda(0)).is_ok()));
+    trials.extend([
+        Trial::test("cpu_stress", stress(DeviceId::Cpu)),
+        Trial::test("cuda", move || passes(&Device::open(cuda)?, "", Depth::Pairwise).map(drop))
+            .with_ignored_flag(no_cuda),
+        Trial::test("cuda_stress", stress(cuda)).with_ignored_flag(no_cuda),
+    ]);
+    // Each trial uses every core.
+    libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials).exit_code()
+}
