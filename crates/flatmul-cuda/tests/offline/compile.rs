@@ -1,0 +1,86 @@
+//! Every kernel compiles for a GPU without spills.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+
+use flatmul_core::backend::{Backend, Source};
+use flatmul_core::dtype::FLOATS;
+use flatmul_core::options::default_precision;
+use flatmul_core::packing::{Magnitudes, Part};
+use flatmul_core::problem::{Attention, Layers, Lookup, Matmul, Problem};
+use flatmul_core::{DType, Encoding, Format, Mask, Packing, Precision, Result};
+use flatmul_cuda::compiler::{Compiler, in_parallel};
+
+fn weights(encoding: Encoding, segments: usize) -> Part {
+    Part::whole(Packing { encoding, rows: 4096, columns: 8192, magnitudes: Magnitudes::TYPICAL, segments })
+}
+
+fn matmul(encoding: Encoding, dtype: DType, segments: usize) -> Matmul {
+    let precision = default_precision(dtype);
+    Matmul { weights: weights(encoding, segments), rows: 64, dtype, output: dtype, precision }
+}
+
+/// Programs, each with the words that name it in a failure.
+#[derive(Default)]
+struct List {
+    programs: Vec<(String, Source)>,
+    seen: HashSet<Source>,
+}
+
+impl List {
+    /// Adds the programs of every `step`th kernel that accepts a problem, from another start for each problem.
+    fn add<P: Problem>(&mut self, backend: &dyn Backend, problems: impl IntoIterator<Item = P>, step: usize) {
+        for (index, problem) in problems.into_iter().enumerate() {
+            let accepting = P::kernels(backend).iter().filter(|kernel| kernel.cost(&problem).is_ok());
+            for kernel in accepting.skip(index % step).step_by(step) {
+                let new = kernel.sources(&problem).into_iter().filter(|source| self.seen.insert(source.clone()));
+                self.programs.extend(new.map(|source| (format!("{} for {problem:?}", kernel.name()), source)));
+            }
+        }
+    }
+}
+
+/// Every kernel with the usual format, and a share of the kernels with each other one: one in `step`.
+fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>> {
+    let (mut list, usual) = (List::default(), Encoding::new(Format::affine(4, 64)?, DType::BF16));
+    list.add(backend, [matmul(usual, DType::BF16, 2), matmul(usual, DType::F32, 2)], 1);
+    let others = Encoding::all().into_iter().flat_map(|encoding| FLOATS.map(|dtype| (encoding, dtype)));
+    let others = others.enumerate().map(|(i, (encoding, dtype))| matmul(encoding, dtype, 1 << (i / 3 % 4)));
+    list.add(backend, others, step);
+
+    let kinds = [
+        (DType::BF16, Precision::High, 64),
+        (DType::F16, Precision::High, 128),
+        (DType::BF16, Precision::High, 256),
+        (DType::F32, Precision::Exact, 128),
+    ];
+    let attention = kinds.map(|(dtype, precision, size)| Attention {
+        batch: 1,
+        queries: 16,
+        keys: 1024,
+        heads: 24,
+        kv_heads: 4,
+        head_size: size,
+        value_size: size,
+        mask: Mask::Causal,
+        dtype,
+        precision,
+    });
+    list.add(backend, attention, 1);
+    list.add(backend, FLOATS.map(|dtype| Layers { dtype }), 1);
+    let lookup = |encoding: Encoding| Lookup { weights: weights(encoding, 1), dtype: encoding.dtype() };
+    list.add(backend, Encoding::all().into_iter().step_by(7).map(lookup), 1);
+    Ok(list.programs)
+}
+
+/// What the compiler had to say against any program.
+pub fn complaints(compiler: &Compiler, backend: &dyn Backend, step: usize) -> Result<Vec<String>> {
+    let complaints = Mutex::new(Vec::new());
+    in_parallel(&programs(backend, step)?, |(name, source)| {
+        if let Err(error) = compiler.inspect(source) {
+            complaints.lock().unwrap().push(format!("{name}: {error}"));
+        }
+        Ok(())
+    })?;
+    Ok(complaints.into_inner().unwrap())
+}

@@ -1,0 +1,81 @@
+//! The kernels without a GPU: compiled by NVRTC, and run by the host twin.
+
+mod compile;
+mod twin;
+
+use std::sync::Arc;
+
+use flatmul_core::backend::Backend;
+use flatmul_cuda::Hardware;
+use flatmul_cuda::compiler::Compiler;
+use flatmul_harness::check::{self, Depth, Options};
+use flatmul_runtime::{DeviceId, inspect};
+use libtest_mimic::{Arguments, Failed, Trial};
+
+use self::twin::{Programs, Twin};
+
+const CAPABILITIES: [u32; 3] = [80, 90, 120];
+
+/// Faults to plant: a name, the GPU, the cases to run, a text of the kernels, and what replaces it.
+const FAULTS: [(&str, u32, &str, [&str; 2]); 5] = [
+    ("wait_count", 80, "edges mma-m8-", ["wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"]),
+    ("missing_barrier", 80, "edges mma-m8-", ["sync_some(1 + way, 128);", ""]),
+    ("tile_past_the_end", 80, "edges mma-m64-n128", ["least(tile + tile_in_block, p.tiles - 1)", "tile + tile_in_block"]),
+    ("unguarded_columns", 80, "edges mma-m8-", ["u32(column + i) < u32(p.n)", "column + i >= 0"]),
+    ("early_release", 90, "edges wgmma-m8-", ["mma_wait<1>();", "mma_wait<3>();"]),
+];
+
+/// A GPU of this generation, with few multiprocessors, so that small problems take several waves.
+fn backend(capability: u32, edit: Option<[&'static str; 2]>) -> Result<Arc<dyn Backend>, Failed> {
+    let kilobytes = match capability {
+        80 => 164,
+        90 => 228,
+        _ => 100,
+    };
+    let hardware = Hardware { capability, multiprocessors: 4, shared_bytes: kilobytes << 10, ..Hardware::h100() };
+    Ok(flatmul_cuda::backend(Arc::new(Twin::new(hardware, Programs::new(edit)?)))?)
+}
+
+fn none_of(problems: Vec<String>) -> Result<(), Failed> {
+    if problems.is_empty() { Ok(()) } else { Err(problems.join("\n").into()) }
+}
+
+fn compile(capability: u32) -> Result<(), Failed> {
+    let step = std::env::var("FLATMUL_COMPILE_STEP").map_or(Ok(64), |step| step.parse())?;
+    none_of(compile::complaints(&Compiler::new(capability, 13)?, &*backend(capability, None)?, step)?)
+}
+
+/// The failures of the harness's light run.
+fn failures(backend: Arc<dyn Backend>, filter: &str) -> Result<Vec<String>, Failed> {
+    let options = Options { filter: filter.into(), depth: Depth::Light };
+    let report = check::run(&inspect::device(DeviceId::Cuda(0), backend), &options, &|_, _| ())?;
+    Ok(report.failures().cloned().collect())
+}
+
+fn catches(capability: u32, filter: &str, edit: [&'static str; 2]) -> Result<(), Failed> {
+    let failures = failures(backend(capability, Some(edit))?, filter)?;
+    let caught = !failures.is_empty() && !failures.iter().any(|failure| failure.starts_with("compile"));
+    if caught { Ok(()) } else { Err(format!("the fault went unseen: {failures:?}").into()) }
+}
+
+fn main() {
+    let required = std::env::var("FLATMUL_REQUIRE").unwrap_or_default();
+    let skip = |need: &str, present: bool| !present && !required.split(',').any(|name| name == need);
+    let no_twin = skip("twin", twin::has_compiler());
+    let mut trials = Vec::new();
+    for capability in CAPABILITIES {
+        let trial = Trial::test(format!("nvrtc_sm_{capability}"), move || compile(capability));
+        trials.push(trial.with_ignored_flag(skip("nvrtc", Compiler::new(capability, 13).is_ok())));
+    }
+    // An sm_120 runs the kernels of an sm_80, in less shared memory.
+    for (capability, filter) in [(120, ""), (90, "wgmma,chain")] {
+        let run = move || none_of(failures(backend(capability, None)?, filter)?);
+        trials.push(Trial::test(format!("twin_sm_{capability}"), run).with_ignored_flag(no_twin));
+    }
+    for (name, capability, filter, edit) in FAULTS {
+        let run = move || catches(capability, filter, edit);
+        trials.push(Trial::test(format!("twin_catches_{name}"), run).with_ignored_flag(no_twin));
+    }
+    // Each trial uses every core.
+    libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials).exit();
+}

@@ -1,0 +1,147 @@
+// The host's twin of ptx.cuh: the same names, with the meaning that the PTX manual gives them. What needs state is
+// in memory.cpp, threads.cpp and hopper.cpp, which are compiled once.
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+enum Type { F32, F16, BF16 };
+
+#define DEVICE inline
+#define UNROLL
+#define ROLLED
+#define KERNEL(name, Parameters, threads, blocks) extern "C" void name(const Parameters& p)
+
+int thread_index();
+int block_index();
+int block_count();
+// Not zero, as on a GPU whose driver keeps the first kilobyte.
+constexpr u32 shared_base() { return 1024; }
+
+// ---- Arithmetic
+
+inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
+inline float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float larger(float a, float b) { return __builtin_fmaxf(a, b); }
+inline float square_root(float x) { return __builtin_sqrtf(x); }
+inline float power_of_two(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+float half_to_float(Type type, u32 bits);
+u32 round_to_half(Type type, double value);
+inline float f16_to_float(u32 bits) { return half_to_float(F16, bits); }
+template <Type TYPE>
+u32 round_pair(double low, double high) {
+  return round_to_half(TYPE, low) | round_to_half(TYPE, high) << 16;
+}
+template <Type TYPE>
+u32 fused_pair(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) {
+    return double(half_to_float(TYPE, a >> shift)) * half_to_float(TYPE, b >> shift) + half_to_float(TYPE, c >> shift);
+  };
+  return round_pair<TYPE>(half(0), half(16));
+}
+inline u32 splat(u32 pair, bool high) { return (high ? pair >> 16 : pair & 0xFFFF) * 0x10001; }
+inline u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
+inline u32 pick_bytes(u32 a, u32 b, u32 order) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; i++) picked |= u32((u64(b) << 32 | a) >> 8 * (order >> 4 * i & 7) & 0xFF) << 8 * i;
+  return picked;
+}
+
+// ---- Memory. These two end the launch if the bytes are out of bounds or misaligned.
+
+enum Access { READ, WRITE };
+void* global_bytes(u64 address, u32 bytes, u32 alignment, Access access);
+void* shared_bytes(u32 address, u32 bytes, u32 alignment);
+
+template <int BYTES>
+u32 load_global(u64 address) {
+  u32 bits = 0;
+  __builtin_memcpy(&bits, global_bytes(address, BYTES, BYTES, READ), BYTES);
+  return bits;
+}
+template <int BYTES>
+void store_global(u64 address, u32 bits, u32 next_bits = 0) {
+  const u32 words[2] = {bits, next_bits};
+  __builtin_memcpy(global_bytes(address, BYTES, BYTES, WRITE), words, BYTES);
+}
+inline void set_bits_global(u64 address, u32 bits) {
+  __atomic_fetch_or(static_cast<u32*>(global_bytes(address, 4, 4, WRITE)), bits, __ATOMIC_RELAXED);
+}
+template <int WORDS>
+void load_shared(u32* w, u32 address) {
+  __builtin_memcpy(w, shared_bytes(address, 4 * WORDS, 4 * WORDS), 4 * WORDS);
+}
+template <int BYTES>
+void store_shared(u32 address, u32 bits) {
+  __builtin_memcpy(shared_bytes(address, BYTES, BYTES), &bits, BYTES);
+}
+inline void store_shared_four(u32 address, const float* v) { __builtin_memcpy(shared_bytes(address, 16, 16), v, 16); }
+
+// An asynchronous copy fills its target with NaNs at once, and lands as late as it may.
+void copy_async(u32 to, u64 from, bool present = true);
+void commit_copies();
+void land_copies(int pending);
+template <int PENDING>
+void wait_for_copies() {
+  land_copies(PENDING);
+}
+
+// ---- Warps, blocks and launches
+
+void sync_warp();
+void sync_block();
+void sync_some(int id, int threads);
+float exchange(float value, int lane_mask);
+int uniform(int value);
+void wait_for_previous_launch();
+inline void admit_next_launch() {}
+
+void load_matrices(u32* w, u32 address, bool transposed);
+template <bool TRANSPOSED = false>
+void load_matrices(u32* w, u32 address) {
+  load_matrices(w, address, TRANSPOSED);
+}
+void warp_mma(Type type, float* d, const u32* a, const u32* b);
+template <Type TYPE>
+void warp_mma(float* d, const u32* a, const u32* b) {
+  warp_mma(TYPE, d, a, b);
+}
+
+// ---- Hopper
+
+inline bool elect_one() { return thread_index() % 32 == 0; }
+template <int REGISTERS>
+void lend_registers() {}
+template <int REGISTERS>
+void borrow_registers() {}
+
+void barrier_init(u32 barrier, u32 count);
+inline void publish_barriers() {}
+void barrier_expect(u32 barrier, u32 bytes);
+inline void barrier_arrive(u32 barrier) { barrier_expect(barrier, 0); }
+void barrier_wait(u32 barrier, u32 parity);
+void cluster_arrive();
+void cluster_wait();
+void send_four(u32 rank, u32 address, const float* v, u32 barrier);
+
+inline u64 cache_policy(bool) { return 0; }
+void copy_bulk(u32 to, u64 from, u32 bytes, u32 barrier, u64 policy);
+inline void prefetch_bulk(u64 from, u32 bytes, u64) { global_bytes(from, bytes, 16, READ); }
+inline void prefetch_map(const void*) {}
+void copy_box(u32 to, const void* map, int row, int slab, u32 barrier);
+
+// A product reads shared memory, and changes its sums, only at the wait that covers it.
+inline void mma_fence() {}
+void mma_commit();
+void land_products(int pending);
+template <int PENDING>
+void mma_wait() {
+  land_products(PENDING);
+}
+template <int SUMS>
+void pin(float (&)[SUMS]) {}
+void warpgroup_mma(Type type, float* d, int sums, const u32* a, u32 b);
+template <Type TYPE, int SUMS>
+void warpgroup_mma(float (&d)[SUMS], const u32* a, u32 b) {
+  warpgroup_mma(TYPE, d, SUMS, a, b);
+}

@@ -1,0 +1,97 @@
+// The state of a launch. One cluster runs at a time, on one host thread, with a fiber for each of its threads.
+
+#include <array>
+#include <csetjmp>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <vector>
+
+// Asynchronous work of one thread, in the groups in which it was committed.
+struct Queue {
+  std::deque<std::vector<std::function<void()>>> groups{1};
+
+  void add(std::function<void()> work) { groups.back().push_back(std::move(work)); }
+  void commit() { groups.emplace_back(); }
+  void land(size_t pending) {
+    for (; groups.size() > pending + 1; groups.pop_front())
+      for (auto& work : groups.front()) work();
+  }
+};
+
+// Where a number of threads wait for each other, again and again.
+struct Meeting {
+  int arrived = 0;
+  u32 round = 0;
+};
+
+using Offer = std::array<u32, 6>;
+
+struct Warp {
+  Meeting meeting;
+  Offer offers[2][32];
+};
+
+// An mbarrier, with the copies that will land when a thread waits for it.
+struct Barrier {
+  int count, missing, bytes = 0;
+  u32 phase = 0;
+  std::vector<std::function<u32()>> copies;
+};
+
+struct Block {
+  int index, running;
+  std::vector<char> shared;
+  std::vector<Warp> warps;
+  Meeting meetings[16];
+  std::map<u32, Barrier> barriers;
+};
+
+struct Thread {
+  Block* block;
+  int index;
+  bool started = false, ended = false, waited = false;
+  Queue copies, products;
+  jmp_buf place;
+};
+
+struct Span {
+  u64 start, end;
+};
+
+// Mirrors `Launch` in mod.rs.
+struct Launch {
+  void (*kernel)(const void*);
+  const void* parameters;
+  u64 blocks, threads, cluster, shared_bytes;
+  const Span* spans;  // the allocations, in order
+  u64 span_count;
+};
+
+struct Cluster {
+  const Launch& launch;
+  std::vector<Block> blocks;
+  std::vector<Thread> threads;
+  size_t arrived = 0;
+  u64 events = 0;  // while this grows, there is no deadlock
+  const char* fault = nullptr;
+  jmp_buf scheduler;
+};
+
+thread_local Cluster* cluster;
+thread_local Thread* self;
+
+void yield() {
+  if (!_setjmp(self->place)) _longjmp(cluster->scheduler, 1);
+}
+
+void require(bool condition, const char* fault) {
+  if (!condition) cluster->fault = fault, yield();
+}
+
+template <class Condition>
+void wait_until(Condition condition) {
+  while (!condition()) yield();
+  cluster->events++;
+}

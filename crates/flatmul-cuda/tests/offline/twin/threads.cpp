@@ -1,0 +1,97 @@
+
+// Runs threads as fibers, and lets them meet.
+
+#include <ucontext.h>
+
+#include <memory>
+
+constexpr size_t STACK_BYTES = 48 << 10;
+
+int thread_index() { return self->index; }
+int block_index() { return self->block->index; }
+int block_count() { return cluster->launch.blocks; }
+void wait_for_previous_launch() { self->waited = true; }
+
+static void meet(Meeting& meeting, int threads) {
+  const u32 round = meeting.round;
+  if (++meeting.arrived == threads) meeting.arrived = 0, meeting.round++;
+  wait_until([&] { return meeting.round != round; });
+}
+
+// Gives every lane of the warp the offers of all.
+static const Offer* share(Offer offer) {
+  Warp& warp = self->block->warps[self->index / 32];
+  Offer* offers = warp.offers[warp.meeting.round % 2];
+  offers[self->index % 32] = offer;
+  meet(warp.meeting, 32);
+  return offers;
+}
+
+void sync_warp() { share({}); }
+void sync_some(int id, int threads) { meet(self->block->meetings[id], threads); }
+void sync_block() { sync_some(0, cluster->launch.threads); }
+float exchange(float value, int lane_mask) { return as_float(share({as_bits(value)})[self->index % 32 ^ lane_mask][0]); }
+int uniform(int value) {
+  require(share({u32(value)})[0][0] == u32(value), "a uniform value differs within a warp");
+  return value;
+}
+
+static void run_thread() {
+  cluster->launch.kernel(cluster->launch.parameters);
+  self->ended = true, self->block->running--, cluster->events++;
+  yield();
+}
+
+// Runs `self` until it yields.
+static void resume(char* stack) {
+  if (_setjmp(cluster->scheduler)) return;
+  if (self->started) _longjmp(self->place, 1);
+  self->started = true;
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {.ss_sp = stack, .ss_flags = 0, .ss_size = STACK_BYTES};
+  makecontext(&start, run_thread, 0);
+  setcontext(&start);
+}
+
+static const char* run_cluster(const Launch& launch, int first_block, char* stacks) {
+  Cluster state = {launch, std::vector<Block>(launch.cluster), std::vector<Thread>(launch.cluster * launch.threads)};
+  cluster = &state;
+  for (Block& block : state.blocks) {
+    block.index = first_block++, block.running = launch.threads;
+    block.shared.assign(launch.shared_bytes, -1), block.warps.resize(launch.threads / 32);
+  }
+  const size_t count = state.threads.size();
+  for (size_t i = 0; i < count; i++)
+    state.threads[i].block = &state.blocks[i / launch.threads], state.threads[i].index = i % launch.threads;
+
+  // Each warp runs as far as it can before the next, so that a missing barrier shows. Odd clusters go backwards.
+  for (u64 before = -1; before != state.events;) {
+    before = state.events;
+    for (size_t turn = 0; turn < count; turn += 32) {
+      const size_t warp = first_block / launch.cluster % 2 ? turn : count - 32 - turn;
+      for (u64 seen = -1; seen != state.events;) {
+        seen = state.events;
+        for (size_t i = warp; i < warp + 32; i++) {
+          self = &state.threads[i];
+          if (!self->ended) resume(stacks + i * STACK_BYTES);
+          if (state.fault) return state.fault;
+        }
+      }
+    }
+  }
+  for (const Block& block : state.blocks) {
+    if (block.running > 0) return "deadlock";
+    for (const auto& [address, barrier] : block.barriers)
+      if (!barrier.copies.empty()) return "a block ended with a copy to it in flight";
+  }
+  return nullptr;
+}
+
+// Returns the first fault, or null.
+extern "C" const char* run_launch(const Launch& launch) {
+  const std::unique_ptr<char[]> stacks(new char[launch.cluster * launch.threads * STACK_BYTES]);
+  for (u64 first = 0; first < launch.blocks; first += launch.cluster)
+    if (const char* fault = run_cluster(launch, first, stacks.get())) return fault;
+  return nullptr;
+}
