@@ -1,0 +1,150 @@
+//! Times any tile of Hopper's matmul, listed or not, for fitting the cost model. docs/cuda.md has the method.
+//!
+//! Each line of the input is one trial, as `name=value` words. A blank line ends a batch, which is compiled side
+//! by side and then timed. Each trial is echoed with `us=` and its time, or `declined`, and then a blank line.
+//!
+//! ```text
+//! k=4096 n=4096 m=16 segments=2 tokens=16 groups=1 ways=1 walks=0 resident=3 steps=2
+//! ```
+//!
+//! `bits` and `f16=1` change the weights. `stages`, `early`, `prefetch` and `admit` override the tile's pacing.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use flatmul_core::backend::{Kernel, Launch, Source};
+use flatmul_core::planner::{Accepted, Choice, Cost, Declined};
+use flatmul_core::problem::{Matmul, MatmulEdges};
+use flatmul_core::{DType, Format};
+use flatmul_cuda::gemm::launch::{Ready, Task};
+use flatmul_cuda::gemm::warpgroups::{Fitted, Tile, Warpgroups};
+use flatmul_cuda::{Gpu, Machine, Options};
+use flatmul_harness::time::{MatmulBench, MatmulShape};
+use flatmul_runtime::{Device, DeviceId, inspect};
+
+struct Trial {
+    line: String,
+    words: HashMap<String, usize>,
+    kernel: Warpgroups,
+}
+
+impl Trial {
+    fn parse(line: String, machine: &Arc<dyn Machine>) -> Result<Self> {
+        let mut words = HashMap::new();
+        for word in line.split_whitespace() {
+            let (name, value) = word.split_once('=').with_context(|| format!("`{word}` has no `=`"))?;
+            words.insert(name.to_owned(), value.parse().with_context(|| format!("in `{word}`"))?);
+        }
+        let get = |name| words.get(name).copied().unwrap_or(1);
+        let tile = Tile {
+            tokens: get("tokens"),
+            groups: get("groups"),
+            ways: get("ways"),
+            walks: get("walks") == 1,
+            resident: get("resident"),
+            steps: get("steps"),
+        };
+        Ok(Self { line, words, kernel: Warpgroups { machine: machine.clone(), tile } })
+    }
+
+    fn get(&self, name: &str, default: usize) -> usize {
+        self.words.get(name).copied().unwrap_or(default)
+    }
+
+    /// Trials with the same key share their operands.
+    fn key(&self) -> [usize; 4] {
+        [self.get("bits", 4), self.get("f16", 0), self.get("k", 4096), self.get("n", 4096)]
+    }
+
+    fn shape(&self) -> Result<MatmulShape> {
+        let [bits, half, k, n] = self.key();
+        Ok(MatmulShape::new(Format::affine(bits as _, 64)?, [DType::BF16, DType::F16][half.min(1)], k, n))
+    }
+
+    fn problem(&self, device: &Device) -> Result<Matmul> {
+        let mut problem = self.shape()?.problem(device, self.get("m", 1))?;
+        problem.weights.packing.segments = self.get("segments", problem.weights.packing.segments);
+        Ok(problem)
+    }
+
+    fn fit(&self, task: &Task) -> Result<Fitted, Declined> {
+        let mut fitted = self.kernel.tile.fit(task, self.kernel.machine.hardware())?;
+        let pacing = fitted.cover.pacing.as_mut().expect("every Hopper tile is paced");
+        let get = |name, default: u32| self.get(name, default as usize) as u32;
+        pacing.stages = get("stages", pacing.stages).clamp(2, pacing.stages);
+        let shortest = task.layout.units / if self.kernel.tile.walks { 1 } else { task.segments };
+        pacing.early_stages = get("early", pacing.early_stages).clamp(1, pacing.stages.min(shortest as u32));
+        pacing.prefetch_units = get("prefetch", pacing.prefetch_units);
+        pacing.admit_steps = get("admit", pacing.admit_steps);
+        fitted.cover.most_places = self.get("places", fitted.cover.most_places);
+        Ok(fitted)
+    }
+}
+
+impl Kernel<Matmul> for Trial {
+    fn name(&self) -> String {
+        self.kernel.name()
+    }
+
+    fn edges(&self, problem: &Matmul) -> MatmulEdges {
+        self.kernel.edges(problem)
+    }
+
+    fn cost(&self, problem: &Matmul) -> Result<Cost, Declined> {
+        self.kernel.cost(problem)
+    }
+
+    fn scratch_bytes(&self, problem: &Matmul) -> usize {
+        self.kernel.scratch_bytes(problem)
+    }
+
+    fn sources(&self, problem: &Matmul) -> Vec<Source> {
+        let mut sources = self.kernel.sources(problem);
+        if let (Some(source), Some(variant)) = (sources.first_mut(), self.words.get("variant")) {
+            source.settings += &format!("#define VARIANT {variant}\n");
+        }
+        sources
+    }
+
+    fn load(&self, problem: Accepted<'_, Matmul>) -> flatmul_core::Result<Box<dyn Launch<Matmul>>> {
+        let task = Task::new(&problem);
+        let fitted = self.fit(&task).expect("the cost came from the same fit");
+        Ready::load(&self.kernel.machine, task, fitted.cover, &self.sources(&problem)[0])
+    }
+}
+
+fn run_batch(device: &Device, trials: &[Trial], benches: &mut HashMap<[usize; 4], MatmulBench>) -> Result<()> {
+    let ask = |trial| Ok(Choice::ask(trial as &Trial, Trial::problem(trial, device)?).ok());
+    let choices = trials.iter().map(ask).collect::<Result<Vec<_>>>()?;
+    flatmul_harness::time::compile(device, choices.iter().flatten())?;
+    for trial in trials {
+        if !benches.contains_key(&trial.key()) {
+            benches.insert(trial.key(), MatmulBench::new(device, trial.shape()?, 4096)?);
+        }
+        let bench = benches.get_mut(&trial.key()).expect("it was just made");
+        bench.budget_micros = trial.get("budget", 3000) as f64;
+        let problem = bench.problem(trial.get("m", 1), trial.words.get("segments").copied());
+        match Choice::ask(trial, problem).map(|choice| bench.time(&choice)) {
+            Ok(Ok(timing)) => println!("{} us={:.3}", trial.line, timing.micros),
+            Ok(Err(error)) => println!("{} failed: {error:#}", trial.line),
+            Err(_) => println!("{} declined", trial.line),
+        }
+    }
+    println!();
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    // SAFETY: the default options hold no handles.
+    let machine: Arc<dyn Machine> = Arc::new(unsafe { Gpu::open(0, Options::default()) }?);
+    let device = inspect::device(DeviceId::Cuda(0), flatmul_cuda::backend(machine.clone())?);
+    let (mut trials, mut benches) = (Vec::new(), HashMap::new());
+    for line in std::io::stdin().lines() {
+        match line? {
+            line if line.trim().is_empty() => run_batch(&device, &std::mem::take(&mut trials), &mut benches)?,
+            line => trials.push(Trial::parse(line, &machine)?),
+        }
+    }
+    run_batch(&device, &trials, &mut benches)
+}
