@@ -30,7 +30,8 @@ impl Compiler {
             "NVRTC {major}.{minor} cannot compile for sm_{capability}"
         );
         let architecture = format!("-arch=sm_{capability}{}", if capability == 90 { "a" } else { "" });
-        let mut options = vec![architecture, "-std=c++17".into(), "--fmad=false".into()];
+        let mut options = vec![architecture];
+        options.extend(["-std=c++17", "--fmad=false", "-default-device", "--diag-suppress=177"].map(String::from));
         if std::env::var_os("FLATMUL_CUDA_RACECHECK").is_some() {
             options.extend(["-DARRIVALS=32".into(), "-lineinfo".into()]);
         }
