@@ -184,9 +184,7 @@ class Ggml:
                 yield Weights(values, bind)
 
     @contextmanager
-    def attention(
-        self, flash: bool, fold: bool, q: Array, k: Array, v: Array, pool: int
-    ) -> Iterator[Call]:
+    def attention(self, flash: bool, fold: bool, q: Array, k: Array, v: Array, pool: int) -> Iterator[Call]:
         """f16 KV. `fold` presents the query heads of one KV head as extra query rows."""
         folded = q.reshape(KV_HEADS, -1, HEAD_DIM) if fold else q
         heads, length, _ = folded.shape

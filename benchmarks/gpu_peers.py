@@ -1,0 +1,143 @@
+"""Other libraries' CUDA matmul on affine weights with groups of 64, timed as `flatmul bench` times ours."""
+
+import itertools
+import json
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+GROUP = 64
+# On |y - reference| / |reference|. bf16 arithmetic lands between 1e-3 and 1e-2.
+TOLERANCE = 2e-2
+
+
+@dataclass
+class Weights:
+    """The [N, K] matrix `scale * (code - zero)`."""
+
+    bits: int
+    codes: Tensor
+    scale: Tensor
+    zero: Tensor
+
+    @staticmethod
+    def random(bits: int, k: int, n: int) -> "Weights":
+        noise = torch.rand(2, n, k // GROUP, device="cuda")
+        codes = torch.randint(0, 1 << bits, (n, k), dtype=torch.int32, device="cuda")
+        scale = (0.5 + noise[0]) * 0.1 / (1 << bits)
+        zero = (0.35 + 0.3 * noise[1]) * ((1 << bits) - 1)
+        return Weights(bits, codes, scale.bfloat16(), zero.bfloat16())
+
+    def dense(self) -> Tensor:
+        scale, zero = (values.float().repeat_interleave(GROUP, 1) for values in (self.scale, self.zero))
+        return scale * (self.codes - zero)
+
+
+# From weights and the row counts to come: the tensors that hold the weights, and `run(x, *tensors) -> y`.
+Prepared = tuple[Sequence[Tensor], Callable[..., Tensor]]
+
+
+def cublas(weights: Weights, _: Sequence[int]) -> Prepared:
+    return [weights.dense().bfloat16()], torch.nn.functional.linear
+
+
+def tinygemm(weights: Weights, _: Sequence[int]) -> Prepared:
+    nibbles = (weights.codes[:, ::2] << 4 | weights.codes[:, 1::2]).to(torch.uint8)
+    midpoint = (weights.scale.float() * (8 - weights.zero.float())).bfloat16()
+    affine = torch.stack([weights.scale.T, midpoint.T], dim=2).contiguous()
+    tensors = [torch._convert_weight_to_int4pack(nibbles, 8), affine]
+    return tensors, lambda x, codes, affine: torch._weight_int4pack_mm(x, codes, GROUP, affine)
+
+
+def humming(weights: Weights, rows: Sequence[int], dependent: bool) -> Prepared:
+    from humming import ops
+    from humming.forward import humming_forward
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+
+    (n, k), bits = weights.codes.shape, weights.bits
+    schema = {"group_size": GROUP, "dtype": f"uint{bits}", "has_zero_point": True, "is_fp_zero_point": True}
+    with torch.device("cuda"):
+        layer = HummingLayer(shape_n=n, shape_k=k, weight_config=schema, torch_dtype=torch.bfloat16)
+    packed = ops.pack_weight(weights.codes, bits)
+    layer.load_from_tensors({"weight": packed, "weight_scale": weights.scale, "zero_point": weights.zero})
+    layer.transform()
+    # The library's own schedule, less the ranges of M that would be compiled and never run.
+    schedule = [
+        [low, high, {**tuning, "use_pdl": True} if dependent else tuning]
+        for low, high, tuning in get_heuristics_config(layer.humming_config, use_batch_invariant=False)
+        if any(low < m <= high for m in rows)
+    ]
+    options = {
+        "locks": layer.locks,
+        "compute_config": json.dumps({"use_batch_invariant": False}),
+        "tuning_config": json.dumps(schedule),
+    }
+    names = ["weight", "weight_scale", "zero_point"]
+
+    def run(x: Tensor, *tensors: Tensor) -> Tensor:
+        return humming_forward(layer.humming_config, x, **dict(zip(names, tensors, strict=True)), **options)
+
+    return [getattr(layer, name).data for name in names], run
+
+
+PEERS: dict[str, Callable[[Weights, Sequence[int]], Prepared]] = {
+    "cublas-bf16": cublas,
+    "tinygemm": tinygemm,
+    "humming": partial(humming, dependent=False),
+    "humming-pdl": partial(humming, dependent=True),
+}
+
+
+def replay_micros(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    graph.replay()  # Not timed: it lets the host queue the rest before the GPU needs them.
+    for event in events[:-1]:
+        event.record()
+        graph.replay()
+    events[-1].record()
+    events[-1].synchronize()
+    return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(events)]
+
+
+def time_calls(calls: Sequence[Callable[[], Tensor]]) -> tuple[float, Tensor]:
+    """The median microseconds of a call, and the last call's output as the graph wrote it."""
+    calls[0]()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    calls[-1]()
+    end.record()
+    end.synchronize()
+    # Short calls get a long graph, which hides the gap between replays.
+    sequence = list(calls) * math.ceil((96 if start.elapsed_time(end) < 0.4 else 1) / len(calls))
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for call in sequence:
+        y = call()
+    graph.capture_end()
+    y.fill_(math.nan)
+    replays = min(15, max(3, int(20e3 / replay_micros(graph, 1)[0])))
+    return statistics.median(replay_micros(graph, replays)) / len(sequence), y
+
+
+def time_peer(peer: str, bits: int, k: int, n: int, rows: Sequence[int]) -> Iterator[tuple[int, float]]:
+    """Each row count with its microseconds. A wrong result is an error."""
+    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+        torch.manual_seed(0)
+        weights, x = Weights.random(bits, k, n), torch.randn(max(rows), k, device="cuda").bfloat16()
+        tensors, run = PEERS[peer](weights, rows)
+        reference = x.float() @ weights.dense().T
+        # Enough copies that each has left the L2 by its next turn.
+        count = 4 * torch.cuda.get_device_properties(0).L2_cache_size / sum(t.nbytes for t in tensors)
+        copies = [[t.clone() for t in tensors] for _ in range(max(2, math.ceil(count)))]
+        for m in rows:
+            micros, y = time_calls([partial(run, x[:m], *copy) for copy in copies])
+            error = ((y.float() - reference[:m]).norm() / reference[:m].norm()).item()
+            if not error < TOLERANCE:
+                raise ArithmeticError(f"{peer} is off by {error:.2g} at K={k} N={n} M={m}")
+            yield m, micros
