@@ -159,7 +159,7 @@ def raw_bytes(tensor: mx.array) -> bytes:
 
 
 def quantized(w: mx.array, s: Fields, **options: Any) -> Tensors:
-    return dict(zip(("wq", "scales", "biases"), mx.quantize(w, **s, **options)))
+    return dict(zip(("wq", "scales", "biases"), mx.quantize(w, **s, **options), strict=False))
 
 
 def edge_rows(rng: np.random.Generator, group_size: int, huge: float) -> tuple[list[str], Floats]:
