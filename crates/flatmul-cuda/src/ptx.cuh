@@ -270,7 +270,7 @@ DEVICE void pin(float (&d)[SUMS]) {
 // them; `b` is the address of its first element over 16.
 template <Type TYPE, int SUMS>
 DEVICE void warpgroup_mma(float (&d)[SUMS], const u32* a, u32 b) {
-  const u64 descriptor = b | u64(1) << 16 | u64(1024 >> 4) << 32 | u64(1) << 62;
+  const u64 descriptor = b + (1u << 16) | u64(1024 >> 4) << 32 | u64(1) << 62;
   asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE ", 1, 1, 1, 0;"
                : WGMMA_SUMS
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));

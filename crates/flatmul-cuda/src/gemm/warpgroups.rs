@@ -53,6 +53,7 @@ impl Tile {
             for (groups, ways, resident) in [(1, 1, 4), (1, 2, 2), (2, 1, 2)] {
                 all.push(Self { tokens, groups, ways, walks: false, resident, steps: 2 });
             }
+            all.push(Self { tokens, groups: 2, ways: 1, walks: true, resident: 2, steps: 2 });
         }
         for (tokens, groups) in [(128, 1), (128, 2), (192, 2), (256, 2)] {
             for walks in [false, true] {
@@ -66,15 +67,14 @@ impl Tile {
         self.groups * self.ways
     }
 
-    /// The registers of a multiplying thread, without and with those that the loader can lend.
-    fn registers(&self) -> [usize; 2] {
+    /// The registers of a multiplying thread: beside a loader of one warp, beside one of four, and once those
+    /// four have lent theirs.
+    fn registers(&self) -> [usize; 3] {
         // Each quarter of a multiprocessor has 512 for each lane, and deals them to its warps in eights.
         let each = |warps: usize| (512 / (warps * self.resident).div_ceil(4) / 8 * 8).min(255);
-        let pooled = each(4 * self.workers() + 4) * (self.workers() + 1);
-        [
-            each(4 * self.workers() + 1),
-            (pooled.saturating_sub(KEPT_REGISTERS) / self.workers() / 8 * 8).min(240),
-        ]
+        let launched = each(4 * self.workers() + 4);
+        let pool = (launched * (self.workers() + 1)).saturating_sub(KEPT_REGISTERS);
+        [each(4 * self.workers() + 1), launched, (pool / self.workers() / 8 * 8).min(240)]
     }
 
     /// The registers that a multiplying thread needs. CI compiles the kernels to see that this is enough.
@@ -85,7 +85,7 @@ impl Tile {
             + encoding.scale.map_or(0, |scale| scale.size() * 64usize.div_ceil(encoding.group));
         let slabs =
             if encoding.bits() <= 8 || task.arithmetic.form == Form::StoredAsIs { 2 * slab } else { slab };
-        sums + 8 * steps + slabs + if task.arithmetic.form == Form::ThroughF32 { 20 } else { 12 }
+        sums + 8 * steps + slabs + if task.arithmetic.form == Form::ThroughF32 { 26 } else { 18 }
     }
 
     pub fn fit(&self, task: &Task, hardware: &Hardware) -> Result<Fitted, Declined> {
@@ -98,7 +98,9 @@ impl Tile {
         require(self.walks || task.segments > 1, "it shares out segments, and K has only one")?;
         let shares = if self.walks { 1 } else { task.segments };
 
-        let [own, pooled] = self.registers();
+        let [own, launched, pooled] = self.registers();
+        // The assembler wants room for one instruction in what a thread has before it borrows.
+        let pooled = if launched >= self.tokens / 2 + 30 { pooled } else { 0 };
         let steps = [4, 2, 1]
             .into_iter()
             .find(|&steps| steps <= self.steps && self.needed(task, steps) <= own.max(pooled));

@@ -91,7 +91,7 @@ impl Costs {
     }
 
     /// Fits a line to the recent steps: its slope is the median of the slopes between pairs, and of a few votes
-    /// for the prior.
+    /// for the last estimate, which so outlives a pause in drafting.
     fn add_step(&mut self, drafted: usize, seconds: f64) {
         self.steps.add((drafted as f64, seconds));
         let steps = self.steps.values();
@@ -100,7 +100,8 @@ impl Costs {
             shorter.map(|short| (long.1 - short.1) / (long.0 - short.0))
         });
         let fastest = steps.iter().map(|step| step.1).fold(seconds, f64::min);
-        let votes = [PRIOR_ROW_SHARE * fastest; 4].into_iter().chain(slopes);
+        let share = if self.step > 0.0 { self.row / self.step } else { PRIOR_ROW_SHARE };
+        let votes = [share * fastest; 4].into_iter().chain(slopes);
         self.row = median::<{ Self::STEPS * Self::STEPS / 2 }>(votes).max(0.0);
         let bare = steps.iter().map(|(drafted, seconds)| seconds - drafted * self.row);
         self.step = median::<{ Self::STEPS }>(bare).max(self.row);

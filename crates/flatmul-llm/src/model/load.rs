@@ -39,8 +39,7 @@ impl Model {
         let loader =
             Loader { checkpoint, device, format: options.format, quantizes: !checkpoint.is_quantized() };
         let config = checkpoint.config();
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0)).build()?;
-        pool.install(|| {
+        on_threads(options.threads, || {
             // The largest matrices go first, while there is the most room for their second copies.
             let end = |path: &str| loader.linear(&[(path.to_owned(), [config.vocabulary, config.hidden])]);
             let embedding = end(paths::EMBEDDING)?.parts.remove(0);
@@ -71,6 +70,20 @@ impl Model {
             })
         })
     }
+}
+
+/// Runs `work` on a pool whose threads have ended when this returns, so that none competes with decoding.
+fn on_threads<T: Send>(threads: Option<usize>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let mut handles = Vec::new();
+    let builder = rayon::ThreadPoolBuilder::new().num_threads(threads.unwrap_or(0)).spawn_handler(|thread| {
+        handles.push(std::thread::Builder::new().spawn(|| thread.run())?);
+        Ok(())
+    });
+    let result = builder.build()?.install(work);
+    for handle in handles {
+        handle.join().expect("rayon hands a task's panic to `install`");
+    }
+    result
 }
 
 struct Loader<'a> {
