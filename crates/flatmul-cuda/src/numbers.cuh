@@ -27,20 +27,20 @@ DEVICE void store_float(int type, u64 array, u64 index, float value) {
 }
 
 // Two neighbours, at an address that is aligned for both together.
-template <Type TYPE>
+template <Type KIND>
 DEVICE void store_two(u64 address, float first, float second) {
-  if constexpr (TYPE == F32)
+  if constexpr (KIND == F32)
     store_global<8>(address, as_bits(first), as_bits(second));
   else
-    store_global<4>(address, round_pair<TYPE>(first, second));
+    store_global<4>(address, round_pair<KIND>(first, second));
 }
 
 // Two neighbours in shared memory.
-template <Type TYPE>
+template <Type KIND>
 DEVICE void load_two_shared(float* values, u32 address) {
   u32 words[2];
-  load_shared<size_of(TYPE) / 2>(words, address);
-  UNROLL for (int i = 0; i < 2; i++) values[i] = TYPE == F32 ? as_float(words[i]) : widen(TYPE, words[0], i);
+  load_shared<size_of(KIND) / 2>(words, address);
+  UNROLL for (int i = 0; i < 2; i++) values[i] = KIND == F32 ? as_float(words[i]) : widen(KIND, words[0], i);
 }
 
 // Adds four floats from shared memory to four sums.

@@ -2,6 +2,7 @@
 // file runs the kernels on a CPU. Addresses are integers: 64 bits in global memory and 32 in shared memory.
 //
 // Kernels are compiled without contraction, so only an explicit `fused` rounds once.
+// Settings are macros, so no template parameter may share the name of one.
 
 using u16 = unsigned short;
 using u32 = unsigned;
@@ -39,19 +40,19 @@ DEVICE float f16_to_float(u32 bits) {
   return value;
 }
 // Two floats rounded to a 16-bit type, side by side.
-template <Type TYPE>
+template <Type KIND>
 DEVICE u32 round_pair(float low, float high) {
   u32 pair;
-  if constexpr (TYPE == F16)
+  if constexpr (KIND == F16)
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 // a * b + c on both halves, with one rounding. Subnormals are kept.
-template <Type TYPE>
+template <Type KIND>
 DEVICE u32 fused_pair(u32 a, u32 b, u32 c) {
-  if constexpr (TYPE == F16)
+  if constexpr (KIND == F16)
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   else
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
@@ -173,9 +174,9 @@ DEVICE void load_matrices(u32* w, u32 address) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                        \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 // d[16 x 8] += a[16 x 16] * b[8 x 16]'.
-template <Type TYPE>
+template <Type KIND>
 DEVICE void warp_mma(float* d, const u32* a, const u32* b) {
-  if constexpr (TYPE == F16)
+  if constexpr (KIND == F16)
     WARP_MMA("f16.f16");
   else
     WARP_MMA("bf16.bf16");
@@ -268,7 +269,7 @@ DEVICE void pin(float (&d)[SUMS]) {
 }
 // d[64 x N] += a[64 x 16] * b[N x 16]'. The rows of b are 128 bytes apart and swizzled, as `copy_box` leaves
 // them; `b` is the address of its first element over 16.
-template <Type TYPE, int SUMS>
+template <Type KIND, int SUMS>
 DEVICE void warpgroup_mma(float (&d)[SUMS], const u32* a, u32 b) {
   const u64 descriptor = b + (1u << 16) | u64(1024 >> 4) << 32 | u64(1) << 62;
   asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE ", 1, 1, 1, 0;"

@@ -85,23 +85,23 @@ struct Slab {
     return GROUP ? fused(element(pair, high), parameter(pair, 0), parameter(pair, 1)) : element(pair, high);
   }
 
-  // A pair of weights over `unit`, rounded once to TYPE. Only THROUGH_F32 takes any unit.
-  template <Type TYPE, Form FORM>
+  // A pair of weights over `unit`, rounded once to KIND. Only THROUGH_F32 takes any unit.
+  template <Type KIND, Form HOW>
   DEVICE u32 operands(int pair, float inverse_unit) const {
     constexpr u32 MINUS_ZEROS = 0x80008000;
-    if constexpr (FORM == STORED_AS_IS) {
+    if constexpr (HOW == STORED_AS_IS) {
       return codes[pair];
-    } else if constexpr (FORM == SUBNORMAL) {
+    } else if constexpr (HOW == SUBNORMAL) {
       // The masked code q is the bf16 q * 2^(lift - 133). So scales go up by 2^(127 - lift), for a unit of 64.
       const u32 scales = fused_pair<BF16>(group_of(pair)[0], (254 - lift(1)) << 23 | 254 << 7, MINUS_ZEROS);
       const u32 biases = fused_pair<BF16>(group_of(pair)[1], ((127 - 6) << 7) * 0x10001, MINUS_ZEROS);
       return fused_pair<BF16>(masked(pair), splat(scales, pair % 2), splat(biases, pair % 2));
-    } else if constexpr (FORM == OFFSET) {
+    } else if constexpr (HOW == OFFSET) {
       const u32 raised = select_bits(mask(pair), aligned(pair), 0x64006400);
       const u32 down = ((15 - lift(pair)) << 10) * 0x10001u, back = (0x8000 | (25 - lift(pair)) << 10) * 0x10001u;
       const u32 levels = fused_pair<F16>(raised, down, back);
       return fused_pair<F16>(levels, splat(group_of(pair)[0], pair % 2), splat(group_of(pair)[1], pair % 2));
-    } else if constexpr (TYPE == F16) {
+    } else if constexpr (KIND == F16) {
       return round_pair<F16>(weight(pair, false) * inverse_unit, weight(pair, true) * inverse_unit);
     } else {
       return round_pair<BF16>(weight(pair, false), weight(pair, true));

@@ -22,7 +22,7 @@ const FAULTS: [(&str, u32, &str, [&str; 2]); 5] = [
     ("missing_barrier", 80, "edges mma-m8-", ["sync_some(1 + way, 128);", ""]),
     ("tile_past_the_end", 80, "edges mma-m64-n128", ["least(tile + tile_in_block, p.tiles - 1)", "tile + tile_in_block"]),
     ("unguarded_columns", 80, "edges mma-m8-", ["u32(column + i) < u32(p.n)", "column + i >= 0"]),
-    ("early_release", 90, "edges wgmma-m8-", ["mma_wait<1>();", "mma_wait<3>();"]),
+    ("early_release", 90, "edges wgmma-m256-", ["mma_wait<1>();", "mma_wait<3>();"]),
 ];
 
 /// A GPU of this generation, with few multiprocessors, so that small problems take several waves.

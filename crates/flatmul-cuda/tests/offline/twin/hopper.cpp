@@ -8,7 +8,8 @@ static Barrier& barrier_of(Block& block, u32 address) {
 }
 
 static void settle(Barrier& barrier) {
-  if (barrier.missing == 0 && barrier.bytes == 0) barrier.missing = barrier.count, barrier.phase++;
+  if (barrier.missing == 0 && barrier.bytes == 0)
+    barrier.missing = barrier.count, barrier.phase++, cluster->phases++;
   cluster->events++;
 }
 

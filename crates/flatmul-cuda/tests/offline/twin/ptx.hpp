@@ -28,16 +28,16 @@ inline float power_of_two(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 float half_to_float(Type type, u32 bits);
 u32 round_to_half(Type type, double value);
 inline float f16_to_float(u32 bits) { return half_to_float(F16, bits); }
-template <Type TYPE>
+template <Type KIND>
 u32 round_pair(double low, double high) {
-  return round_to_half(TYPE, low) | round_to_half(TYPE, high) << 16;
+  return round_to_half(KIND, low) | round_to_half(KIND, high) << 16;
 }
-template <Type TYPE>
+template <Type KIND>
 u32 fused_pair(u32 a, u32 b, u32 c) {
   const auto half = [&](int shift) {
-    return double(half_to_float(TYPE, a >> shift)) * half_to_float(TYPE, b >> shift) + half_to_float(TYPE, c >> shift);
+    return double(half_to_float(KIND, a >> shift)) * half_to_float(KIND, b >> shift) + half_to_float(KIND, c >> shift);
   };
-  return round_pair<TYPE>(half(0), half(16));
+  return round_pair<KIND>(half(0), half(16));
 }
 inline u32 splat(u32 pair, bool high) { return (high ? pair >> 16 : pair & 0xFFFF) * 0x10001; }
 inline u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
@@ -102,9 +102,9 @@ void load_matrices(u32* w, u32 address) {
   load_matrices(w, address, TRANSPOSED);
 }
 void warp_mma(Type type, float* d, const u32* a, const u32* b);
-template <Type TYPE>
+template <Type KIND>
 void warp_mma(float* d, const u32* a, const u32* b) {
-  warp_mma(TYPE, d, a, b);
+  warp_mma(KIND, d, a, b);
 }
 
 // ---- Hopper
@@ -141,7 +141,7 @@ void mma_wait() {
 template <int SUMS>
 void pin(float (&)[SUMS]) {}
 void warpgroup_mma(Type type, float* d, int sums, const u32* a, u32 b);
-template <Type TYPE, int SUMS>
+template <Type KIND, int SUMS>
 void warpgroup_mma(float (&d)[SUMS], const u32* a, u32 b) {
-  warpgroup_mma(TYPE, d, SUMS, a, b);
+  warpgroup_mma(KIND, d, SUMS, a, b);
 }

@@ -75,6 +75,7 @@ struct Cluster {
   std::vector<Thread> threads;
   size_t arrived = 0;
   u64 events = 0;  // while this grows, there is no deadlock
+  u64 phases = 0;  // of all barriers, that have ended
   const char* fault = nullptr;
   jmp_buf scheduler;
 };

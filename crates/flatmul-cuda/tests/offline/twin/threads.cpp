@@ -70,7 +70,8 @@ static const char* run_cluster(const Launch& launch, int first_block, char* stac
     before = state.events;
     for (size_t turn = 0; turn < count; turn += 32) {
       const size_t warp = first_block / launch.cluster % 2 ? turn : count - 32 - turn;
-      for (u64 seen = -1; seen != state.events;) {
+      // A warp that ends a barrier's phase gives way, so that a stage released too soon is overwritten.
+      for (u64 seen = -1, phases = state.phases; seen != state.events && phases == state.phases;) {
         seen = state.events;
         for (size_t i = warp; i < warp + 32; i++) {
           self = &state.threads[i];
