@@ -7,7 +7,7 @@
 //! k=4096 n=4096 m=16 segments=2 tokens=16 groups=1 ways=1 walks=0 resident=3 steps=2
 //! ```
 //!
-//! `bits` and `f16=1` change the weights. `stages`, `early`, `prefetch` and `admit` override the tile's pacing.
+//! `bits` and `f16=1` change the weights. `early`, `prefetch` and `admit` override the tile's pacing.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -72,9 +72,8 @@ impl Trial {
         let mut fitted = self.kernel.tile.fit(task, self.kernel.machine.hardware())?;
         let pacing = fitted.cover.pacing.as_mut().expect("every Hopper tile is paced");
         let get = |name, default: u32| self.get(name, default as usize) as u32;
-        pacing.stages = get("stages", pacing.stages).clamp(2, pacing.stages);
         let shortest = task.layout.units / if self.kernel.tile.walks { 1 } else { task.segments };
-        pacing.early_stages = get("early", pacing.early_stages).clamp(1, pacing.stages.min(shortest as u32));
+        pacing.early_stages = get("early", pacing.early_stages).clamp(1, fitted.stages.min(shortest) as u32);
         pacing.prefetch_units = get("prefetch", pacing.prefetch_units);
         pacing.admit_steps = get("admit", pacing.admit_steps);
         fitted.cover.most_places = self.get("places", fitted.cover.most_places);

@@ -19,20 +19,21 @@ DEVICE float load_float(int type, u64 array, u64 index) {
   return type == F32 ? as_float(load_global<4>(array + 4 * index)) : widen(type, load_global<2>(array + 2 * index));
 }
 
-DEVICE void store_float(int type, u64 array, u64 index, float value) {
+DEVICE void store_float(int type, u64 array, u64 index, float value, bool present = true) {
   if (type == F32)
-    store_global<4>(array + 4 * index, as_bits(value));
+    store_global<4>(present, array + 4 * index, as_bits(value));
   else
-    store_global<2>(array + 2 * index, type == F16 ? round_pair<F16>(value, 0) : round_pair<BF16>(value, 0));
+    store_global<2>(present, array + 2 * index,
+                    type == F16 ? round_pair<F16>(value, 0) : round_pair<BF16>(value, 0));
 }
 
 // Two neighbours, at an address that is aligned for both together.
 template <Type KIND>
-DEVICE void store_two(u64 address, float first, float second) {
+DEVICE void store_two(u64 address, float first, float second, bool present = true) {
   if constexpr (KIND == F32)
-    store_global<8>(address, as_bits(first), as_bits(second));
+    store_global<8>(present, address, as_bits(first), as_bits(second));
   else
-    store_global<4>(address, round_pair<KIND>(first, second));
+    store_global<4>(present, address, round_pair<KIND>(first, second));
 }
 
 // Two neighbours in shared memory.

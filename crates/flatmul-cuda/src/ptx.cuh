@@ -85,14 +85,16 @@ DEVICE u32 load_global(u64 address) {
     asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(bits) : "l"(address));
   return bits;
 }
+// A store that is not `present` is skipped without a branch.
 template <int BYTES>
-DEVICE void store_global(u64 address, u32 bits, u32 next_bits = 0) {
+DEVICE void store_global(bool present, u64 address, u32 bits, u32 next_bits = 0) {
+#define IF_PRESENT(store) "{.reg .pred p; setp.ne.u32 p, %0, 0; @p " store "}" ::"r"(u32(present)), "l"(address)
   if constexpr (BYTES == 2)
-    asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "h"(u16(bits)));
+    asm volatile(IF_PRESENT("st.global.u16 [%1], %2;"), "h"(u16(bits)));
   else if constexpr (BYTES == 4)
-    asm volatile("st.global.u32 [%0], %1;" ::"l"(address), "r"(bits));
+    asm volatile(IF_PRESENT("st.global.u32 [%1], %2;"), "r"(bits));
   else
-    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(bits), "r"(next_bits));
+    asm volatile(IF_PRESENT("st.global.v2.u32 [%1], {%2, %3};"), "r"(bits), "r"(next_bits));
 }
 DEVICE void set_bits_global(u64 address, u32 bits) {
   asm volatile("red.global.or.b32 [%0], %1;" ::"l"(address), "r"(bits));

@@ -24,9 +24,7 @@ const STAGED_ROWS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Pacing {
-    /// Stages in each way's ring.
-    pub stages: u32,
-    /// Those whose weights are loaded before the wait for the previous launch: at least 1, and no more than the
+    /// Stages whose weights are loaded before the wait for the previous launch: at least 1, and no more than the
     /// shortest segment has units.
     pub early_stages: u32,
     /// Units past those that are fetched into the L2.

@@ -15,7 +15,7 @@ struct alignas(64) Product {
   int bias_type;
   int paired;  // whether two neighbours in y can be stored as one
   float unit, inverse_unit;
-  int stages, early_stages, prefetch_units, admit_steps;
+  int early_stages, prefetch_units, admit_steps;
 };
 
 // The first unit of a segment.
@@ -62,16 +62,16 @@ struct Columns {
     const auto each = [&](auto write) {
       UNROLL for (int i = 0; i < 2 * CHUNKS; i++) {
         const int row = i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
-        if (row < tokens && owns(i / 2))
-          write(corner + row * pitch, fused(sums[sum], p.unit, bias[0]), fused(sums[sum + 2], p.unit, bias[1]));
+        if (owns(i / 2))
+          write(corner + row * pitch, row, fused(sums[sum], p.unit, bias[0]), fused(sums[sum + 2], p.unit, bias[1]));
       }
     };
+    const int rows[2] = {has(p, 0) ? tokens : 0, has(p, 1) ? tokens : 0};
     if (p.paired) {
-      if (has(p, 0)) each([](u64 address, float first, float second) { store_two<OUTPUT>(address, first, second); });
+      each([&](u64 at, int row, float first, float second) { store_two<OUTPUT>(at, first, second, row < rows[0]); });
     } else {
-      each([&](u64 address, float first, float second) {
-        if (has(p, 0)) store_float(OUTPUT, address, 0, first);
-        if (has(p, 1)) store_float(OUTPUT, address, 1, second);
+      each([&](u64 at, int row, float first, float second) {
+        store_float(OUTPUT, at, 0, first, row < rows[0]), store_float(OUTPUT, at, 1, second, row < rows[1]);
       });
     }
   }

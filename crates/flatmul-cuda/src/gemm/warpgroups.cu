@@ -7,6 +7,7 @@
 //   WAYS       sets of those that take different segments of K, each set with its own ring
 //   CLUSTER    blocks that take different segments. WAYS * CLUSTER is SEGMENTS, or 1: then a block walks every
 //              segment, and goes on to further places
+//   STAGES     in each way's ring
 //   STEPS      steps of 16 columns that are decoded while the STEPS before them are multiplied
 //   BLOCKS     blocks that must fit on a multiprocessor
 //   BORROWED   registers of a multiplying thread once the loader has lent its own, or 0 if it need not
@@ -15,11 +16,9 @@
 constexpr int SHARES = WAYS * CLUSTER, WALKED = SEGMENTS / SHARES, WORKERS = GROUPS * WAYS;
 constexpr int THREADS = WORKERS * 128 + (BORROWED ? 128 : 32);
 constexpr int X_BYTES = TOKENS * UNIT_K * 2, W_BYTES = GROUPS * UNIT_BYTES;
-// Barriers: MAX_SLOTS full ones, as many empty ones, then one for each warp's inbox.
-constexpr int MAX_SLOTS = 48, BARRIER_BYTES = 1024;
-// A chunk of one warp's sums is a parcel. Parcels are dealt to the segments, and each goes to its owner's inbox.
-constexpr int PARCEL_BYTES = 512, OWNED_PARCELS = divide_up(4 * CHUNKS, SHARES);
-constexpr int INBOX_BYTES = OWNED_PARCELS * (SHARES - 1) * PARCEL_BYTES;
+constexpr int SLOTS = STAGES * WAYS, BARRIER_BYTES = 1024;
+// A chunk of one warpgroup's sums is a parcel. Each goes to the inbox of the block that owns its chunk.
+constexpr int PARCEL_BYTES = 2048, OWNED_CHUNKS = divide_up(CHUNKS, CLUSTER);
 // compute-sanitizer's racecheck cannot follow one thread arriving for its warp.
 #ifndef ARRIVALS
 #define ARRIVALS 1
@@ -29,16 +28,16 @@ using Piece = Place<GROUPS>;
 
 // Shared memory: the barriers, the ring of x, the ring of weights and the inboxes.
 struct Shared {
-  u32 base, w_ring, inboxes;
+  const u32 base = shared_base();
 
-  DEVICE Shared(const Product& p) : base(shared_base()) {
-    w_ring = x(p.stages * WAYS), inboxes = weights(p.stages * WAYS);
-  }
   DEVICE u32 full(int slot) const { return base + 8 * slot; }
-  DEVICE u32 empty(int slot) const { return full(MAX_SLOTS + slot); }
-  DEVICE u32 delivered(int worker, int warp) const { return full(2 * MAX_SLOTS + 4 * worker + warp); }
+  DEVICE u32 empty(int slot) const { return full(SLOTS + slot); }
+  DEVICE u32 delivered(int worker, int warp) const { return full(2 * SLOTS + 4 * worker + warp); }
   DEVICE u32 x(int slot) const { return base + BARRIER_BYTES + slot * X_BYTES; }
-  DEVICE u32 weights(int slot) const { return w_ring + slot * W_BYTES; }
+  DEVICE u32 weights(int slot) const { return x(SLOTS) + slot * W_BYTES; }
+  DEVICE u32 parcel(int group, int chunk, int sender) const {
+    return weights(SLOTS) + ((group * OWNED_CHUNKS + chunk / CLUSTER) * (SHARES - 1) + sender) * PARCEL_BYTES;
+  }
 };
 
 // A position in one way's ring, with the parity that its barriers wait on. The ways' slots alternate.
@@ -46,9 +45,9 @@ struct Ring {
   int slot;
   u32 parity;
 
-  DEVICE void advance(const Product& p) {
+  DEVICE void advance() {
     slot += WAYS;
-    if (slot >= p.stages * WAYS) slot -= p.stages * WAYS, parity ^= 1;
+    if (slot >= SLOTS) slot -= SLOTS, parity ^= 1;
   }
 };
 
@@ -95,7 +94,7 @@ DEVICE void load(const Product& p, const Shared& shared) {
     const int admit_at = index + stride < places ? longest : most(step, longest - p.admit_steps);
     ROLLED for (; step < longest; step++) {
       if (step == admit_at) admit_next_launch();
-      at.advance(p);
+      at.advance();
       UNROLL for (int way = 0; way < WAYS; way++) {
         if (step >= length[way]) continue;
         barrier_wait(shared.empty(at.slot + way), at.parity);
@@ -113,9 +112,9 @@ DEVICE void load(const Product& p, const Shared& shared) {
 
 // Adds `count` units, at least one, to `sums`.
 DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared, Ring& at, int group, int count) {
-  const int thread = thread_index() % 128;
+  const int thread = thread_index() % 128u;
   const auto release = [&](int slot) {
-    if (thread % 32 < ARRIVALS) barrier_arrive(shared.empty(slot));
+    if (thread % 32u < ARRIVALS) barrier_arrive(shared.empty(slot));
   };
   // Leaves only its last STEPS running, and calls `passed` once all earlier slabs are done.
   const auto run = [&](const Slab& slab, u32 x, auto passed) {
@@ -146,7 +145,7 @@ DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared
       if (held >= 0) release(held);
     });
     if (!AHEAD) odd.load_from_shared(unit, 1, thread);
-    held = at.slot, at.advance(p);
+    held = at.slot, at.advance();
     if (AHEAD && count > 1) start_unit();
     run(odd, x + X_BYTES / 32, [] {});
     if (!AHEAD && count > 1) start_unit();
@@ -156,59 +155,63 @@ DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared
   release(held);
 }
 
-// Sends each parcel to its owner, and leaves in the chunks that this warp owns the sum of all segments, in order.
-template <class Owner>
-DEVICE void merge(float (&sums)[SUMS], const Shared& shared, int group, int segment, Owner owner_of) {
-  const int warp = thread_index() / 32 % 4, lane = thread_index() % 32;
-  const auto worker = [&](int owner) { return owner % WAYS * GROUPS + group; };
-  const auto address = [&](int chunk, int owner, int sender) {
-    const int parcel = (warp * CHUNKS + chunk) / SHARES * (SHARES - 1) + sender - (sender > owner);
-    return shared.inboxes + worker(owner) * INBOX_BYTES + parcel * PARCEL_BYTES + lane * 16;
+// Chunks are dealt to the cluster's blocks, and then to their ways.
+DEVICE constexpr int owner_of(int chunk) { return chunk % CLUSTER * WAYS + chunk / CLUSTER % WAYS; }
+
+// Sends each chunk to its owner. An owner adds up all segments of its chunks, in order, and stores them.
+template <class Store>
+DEVICE void merge(float (&sums)[SUMS], const Shared& shared, int group, int segment, Store store) {
+  const u32 thread = thread_index() % 128u;
+  const auto parcel = [&](int chunk, int sender) {
+    return shared.parcel(group, chunk, sender - (sender > owner_of(chunk))) + thread * 16;
   };
+  const auto barrier = [&](int owner) { return shared.delivered(owner % WAYS * GROUPS + group, thread / 32); };
   if (CLUSTER > 1) cluster_wait();  // the other blocks have their barriers
-  int owned = 0;
-  UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-    const int owner = owner_of(chunk);
-    if (owner == segment)
-      owned++;
-    else if (CLUSTER > 1)
-      send_four(owner / WAYS, address(chunk, owner, segment), sums + 4 * chunk, shared.delivered(worker(owner), warp));
-    else
-      store_shared_four(address(chunk, owner, segment), sums + 4 * chunk);
-  }
-  if (CLUSTER > 1) {
-    if (lane == 0) barrier_expect(shared.delivered(worker(segment), warp), owned * (SHARES - 1) * PARCEL_BYTES);
-    barrier_wait(shared.delivered(worker(segment), warp), 0);
-  } else {
-    sync_some(1, WORKERS * 128);
-  }
-  UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-    if (owner_of(chunk) != segment) continue;
-    float total[4] = {};
-    UNROLL for (int sender = 0; sender < SHARES; sender++) {
-      if (sender != segment)
-        add_from_shared(total, address(chunk, segment, sender));
+  UNROLL for (int owner = 0; owner < SHARES; owner++) {
+    if (owner == segment) continue;
+    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+      if (owner_of(chunk) != owner) continue;
+      if (CLUSTER > 1)
+        send_four(owner / WAYS, parcel(chunk, segment), sums + 4 * chunk, barrier(owner));
       else
-        UNROLL for (int i = 0; i < 4; i++) total[i] += sums[4 * chunk + i];
+        store_shared_four(parcel(chunk, segment), sums + 4 * chunk);
     }
-    UNROLL for (int i = 0; i < 4; i++) sums[4 * chunk + i] = total[i];
+  }
+  if (CLUSTER == 1) sync_some(1, WORKERS * 128);
+  UNROLL for (int owner = 0; owner < SHARES; owner++) {
+    int owned = 0;
+    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) owned += owner_of(chunk) == owner;
+    if (owner != segment || owned == 0) continue;
+    if (CLUSTER > 1) {
+      if (thread % 32 == 0) barrier_expect(barrier(owner), owned * (SHARES - 1) * PARCEL_BYTES / 4);
+      barrier_wait(barrier(owner), 0);
+    }
+    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+      if (owner_of(chunk) != owner) continue;
+      float total[4] = {};
+      UNROLL for (int sender = 0; sender < SHARES; sender++) {
+        if (sender != owner)
+          add_from_shared(total, parcel(chunk, sender));
+        else
+          UNROLL for (int i = 0; i < 4; i++) total[i] += sums[4 * chunk + i];
+      }
+      UNROLL for (int i = 0; i < 4; i++) sums[4 * chunk + i] = total[i];
+    }
+    return store([=](int chunk) { return owner_of(chunk) == owner; });
   }
 }
 
 DEVICE void work(const Product& p, const Shared& shared, int worker) {
-  const int thread = thread_index() % 128, group = worker % GROUPS, segment = first_segment(worker / GROUPS);
+  const int thread = thread_index() % 128u, group = worker % GROUPS, segment = first_segment(worker / GROUPS);
   const auto units_of = [&](int segment) { return border(p, segment + 1) - border(p, segment); };
   Ring at = {worker / GROUPS, 0};
   if constexpr (SHARES > 1) {
     const Piece place(p, block_index() / CLUSTER);
-    const int warp = uniform(thread / 32);
-    const auto owner_of = [&](int chunk) { return (warp * CHUNKS + chunk) % SHARES; };
     wait_for_previous_launch();
     const Columns columns(p, place.tile + group, thread);
     float sums[SUMS] = {};
     multiply(sums, p, shared, at, group, units_of(segment));
-    merge(sums, shared, group, segment, owner_of);
-    columns.store(p, place.token, thread, sums, [&](int chunk) { return owner_of(chunk) == segment; });
+    merge(sums, shared, group, segment, [&](auto owns) { columns.store(p, place.token, thread, sums, owns); });
   } else {
     ROLLED for (int index = block_index(); index < Piece::count(p); index += block_count()) {
       const Piece place(p, index);
@@ -230,20 +233,23 @@ DEVICE void work(const Product& p, const Shared& shared, int worker) {
 }
 
 KERNEL(matmul, Product, THREADS, BLOCKS) {
-  const Shared shared(p);
-  const int worker = uniform(thread_index() / 128);
-  if (thread_index() < MAX_SLOTS) {
-    barrier_init(shared.full(thread_index()), 1);
-    barrier_init(shared.empty(thread_index()), GROUPS * 4 * ARRIVALS);
-    if (thread_index() < 4 * WORKERS) barrier_init(shared.delivered(0, thread_index()), 1);
-    publish_barriers();
+  const Shared shared;
+  const int warp = uniform(thread_index() / 32u), worker = warp / 4u;
+  // Addresses must be uniform here: a warp whose lanes set up a barrier each takes 35 ns a lane.
+  if (warp == 0 && elect_one()) {
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) barrier_init(shared.full(slot), 1);
+  } else if (warp == 1 && elect_one()) {
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) barrier_init(shared.empty(slot), GROUPS * 4 * ARRIVALS);
+  } else if (CLUSTER > 1 && warp == 2 && elect_one()) {
+    UNROLL for (int i = 0; i < 4 * WORKERS; i++) barrier_init(shared.delivered(0, i), 1);
   }
+  publish_barriers();
   sync_block();
   if (CLUSTER > 1) cluster_arrive();
 
   if (worker == WORKERS) {
     if constexpr (BORROWED > 0) lend_registers<KEPT>();
-    if (uniform(thread_index() / 32 % 4) == 0 && elect_one()) load(p, shared);
+    if (warp % 4u == 0 && elect_one()) load(p, shared);
   } else {
     if constexpr (BORROWED > 0) borrow_registers<BORROWED>();
     work(p, shared, worker);

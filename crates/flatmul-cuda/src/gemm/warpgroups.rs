@@ -16,10 +16,11 @@ use crate::settings::{NUMBERS, PTX};
 
 static FILES: [&str; 5] = [PTX, NUMBERS, DECODE, PRODUCT, include_str!("warpgroups.cu")];
 
-// These three mirror warpgroups.cu.
-const MAX_SLOTS: usize = 48;
+/// More stages than this, in all of a block's rings, gain nothing.
+const MAX_SLOTS: usize = 32;
+// These two mirror warpgroups.cu.
 const BARRIER_BYTES: usize = 1024;
-const PARCEL_BYTES: usize = 512;
+const PARCEL_BYTES: usize = 2048;
 
 /// Registers that a loader keeps when it lends the rest.
 const KEPT_REGISTERS: usize = 32;
@@ -42,6 +43,7 @@ pub struct Tile {
 #[derive(Clone, Copy, Debug)]
 pub struct Fitted {
     pub cover: Cover,
+    pub stages: usize,
     steps: usize,
     borrowed: usize,
 }
@@ -51,13 +53,13 @@ impl Tile {
         let mut all = Vec::new();
         for tokens in [8, 16, 32, 64] {
             for (groups, ways, resident) in [(1, 1, 4), (1, 2, 2), (2, 1, 2)] {
-                all.push(Self { tokens, groups, ways, walks: false, resident, steps: 2 });
+                all.push(Self { tokens, groups, ways, walks: false, resident, steps: 4 });
             }
-            all.push(Self { tokens, groups: 2, ways: 1, walks: true, resident: 2, steps: 2 });
+            all.push(Self { tokens, groups: 2, ways: 1, walks: true, resident: 2, steps: 4 });
         }
         for (tokens, groups) in [(128, 1), (128, 2), (192, 2), (256, 2)] {
             for walks in [false, true] {
-                all.push(Self { tokens, groups, ways: 1, walks, resident: 1, steps: 2 });
+                all.push(Self { tokens, groups, ways: 1, walks, resident: 1, steps: 4 });
             }
         }
         all
@@ -107,13 +109,13 @@ impl Tile {
         let steps = steps.ok_or(Declined("too few registers"))?;
         let borrowed = if self.needed(task, steps) > own { pooled } else { 0 };
 
-        let inboxes = self.workers() * (self.tokens / 2).div_ceil(shares) * (shares - 1) * PARCEL_BYTES;
+        let cluster = shares / self.ways;
+        let inboxes = self.groups * (self.tokens / 8).div_ceil(cluster) * (shares - 1) * PARCEL_BYTES;
         let stage = self.ways * (self.tokens * UNIT_K * 2 + self.groups * task.layout.unit_bytes);
         let room = hardware.shared_limit(self.resident).saturating_sub(BARRIER_BYTES + inboxes);
         let stages = (room / stage).min(MAX_SLOTS / self.ways);
         require(stages >= 2, "too little shared memory")?;
 
-        let cluster = shares / self.ways;
         let threads = self.workers() * 128 + if borrowed > 0 { 128 } else { 32 };
         let place = Grid {
             blocks: cluster,
@@ -122,11 +124,11 @@ impl Tile {
             shared_bytes: BARRIER_BYTES + stages * stage + inboxes,
         };
         let early_stages = stages.min(task.layout.units / shares) as u32;
-        let pacing = Pacing { stages: stages as u32, early_stages, prefetch_units: 0, admit_steps: 0 };
+        let pacing = Pacing { early_stages, prefetch_units: 0, admit_steps: 0 };
         let most_places = if self.walks { hardware.multiprocessors * self.resident } else { usize::MAX };
         let cover =
             Cover { tokens: self.tokens, tiles: self.groups, place, most_places, pacing: Some(pacing) };
-        Ok(Fitted { cover, steps, borrowed })
+        Ok(Fitted { cover, stages, steps, borrowed })
     }
 
     pub fn cost(&self, task: &Task, hardware: &Hardware) -> Result<Cost, Declined> {
@@ -164,6 +166,7 @@ impl Tile {
             .set("GROUPS", self.groups)
             .set("WAYS", self.ways)
             .set("CLUSTER", fitted.cover.place.cluster)
+            .set("STAGES", fitted.stages)
             .set("STEPS", fitted.steps)
             .set("BLOCKS", self.resident)
             .set("BORROWED", fitted.borrowed)

@@ -60,9 +60,9 @@ u32 load_global(u64 address) {
   return bits;
 }
 template <int BYTES>
-void store_global(u64 address, u32 bits, u32 next_bits = 0) {
+void store_global(bool present, u64 address, u32 bits, u32 next_bits = 0) {
   const u32 words[2] = {bits, next_bits};
-  __builtin_memcpy(global_bytes(address, BYTES, BYTES, WRITE), words, BYTES);
+  if (present) __builtin_memcpy(global_bytes(address, BYTES, BYTES, WRITE), words, BYTES);
 }
 inline void set_bits_global(u64 address, u32 bits) {
   __atomic_fetch_or(static_cast<u32*>(global_bytes(address, 4, 4, WRITE)), bits, __ATOMIC_RELAXED);
