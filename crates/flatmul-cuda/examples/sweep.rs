@@ -1,13 +1,13 @@
 //! Times any tile of Hopper's matmul, listed or not, for fitting the cost model. docs/cuda.md has the method.
 //!
 //! Each line of the input is one trial, as `name=value` words. A blank line ends a batch, which is compiled side
-//! by side and then timed. Each trial is echoed with `us=` and its time, or `declined`, and then a blank line.
+//! by side and then timed. Each trial is echoed with its fit and its time, or `declined`, and then a blank line.
 //!
 //! ```text
-//! k=4096 n=4096 m=16 segments=2 tokens=16 groups=1 ways=1 walks=0 resident=3 steps=2
+//! k=4096 n=4096 m=16 segments=2 tokens=16 groups=1 ways=1 walks=0
 //! ```
 //!
-//! `bits` and `f16=1` change the weights. `early`, `prefetch` and `admit` override the tile's pacing.
+//! `bits` and `f16=1` change the weights. `resident`, `early`, `prefetch` and `admit` override the tile's fit.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use flatmul_core::backend::{Kernel, Launch, Source};
 use flatmul_core::planner::{Accepted, Choice, Cost, Declined};
 use flatmul_core::problem::{Matmul, MatmulEdges};
 use flatmul_core::{DType, Format};
-use flatmul_cuda::gemm::launch::{Ready, Task};
+use flatmul_cuda::gemm::launch::{Ready, Task, staging_source};
 use flatmul_cuda::gemm::warpgroups::{Fitted, Tile, Warpgroups};
 use flatmul_cuda::{Gpu, Machine, Options};
 use flatmul_harness::time::{MatmulBench, MatmulShape};
@@ -42,8 +42,6 @@ impl Trial {
             groups: get("groups"),
             ways: get("ways"),
             walks: get("walks") == 1,
-            resident: get("resident"),
-            steps: get("steps"),
         };
         Ok(Self { line, words, kernel: Warpgroups { machine: machine.clone(), tile } })
     }
@@ -69,14 +67,13 @@ impl Trial {
     }
 
     fn fit(&self, task: &Task) -> Result<Fitted, Declined> {
-        let mut fitted = self.kernel.tile.fit(task, self.kernel.machine.hardware())?;
+        let (tile, hardware) = (self.kernel.tile, self.kernel.machine.hardware());
+        let mut fitted = tile.fit_at(task, hardware, self.get("resident", tile.fit(task, hardware)?.resident))?;
         let pacing = fitted.cover.pacing.as_mut().expect("every Hopper tile is paced");
         let get = |name, default: u32| self.get(name, default as usize) as u32;
-        let shortest = task.layout.units / if self.kernel.tile.walks { 1 } else { task.segments };
-        pacing.early_stages = get("early", pacing.early_stages).clamp(1, fitted.stages.min(shortest) as u32);
+        pacing.early_stages = get("early", pacing.early_stages).clamp(1, fitted.stages.min(fitted.units) as u32);
         pacing.prefetch_units = get("prefetch", pacing.prefetch_units);
         pacing.admit_steps = get("admit", pacing.admit_steps);
-        fitted.cover.most_places = self.get("places", fitted.cover.most_places);
         Ok(fitted)
     }
 }
@@ -91,7 +88,7 @@ impl Kernel<Matmul> for Trial {
     }
 
     fn cost(&self, problem: &Matmul) -> Result<Cost, Declined> {
-        self.kernel.cost(problem)
+        self.fit(&Task::new(problem)).and_then(|_| self.kernel.cost(problem))
     }
 
     fn scratch_bytes(&self, problem: &Matmul) -> usize {
@@ -99,11 +96,9 @@ impl Kernel<Matmul> for Trial {
     }
 
     fn sources(&self, problem: &Matmul) -> Vec<Source> {
-        let mut sources = self.kernel.sources(problem);
-        if let (Some(source), Some(variant)) = (sources.first_mut(), self.words.get("variant")) {
-            source.settings += &format!("#define VARIANT {variant}\n");
-        }
-        sources
+        let task = Task::new(problem);
+        let fitted = self.fit(&task).expect("the cost came from the same fit");
+        vec![self.kernel.tile.source(&task, &fitted), staging_source()]
     }
 
     fn load(&self, problem: Accepted<'_, Matmul>) -> flatmul_core::Result<Box<dyn Launch<Matmul>>> {
@@ -125,7 +120,12 @@ fn run_batch(device: &Device, trials: &[Trial], benches: &mut HashMap<[usize; 4]
         bench.budget_micros = trial.get("budget", 3000) as f64;
         let problem = bench.problem(trial.get("m", 1), trial.words.get("segments").copied());
         match Choice::ask(trial, problem).map(|choice| bench.time(&choice)) {
-            Ok(Ok(timing)) => println!("{} us={:.3}", trial.line, timing.micros),
+            Ok(Ok(timing)) => {
+                let Fitted { resident, stages, steps, .. } = trial.fit(&Task::new(&problem)).expect("it ran");
+                let (micros, predicted) = (timing.micros, timing.predicted_micros);
+                let fit = format!("resident={resident} stages={stages} steps={steps}");
+                println!("{} {fit} predicted={predicted:.3} us={micros:.3}", trial.line)
+            }
             Ok(Err(error)) => println!("{} failed: {error:#}", trial.line),
             Err(_) => println!("{} declined", trial.line),
         }

@@ -1,0 +1,133 @@
+//! How a tile shares a multiprocessor: its blocks, registers, stages and pacing.
+
+use flatmul_core::DType;
+use flatmul_core::planner::{Declined, require};
+
+use super::Tile;
+use crate::Hardware;
+use crate::gemm::arithmetic::Form;
+use crate::gemm::launch::{Cover, Pacing, Task};
+use crate::gemm::layout::UNIT_K;
+use crate::machine::Grid;
+
+// These two mirror warpgroups.cu.
+const BARRIER_BYTES: usize = 1024;
+const PARCEL_BYTES: usize = 2048;
+
+/// More stages than this, in all of a block's rings, gain nothing.
+const MAX_SLOTS: usize = 32;
+/// Nor do more multiplying warpgroups of one launch than this, on a multiprocessor.
+const MAX_WORKERS: usize = 4;
+/// Registers that a loader keeps when it lends the rest.
+pub const KEPT_REGISTERS: usize = 32;
+/// Weights that a multiprocessor loads before the wait. The first x queues behind them, so more is slower.
+const EARLY_BYTES: usize = 36 << 10;
+
+/// A tile, fitted to a task.
+#[derive(Clone, Copy, Debug)]
+pub struct Fitted {
+    pub cover: Cover,
+    /// Blocks that fit on a multiprocessor, of this launch and of the next together.
+    pub resident: usize,
+    /// Blocks of this launch on the busiest multiprocessor: in all, and at one time.
+    pub load: usize,
+    pub active: usize,
+    /// The units that one way sums for a place.
+    pub units: usize,
+    pub stages: usize,
+    pub steps: usize,
+    pub borrowed: usize,
+}
+
+impl Fitted {
+    /// Whether the next launch has room to load while this one works.
+    pub fn overlaps(&self) -> bool {
+        self.resident >= 2 * self.load
+    }
+}
+
+impl Tile {
+    /// Leaves room for the next launch if the rings stay deep enough, and otherwise takes all there is.
+    pub fn fit(&self, task: &Task, hardware: &Hardware) -> Result<Fitted, Declined> {
+        let alone = self.fit_at(task, hardware, 1)?;
+        let at = |resident| self.fit_at(task, hardware, resident).ok();
+        let (workers, most) = (alone.load * self.workers(), alone.load.min(MAX_WORKERS / self.workers()));
+        let deep = match self.groups {
+            2.. => 3,
+            _ if workers == 1 || alone.units <= 8 => 4,
+            _ => 5,
+        };
+        let halved = at(2 * alone.load).filter(|fitted| workers <= MAX_WORKERS && fitted.stages >= deep);
+        let whole = || (2..=most).rev().filter_map(at).find(|fitted| fitted.stages >= 3);
+        Ok(halved.or_else(whole).unwrap_or(alone))
+    }
+
+    /// With `resident` blocks on a multiprocessor.
+    pub fn fit_at(&self, task: &Task, hardware: &Hardware, resident: usize) -> Result<Fitted, Declined> {
+        task.check_segments()?;
+        let operand = task.arithmetic.operand;
+        require(operand != DType::F32, "it has 16-bit operands, and the precision needs f32")?;
+        require(task.segments.is_multiple_of(self.ways), "its ways do not divide the segments of K")?;
+        require(self.walks || task.segments > 1, "it shares out segments, and K has only one")?;
+        let shares = if self.walks { 1 } else { task.segments };
+        let (cluster, units) = (shares / self.ways, task.layout.units / shares);
+        let (steps, borrowed) = self.registers(task, resident).ok_or(Declined("too few registers"))?;
+
+        let inboxes = self.groups * (self.tokens / 8).div_ceil(cluster) * (shares - 1) * PARCEL_BYTES;
+        let stage = self.ways * (self.tokens * UNIT_K * 2 + self.groups * task.layout.unit_bytes);
+        let room = hardware.shared_limit(resident).saturating_sub(BARRIER_BYTES + inboxes);
+        let stages = (room / stage).min(MAX_SLOTS / self.ways);
+        require(stages >= 2, "too little shared memory")?;
+
+        let threads = self.workers() * 128 + if borrowed > 0 { 128 } else { 32 };
+        let shared_bytes = BARRIER_BYTES + stages * stage + inboxes;
+        let cover = Cover {
+            tokens: self.tokens,
+            tiles: self.groups,
+            place: Grid { blocks: cluster, threads, cluster, shared_bytes },
+            most_places: if self.walks { hardware.multiprocessors * resident } else { usize::MAX },
+            pacing: None,
+        };
+        let load = (cover.places(task, task.problem.rows) * cluster).div_ceil(hardware.multiprocessors).max(1);
+        let active = load.min(resident);
+        let mut fitted = Fitted { cover, resident, load, active, units, stages, steps, borrowed };
+        fitted.cover.pacing = Some(self.pacing(task, &fitted));
+        Ok(fitted)
+    }
+
+    fn pacing(&self, task: &Task, fitted: &Fitted) -> Pacing {
+        let (workers, few) = (fitted.active * self.workers(), self.tokens <= 32);
+        let early = (EARLY_BYTES / (workers * task.layout.unit_bytes)).max(2);
+        let (early, prefetch_units, admit_steps) = match fitted.overlaps() {
+            // A shallow ring cannot cover memory's latency, so the L2 runs ahead of it.
+            true if fitted.stages <= 4 && !few => (fitted.stages, 4, 4),
+            true => (early, 0, if workers > 2 || fitted.stages < 8 { 2 } else { 4 }),
+            false if few && fitted.load > fitted.resident => (fitted.stages, 0, 8),
+            false if few => (early.max(4), 0, 2),
+            false => (2, 0, 4),
+        };
+        Pacing { early_stages: early.min(fitted.stages).min(fitted.units) as u32, prefetch_units, admit_steps }
+    }
+
+    /// The steps that are decoded at a time, and the registers that a multiplying thread borrows up to, or 0.
+    fn registers(&self, task: &Task, resident: usize) -> Option<(usize, usize)> {
+        // Each quarter of a multiprocessor has 512 for each lane, and deals them to its warps in eights.
+        let each = |warps: usize| (512 / (warps * resident).div_ceil(4) / 8 * 8).min(255);
+        let (own, launched) = (each(4 * self.workers() + 1), each(4 * self.workers() + 4));
+        let pool = (launched * (self.workers() + 1)).saturating_sub(KEPT_REGISTERS);
+        // The assembler wants room for one instruction in what a thread has before it borrows.
+        let pooled = if launched >= self.tokens / 2 + 30 { (pool / self.workers() / 8 * 8).min(240) } else { 0 };
+        let steps = [4, 2, 1].into_iter().find(|&steps| self.needed(task, steps) <= own.max(pooled))?;
+        Some((steps, if self.needed(task, steps) > own { pooled } else { 0 }))
+    }
+
+    /// The registers that a multiplying thread needs. CI compiles the kernels to see that this is enough.
+    fn needed(&self, task: &Task, steps: usize) -> usize {
+        let (encoding, form) = (task.problem.weights.packing.encoding, task.arithmetic.form);
+        let sums = self.tokens / 2 * if self.walks && task.segments > 1 { 2 } else { 1 };
+        let slab = task.layout.unit_bytes / 1024
+            + encoding.scale.map_or(0, |scale| scale.size() * 64usize.div_ceil(encoding.group));
+        let slabs = if encoding.bits() <= 8 || form == Form::StoredAsIs { 2 * slab } else { slab };
+        sums + 8 * steps + slabs + if form == Form::ThroughF32 { 26 } else { 18 }
+    }
+}

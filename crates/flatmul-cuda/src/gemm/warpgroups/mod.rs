@@ -1,0 +1,107 @@
+//! The host's side of warpgroups.cu: Hopper's matmul.
+
+mod cost;
+mod fit;
+
+use std::sync::Arc;
+
+use flatmul_core::Result;
+use flatmul_core::backend::{Kernel, Launch, Source};
+use flatmul_core::planner::{Accepted, Cost, Declined};
+use flatmul_core::problem::{Matmul, MatmulEdges};
+
+pub use self::fit::Fitted;
+use super::launch::{DECODE, PRODUCT, Ready, Task, staging_source};
+use super::layout::{TILE_ROWS, UNIT_K};
+use crate::machine::Machine;
+use crate::settings::{NUMBERS, PTX};
+
+static FILES: [&str; 5] = [PTX, NUMBERS, DECODE, PRODUCT, include_str!("../warpgroups.cu")];
+
+/// The choices that make a kernel. warpgroups.cu explains the words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tile {
+    pub tokens: usize,
+    pub groups: usize,
+    pub ways: usize,
+    /// Whether a block walks every segment of K. Otherwise a cluster has one way for each.
+    pub walks: bool,
+}
+
+impl Tile {
+    /// Every step of the matrix instruction up to 128 rows has its own tiles, which keeps the cost flat.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let forms = [(1, 1, false), (1, 2, false), (2, 1, false), (1, 1, true), (2, 1, true)];
+        let few = (8..=128).step_by(8).flat_map(move |tokens| forms.map(|form| (tokens, form)));
+        let many = [(64, (2, 2, false)), (128, (4, 1, true)), (256, (2, 1, true))];
+        few.chain(many).map(|(tokens, (groups, ways, walks))| Self { tokens, groups, ways, walks })
+    }
+
+    fn workers(&self) -> usize {
+        self.groups * self.ways
+    }
+
+    pub fn source(&self, task: &Task, fitted: &Fitted) -> Source {
+        let (sums, operand) = (self.tokens / 2, task.arithmetic.operand);
+        let list = |items: std::ops::Range<usize>, item: fn(usize) -> String| {
+            items.map(item).collect::<Vec<_>>().join(", ")
+        };
+        let slots = |items| list(items, |i| format!("%{i}"));
+        let shape = format!(
+            "\"m64n{}k16.f32.{operand}.{operand} {{{}}}, {{{}}}, %{}\"",
+            self.tokens,
+            slots(0..sums),
+            slots(sums..sums + 4),
+            sums + 4
+        );
+        task.settings(self.tokens)
+            .set("GROUPS", self.groups)
+            .set("WAYS", self.ways)
+            .set("CLUSTER", fitted.cover.place.cluster)
+            .set("STAGES", fitted.stages)
+            .set("STEPS", fitted.steps)
+            .set("BLOCKS", fitted.resident)
+            .set("BORROWED", fitted.borrowed)
+            .set("KEPT", fit::KEPT_REGISTERS)
+            .set("WGMMA_SHAPE", shape)
+            .set("WGMMA_SUMS", list(0..sums, |i| format!("\"+f\"(d[{i}])")))
+            .over(&FILES)
+    }
+}
+
+pub struct Warpgroups {
+    pub machine: Arc<dyn Machine>,
+    pub tile: Tile,
+}
+
+impl Kernel<Matmul> for Warpgroups {
+    fn name(&self) -> String {
+        let Tile { tokens, groups, ways, walks } = self.tile;
+        let order = if walks { "walk".into() } else { format!("split{ways}") };
+        format!("wgmma-m{tokens}-n{}-{order}", groups * TILE_ROWS)
+    }
+
+    fn edges(&self, _problem: &Matmul) -> MatmulEdges {
+        MatmulEdges { m: self.tile.tokens, n: self.tile.groups * TILE_ROWS, k: UNIT_K }
+    }
+
+    fn cost(&self, problem: &Matmul) -> Result<Cost, Declined> {
+        self.tile.cost(&Task::new(problem), self.machine.hardware())
+    }
+
+    fn scratch_bytes(&self, problem: &Matmul) -> usize {
+        Task::new(problem).scratch_bytes()
+    }
+
+    fn sources(&self, problem: &Matmul) -> Vec<Source> {
+        let task = Task::new(problem);
+        let fitted = self.tile.fit(&task, self.machine.hardware());
+        fitted.map_or(Vec::new(), |fitted| vec![self.tile.source(&task, &fitted), staging_source()])
+    }
+
+    fn load(&self, problem: Accepted<'_, Matmul>) -> Result<Box<dyn Launch<Matmul>>> {
+        let task = Task::new(&problem);
+        let fitted = self.tile.fit(&task, self.machine.hardware()).expect("the cost came from the same fit");
+        Ready::load(&self.machine, task, fitted.cover, &self.tile.source(&task, &fitted))
+    }
+}
