@@ -41,12 +41,17 @@ fn drafts_and_threads_change_no_output() {
     let shell = Shell::new();
     let keys = "text tokens logprobs prompt_tokens prefill_tokens_per_s decode_tokens_per_s drafted accepted";
     for sampling in ["--temperature 0", "--temperature 0.8 --top-p 0.9 --seed 3"] {
-        let line = format!("generate abcabcabc --raw --model model --format affine8-g32 --max-tokens 24 {sampling}");
+        let line =
+            format!("generate abcabcabc --raw --model model --format affine8-g32 --max-tokens 24 {sampling}");
         let plain = shell.objects(&line, keys).remove(0);
         assert_eq!(plain["drafted"], 0);
         for flags in ["--threads 3", "--draft ngram", "--draft model --draft-tokens 4"] {
             let other = shell.objects(&format!("{line} {flags}"), keys).remove(0);
-            assert_eq!([&other["tokens"], &other["logprobs"]], [&plain["tokens"], &plain["logprobs"]], "{flags}");
+            assert_eq!(
+                [&other["tokens"], &other["logprobs"]],
+                [&plain["tokens"], &plain["logprobs"]],
+                "{flags}"
+            );
             assert!(!flags.contains("model") || other["accepted"].as_u64() > Some(0));
         }
     }

@@ -68,10 +68,12 @@ impl Trial {
 
     fn fit(&self, task: &Task) -> Result<Fitted, Declined> {
         let (tile, hardware) = (self.kernel.tile, self.kernel.machine.hardware());
-        let mut fitted = tile.fit_at(task, hardware, self.get("resident", tile.fit(task, hardware)?.resident))?;
+        let mut fitted =
+            tile.fit_at(task, hardware, self.get("resident", tile.fit(task, hardware)?.resident))?;
         let pacing = fitted.cover.pacing.as_mut().expect("every Hopper tile is paced");
         let get = |name, default: u32| self.get(name, default as usize) as u32;
-        pacing.early_stages = get("early", pacing.early_stages).clamp(1, fitted.stages.min(fitted.units) as u32);
+        pacing.early_stages =
+            get("early", pacing.early_stages).clamp(1, fitted.stages.min(fitted.units) as u32);
         pacing.prefetch_units = get("prefetch", pacing.prefetch_units);
         pacing.admit_steps = get("admit", pacing.admit_steps);
         Ok(fitted)
@@ -108,7 +110,11 @@ impl Kernel<Matmul> for Trial {
     }
 }
 
-fn run_batch(device: &Device, trials: &[Trial], benches: &mut HashMap<[usize; 4], MatmulBench>) -> Result<()> {
+fn run_batch(
+    device: &Device,
+    trials: &[Trial],
+    benches: &mut HashMap<[usize; 4], MatmulBench>,
+) -> Result<()> {
     let ask = |trial| Ok(Choice::ask(trial as &Trial, Trial::problem(trial, device)?).ok());
     let choices = trials.iter().map(ask).collect::<Result<Vec<_>>>()?;
     flatmul_harness::time::compile(device, choices.iter().flatten())?;

@@ -10,5 +10,6 @@ pub mod time;
 /// Whether a test that needs something, such as `cuda`, is to be reported as skipped. It is not if the comma list
 /// `FLATMUL_REQUIRE` names that thing, so that its absence fails the test.
 pub fn skips(need: &str, present: bool) -> bool {
-    !present && !std::env::var("FLATMUL_REQUIRE").is_ok_and(|list| list.split(',').any(|name| name.trim() == need))
+    !present
+        && !std::env::var("FLATMUL_REQUIRE").is_ok_and(|list| list.split(',').any(|name| name.trim() == need))
 }

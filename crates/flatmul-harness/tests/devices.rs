@@ -10,7 +10,11 @@ fn passes(device: &Device, filter: &str, depth: Depth) -> Result<Report, Failed>
     let report = check::run(device, &Options { filter: filter.into(), depth }, &|_, _| ())?;
     let failures: Vec<_> = report.failures().map(String::as_str).collect();
     let summary = format!("{} of {} cases failed on {}", failures.len(), report.cases(), device.name());
-    if failures.is_empty() { Ok(report) } else { Err(format!("{summary}\n{}", failures[..failures.len().min(20)].join("\n")).into()) }
+    if failures.is_empty() {
+        Ok(report)
+    } else {
+        Err(format!("{summary}\n{}", failures[..failures.len().min(20)].join("\n")).into())
+    }
 }
 
 /// The CPU with exactly this instruction set.
@@ -33,7 +37,8 @@ fn every_vector_that_applies_runs() -> Result<(), Failed> {
 fn main() -> std::process::ExitCode {
     let mut trials = vec![Trial::test("every_vector_that_applies_runs", every_vector_that_applies_runs)];
     for &set in flatmul_cpu::INSTRUCTION_SETS {
-        let trial = Trial::test(format!("cpu_{set}"), move || passes(&cpu(set)?, "", Depth::Pairwise).map(drop));
+        let trial =
+            Trial::test(format!("cpu_{set}"), move || passes(&cpu(set)?, "", Depth::Pairwise).map(drop));
         trials.push(trial.with_ignored_flag(skips(set, cpu(set).is_ok())));
     }
     let stress = |id| move || passes(&Device::open(id)?, "stress", Depth::Pairwise).map(drop);

@@ -1,6 +1,8 @@
 //! One attention block of a speculative verify step, and the same five tokens decoded one by one.
 
-use flatmul::{Attention, DType, Device, DeviceId, Format, Layers, Mask, Matmul, Result, View, bf16, quantize};
+use flatmul::{
+    Attention, DType, Device, DeviceId, Format, Layers, Mask, Matmul, Result, View, bf16, quantize,
+};
 
 const HEADS: usize = 4;
 const HEAD: usize = 64;
@@ -13,10 +15,13 @@ fn noise(count: usize, seed: f32) -> Vec<bf16> {
 
 fn main() -> Result<()> {
     let (device, dtype) = (Device::open(DeviceId::Auto)?, DType::BF16);
-    let matrix = |seed| quantize(View::from_slice(&noise(WIDTH * WIDTH, seed), &[WIDTH, WIDTH])?, Format::affine(4, 64)?);
+    let matrix = |seed| {
+        quantize(View::from_slice(&noise(WIDTH * WIDTH, seed), &[WIDTH, WIDTH])?, Format::affine(4, 64)?)
+    };
     let qkv = device.prepare_siblings(&[&matrix(1.1)?, &matrix(2.3)?, &matrix(3.7)?])?;
     let project = device.plan(Matmul::new(&qkv, dtype))?;
-    let attend = device.plan(Attention::new(dtype, HEADS, HEADS, HEAD).mask(Mask::Causal).max_keys(CAPACITY))?;
+    let attend =
+        device.plan(Attention::new(dtype, HEADS, HEADS, HEAD).mask(Mask::Causal).max_keys(CAPACITY))?;
     let layers = device.plan(Layers::new(dtype))?;
 
     let x = device.upload(View::from_slice(&noise(5 * WIDTH, 0.7), &[5, WIDTH])?)?;

@@ -31,7 +31,9 @@ impl Compiler {
         );
         let architecture = format!("-arch=sm_{capability}{}", if capability == 90 { "a" } else { "" });
         let mut options = vec![architecture];
-        options.extend(["-std=c++17", "--fmad=false", "-default-device", "--diag-suppress=177"].map(String::from));
+        options.extend(
+            ["-std=c++17", "--fmad=false", "-default-device", "--diag-suppress=177"].map(String::from),
+        );
         if std::env::var_os("FLATMUL_CUDA_RACECHECK").is_some() {
             options.extend(["-DARRIVALS=32".into(), "-lineinfo".into()]);
         }

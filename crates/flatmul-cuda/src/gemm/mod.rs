@@ -10,12 +10,13 @@ mod warps;
 
 use std::sync::Arc;
 
-use flatmul_core::Encoding;
 use flatmul_core::backend::Kernel;
+use flatmul_core::packing::{Magnitudes, Part};
 use flatmul_core::problem::Matmul;
+use flatmul_core::{DType, Encoding, Packing, Precision};
 
+use self::launch::Task;
 pub use self::layout::Layout;
-use self::layout::{TILE_ROWS, UNIT_K};
 use crate::{Hardware, Machine};
 
 pub(crate) fn kernels(machine: &Arc<dyn Machine>) -> Vec<Box<dyn Kernel<Matmul>>> {
@@ -31,8 +32,77 @@ pub(crate) fn kernels(machine: &Arc<dyn Machine>) -> Vec<Box<dyn Kernel<Matmul>>
     kernels
 }
 
-/// How many segments K is cut into.
-pub(crate) fn segments(hardware: &Hardware, _encoding: Encoding, rows: usize, columns: usize) -> usize {
-    let (tiles, units) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(UNIT_K));
-    [8, 4, 2].into_iter().find(|s| tiles * s <= 2 * hardware.multiprocessors && units >= 2 * s).unwrap_or(1)
+/// The predicted time of the fastest kernel for a trained layer, or infinity if none takes it.
+fn least_micros(hardware: &Hardware, packing: Packing, rows: usize) -> f64 {
+    let dtype = if packing.encoding.dtype() == DType::F16 { DType::F16 } else { DType::BF16 };
+    let weights = Part::whole(packing);
+    let task = Task::new(&Matmul { weights, rows, dtype, output: dtype, precision: Precision::High });
+    let hopper =
+        warpgroups::Tile::all().filter(|_| hardware.is_hopper()).map(|tile| tile.cost(&task, hardware));
+    let costs = hopper.chain(warps::Tile::all().map(|tile| tile.cost(&task, hardware)));
+    costs.flatten().map(|cost| cost.micros).fold(f64::INFINITY, f64::min)
+}
+
+/// How many segments K is cut into. One count must serve every batch, so it is the one with the least
+/// predicted time over a range of them.
+pub(crate) fn segments(hardware: &Hardware, encoding: Encoding, rows: usize, columns: usize) -> usize {
+    /// What twice the segments must gain: the model is kind to merges with many rows.
+    const MARGIN: f64 = 1.03;
+    let score = |segments: usize| {
+        let packing = Packing { encoding, rows, columns, magnitudes: Magnitudes::TYPICAL, segments };
+        let times = [8, 16, 32, 64, 128, 512].map(|batch| least_micros(hardware, packing, batch).ln());
+        times.iter().sum::<f64>() / times.len() as f64 + f64::from(segments.ilog2()) * MARGIN.ln()
+    };
+    let scores = [1, 2, 4, 8].map(|segments| (segments, score(segments)));
+    scores.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).map_or(1, |best| best.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use flatmul_core::Format;
+    use flatmul_core::random::Random;
+
+    use super::*;
+
+    fn packing(hardware: &Hardware, rows: usize, columns: usize) -> Packing {
+        let encoding = Encoding::new(Format::affine(4, 64).unwrap(), DType::BF16);
+        let segments = segments(hardware, encoding, rows, columns);
+        Packing { encoding, rows, columns, magnitudes: Magnitudes::TYPICAL, segments }
+    }
+
+    /// Each row count at which the planner is asked, with the growth of the predicted time to the next.
+    fn growths(k: usize, n: usize) -> impl Iterator<Item = (usize, f64)> {
+        let hardware = Hardware::h100();
+        let packing = packing(&hardware, n, k);
+        let time = move |rows| least_micros(&hardware, packing, rows);
+        (8..128).step_by(8).map(move |rows| (rows, time(rows + 8) / time(rows)))
+    }
+
+    #[test]
+    fn segments_fill_the_chip() {
+        let shapes =
+            [[2048, 512], [4096, 1024], [14336, 4096], [8192, 8192], [8192, 28672], [64, 64], [64, 0]];
+        assert_eq!(shapes.map(|[k, n]| packing(&Hardware::h100(), n, k).segments), [8, 4, 2, 2, 1, 1, 1]);
+    }
+
+    #[test]
+    fn more_rows_are_never_predicted_to_be_faster() {
+        let mut random = Random::new(5);
+        for _ in 0..200 {
+            let (k, n) = (64 * (8 + random.below(300)), 32 * (8 + random.below(1000)));
+            for (rows, growth) in growths(k, n) {
+                assert!(growth > 1.0 / 1.05, "{growth} past {rows} rows of {k}x{n}");
+            }
+        }
+    }
+
+    #[test]
+    fn no_cliff_is_predicted_where_a_split_of_k_stops_paying() {
+        for (k, n) in (6656..=8448).step_by(32).map(|n| (6656, n)) {
+            for (rows, growth) in growths(k, n) {
+                let allowed = (rows + if rows < 32 { 1 } else { 8 }) as f64 / rows as f64 + 0.10;
+                assert!(growth <= allowed, "{growth} past {rows} rows of {k}x{n}");
+            }
+        }
+    }
 }

@@ -33,8 +33,10 @@ impl List {
         for (index, problem) in problems.into_iter().enumerate() {
             let accepting = P::kernels(backend).iter().filter(|kernel| kernel.cost(&problem).is_ok());
             for kernel in accepting.skip(index % step).step_by(step) {
-                let new = kernel.sources(&problem).into_iter().filter(|source| self.seen.insert(source.clone()));
-                self.programs.extend(new.map(|source| (format!("{} for {problem:?}", kernel.name()), source)));
+                let new =
+                    kernel.sources(&problem).into_iter().filter(|source| self.seen.insert(source.clone()));
+                self.programs
+                    .extend(new.map(|source| (format!("{} for {problem:?}", kernel.name()), source)));
             }
         }
     }

@@ -20,9 +20,14 @@ const CAPABILITIES: [u32; 3] = [80, 90, 120];
 const FAULTS: [(&str, u32, &str, [&str; 2]); 5] = [
     ("wait_count", 80, "edges mma-m8-", ["wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"]),
     ("missing_barrier", 80, "edges mma-m8-", ["sync_some(1 + way, 128);", ""]),
-    ("tile_past_the_end", 80, "edges mma-m64-n128", ["least(tile + tile_in_block, p.tiles - 1)", "tile + tile_in_block"]),
+    (
+        "tile_past_the_end",
+        80,
+        "edges mma-m64-n128",
+        ["least(tile + tile_in_block, p.tiles - 1)", "tile + tile_in_block"],
+    ),
     ("unguarded_columns", 80, "edges mma-m8-", ["u32(column + i) < u32(p.n)", "column + i >= 0"]),
-    ("early_release", 90, "edges wgmma-m256-", ["mma_wait<1>();", "mma_wait<3>();"]),
+    ("early_release", 90, "edges wgmma-m128-", ["mma_wait<1>();", "mma_wait<3>();"]),
 ];
 
 /// A GPU of this generation, with few multiprocessors, so that small problems take several waves.
@@ -32,7 +37,8 @@ fn backend(capability: u32, edit: Option<[&'static str; 2]>) -> Result<Arc<dyn B
         90 => 228,
         _ => 100,
     };
-    let hardware = Hardware { capability, multiprocessors: 4, shared_bytes: kilobytes << 10, ..Hardware::h100() };
+    let hardware =
+        Hardware { capability, multiprocessors: 4, shared_bytes: kilobytes << 10, ..Hardware::h100() };
     Ok(flatmul_cuda::backend(Arc::new(Twin::new(hardware, Programs::new(edit)?)))?)
 }
 

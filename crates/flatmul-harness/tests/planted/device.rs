@@ -161,7 +161,8 @@ impl Backend for Plain {
     }
 
     fn pack(&self, packing: &Packing, weights: Joined<'_>, packed: &mut [u8]) {
-        let pieces = (0..3).flat_map(|plane| (0..packing.rows).map(move |row| weights.row(row).unwrap()[plane]));
+        let pieces =
+            (0..3).flat_map(|plane| (0..packing.rows).map(move |row| weights.row(row).unwrap()[plane]));
         packed.copy_from_slice(&pieces.collect::<Vec<_>>().concat());
         if self.state.fault == Some(Fault::PackingLosesABit) {
             packed[0] &= !1;
@@ -170,7 +171,8 @@ impl Backend for Plain {
 
     fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static> {
         let whole = matrix(packing, packed);
-        let planes = [0, 1, 2].map(|plane| rows.clone().flat_map(|row| whole.row(row)[plane].to_vec()).collect());
+        let planes =
+            [0, 1, 2].map(|plane| rows.clone().flat_map(|row| whole.row(row)[plane].to_vec()).collect());
         Matrix::new(packing.encoding, rows.len(), packing.columns, planes).unwrap()
     }
 

@@ -51,7 +51,8 @@ impl Bus {
 
     fn store(&self, address: usize, dtype: DType, value: f32) {
         // SAFETY: see `new`.
-        let place = unsafe { std::slice::from_raw_parts_mut(with_exposed_provenance_mut(address), dtype.size()) };
+        let place =
+            unsafe { std::slice::from_raw_parts_mut(with_exposed_provenance_mut(address), dtype.size()) };
         narrow(dtype, &[value], place);
     }
 
@@ -132,7 +133,8 @@ impl Compute for Matmul {
             for row in 0..rows {
                 let pieces = inputs[row % m * k..][..used].chunks(length).zip(w.chunks(length));
                 let sums = pieces.map(|(x, w)| x.iter().zip(w).map(|(x, w)| x * w).sum::<f32>());
-                let bias = bias.as_ref().filter(|_| !kernel.has(BiasIsDropped)).map_or(0.0, |bias| bias[column]);
+                let bias =
+                    bias.as_ref().filter(|_| !kernel.has(BiasIsDropped)).map_or(0.0, |bias| bias[column]);
                 bus.store(at(y, row * stride + column), y.dtype, sums.fold(start, |a, b| a + b) + bias);
             }
         }
@@ -157,7 +159,8 @@ impl Compute for Attention {
         let row = |(row, q): (usize, &[f32])| {
             let (query, head, sequence) = (row % queries, row / queries % heads, row / queries / heads);
             let own = if kernel.has(KvHeadIsARemainder) { head % kv_heads } else { head / self.ratio() };
-            let (first, seen) = ((sequence * kv_heads + own) * keys, visible_keys(self.mask, query, queries, keys));
+            let (first, seen) =
+                ((sequence * kv_heads + own) * keys, visible_keys(self.mask, query, queries, keys));
             let seen = match kernel.state.fault {
                 Some(CausalCornerIsTopLeft) if self.mask == Mask::Causal => keys.min(query + 1),
                 Some(LastLaneIsDropped) => seen.min(48),
@@ -193,7 +196,11 @@ impl Compute for Layers {
                 let pairing = if kernel.has(RopePairsHalves) { flatmul::Pairing::Halves } else { *pairing };
                 let head = |(index, head): (usize, &[f32])| {
                     let angles = table.chunks(rotated).nth(positions[index / heads]);
-                    values(reference::rope(head, angles.unwrap_or_else(|| bad_index(kernel, &zeros)), pairing))
+                    values(reference::rope(
+                        head,
+                        angles.unwrap_or_else(|| bad_index(kernel, &zeros)),
+                        pairing,
+                    ))
                 };
                 bus.write(x, bus.read(x).chunks(size).enumerate().flat_map(head));
             }
@@ -220,7 +227,8 @@ impl Compute for Lookup {
     unsafe fn compute(&self, kernel: &Loops, operands: &LookupOperands, _context: Context) {
         // SAFETY: only the operands are reached.
         let bus = unsafe { Bus::new() };
-        let (weights, Part { first, rows, packing }) = (bus.weights(operands.weights, self.weights), self.weights);
+        let (weights, Part { first, rows, packing }) =
+            (bus.weights(operands.weights, self.weights), self.weights);
         let bound = if kernel.has(LookupReachesASibling) { packing.rows - first } else { rows };
         let row = |id: usize| match id < bound {
             true => decode(kernel, &weights, first + id),

@@ -102,10 +102,21 @@ fn a_bench_gives_no_time_for_a_wrong_product() {
 #[test]
 fn a_bench_gives_no_time_for_wrong_attention() {
     let time = |fault| {
-        let (device, mask, dtype, precision) = (device::open(fault), Mask::Causal, DType::F32, Precision::Exact);
+        let (device, mask, dtype, precision) =
+            (device::open(fault), Mask::Causal, DType::F32, Precision::Exact);
         let (heads, kv_heads, head_size, value_size) = (2, 1, 64, 64);
-        let problem =
-            Attention { batch: 1, queries: 2, keys: 400, heads, kv_heads, head_size, value_size, mask, dtype, precision };
+        let problem = Attention {
+            batch: 1,
+            queries: 2,
+            keys: 400,
+            heads,
+            kv_heads,
+            head_size,
+            value_size,
+            mask,
+            dtype,
+            precision,
+        };
         AttentionBench::new(&device, problem)?.time(&time::named(&device, problem, "attend16")?)
     };
     assert_eq!(time(None).unwrap().kernel, "attend16");

@@ -1,16 +1,72 @@
-//! The time that a tile takes.
+//! The time that a tile takes. The constants are fitted to an H100; docs/cuda.md has the method.
 
 use flatmul_core::planner::{Cost, Declined};
 
-use super::Tile;
+use super::{Fitted, Tile};
 use crate::Hardware;
+use crate::gemm::arithmetic::Form;
 use crate::gemm::launch::Task;
+use crate::gemm::layout::{TILE_ROWS, UNIT_K};
+
+const STEPS_IN_UNIT: f64 = (UNIT_K / 16) as f64;
+
+/// A maximum with a rounded corner: two limits that are near each other both show.
+fn soft_max(sharpness: f64, values: &[f64]) -> f64 {
+    values.iter().map(|value| value.powf(sharpness)).sum::<f64>().powf(sharpness.recip())
+}
 
 impl Tile {
     pub fn cost(&self, task: &Task, hardware: &Hardware) -> Result<Cost, Declined> {
         let fitted = self.fit(task, hardware)?;
-        let bytes = (task.tiles * task.layout.tile_bytes()) as f64;
-        let clocks = (fitted.load * fitted.units * 8 * self.workers()) as f64 * (26.0 + self.tokens as f64 / 3.0);
-        Ok(Cost { bytes, operations: 0.0, fill: 1.0, micros: hardware.read_micros(bytes).hypot(clocks / 1980.0) })
+        let cluster = fitted.cover.place.cluster;
+        let blocks = (fitted.cover.places(task, task.problem.rows) * cluster).max(1);
+        // Clusters of more than two leave some multiprocessors of each group idle.
+        let usable = hardware.multiprocessors - if cluster > 2 { hardware.multiprocessors / 11 } else { 0 };
+        let load = blocks.div_ceil(usable);
+        let active = load.min(fitted.resident);
+        let units = task.layout.units.div_ceil(cluster * self.ways);
+
+        let step = |blocks| if blocks == 0 { 0.0 } else { self.step_clocks(task, &fitted, blocks) };
+        let clocks =
+            units as f64 * STEPS_IN_UNIT * ((load / active) as f64 * step(active) + step(load % active));
+        let stages = (blocks * units * self.ways) as f64;
+        let loaded = stages * (self.tokens * UNIT_K * 2 + self.groups * task.layout.unit_bytes) as f64;
+        let (pace, overlapped_start) = match (self.walks, self.groups, self.ways) {
+            (false, 1, 1) => (1.0, 1.03),
+            (false, 1, _) => (1.06, 0.98),
+            (false, _, _) => (0.975, 0.95),
+            (true, 1, _) => (0.925, 1.17),
+            (true, _, _) => (0.986, 0.82),
+        };
+        let busy = pace * clocks / hardware.megahertz + 1.02e-8 * loaded;
+        let reading = (task.tiles * task.layout.tile_bytes()) as f64 / hardware.bandwidth();
+        let (start, exposed) = if fitted.overlaps() { (overlapped_start, 0.983) } else { (1.18, 0.93) };
+
+        let sent = (load * self.tokens * self.workers()) as f64 * (1.0 - 1.0 / (cluster * self.ways) as f64);
+        let merging = sent * if cluster > 1 { 0.0074 } else { 0.0012 } + 0.117 * (cluster as f64).log2();
+        let restarts = if self.walks { 0.0 } else { 1.54 * (load.div_ceil(active) - 1) as f64 };
+        let rereading = if task.problem.rows > self.tokens { 0.18 } else { 0.0 };
+        Ok(Cost {
+            bytes: loaded,
+            operations: stages * (2 * UNIT_K * TILE_ROWS * self.groups * self.tokens) as f64,
+            fill: blocks as f64 / (load * hardware.multiprocessors) as f64,
+            micros: start + soft_max(4.28, &[exposed * reading, busy]) + merging + restarts + rereading,
+        })
+    }
+
+    /// The clocks in which `blocks` blocks on one multiprocessor each advance by 16 columns.
+    fn step_clocks(&self, task: &Task, fitted: &Fitted, blocks: usize) -> f64 {
+        let decoding = match task.arithmetic.form {
+            // Not fitted: it has about twice the instructions.
+            Form::ThroughF32 => 23.0,
+            Form::Offset => 3.6,
+            _ => 3.6 * (task.problem.weights.packing.encoding.bits() % 2) as f64,
+        };
+        let tokens = self.tokens as f64;
+        let issue = (blocks * self.workers()) as f64 * (23.0 + decoding + 0.326 * tokens).max(0.58 * tokens);
+        let prefetches = fitted.cover.pacing.is_some_and(|pacing| pacing.prefetch_units > 0);
+        let latency = if prefetches { 1160.0 } else { 1500.0 } / (fitted.stages - 1) as f64 / STEPS_IN_UNIT;
+        // The middle term is one warpgroup's chain of dependent instructions.
+        soft_max(2.53, &[issue, 34.8 + decoding, latency])
     }
 }

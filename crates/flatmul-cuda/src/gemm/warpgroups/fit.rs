@@ -57,7 +57,10 @@ impl Tile {
             _ if workers == 1 || alone.units <= 8 => 4,
             _ => 5,
         };
-        let halved = at(2 * alone.load).filter(|fitted| workers <= MAX_WORKERS && fitted.stages >= deep);
+        // Blocks drift apart over a long K. Then one ends before the next launch is placed, two of that launch
+        // take its multiprocessor, and they cost far more than the overlap saves.
+        let even = workers == 1 || workers <= MAX_WORKERS && alone.units <= 40;
+        let halved = at(2 * alone.load).filter(|fitted| even && fitted.stages >= deep);
         let whole = || (2..=most).rev().filter_map(at).find(|fitted| fitted.stages >= 3);
         Ok(halved.or_else(whole).unwrap_or(alone))
     }
@@ -88,7 +91,8 @@ impl Tile {
             most_places: if self.walks { hardware.multiprocessors * resident } else { usize::MAX },
             pacing: None,
         };
-        let load = (cover.places(task, task.problem.rows) * cluster).div_ceil(hardware.multiprocessors).max(1);
+        let load =
+            (cover.places(task, task.problem.rows) * cluster).div_ceil(hardware.multiprocessors).max(1);
         let active = load.min(resident);
         let mut fitted = Fitted { cover, resident, load, active, units, stages, steps, borrowed };
         fitted.cover.pacing = Some(self.pacing(task, &fitted));
@@ -106,7 +110,11 @@ impl Tile {
             false if few => (early.max(4), 0, 2),
             false => (2, 0, 4),
         };
-        Pacing { early_stages: early.min(fitted.stages).min(fitted.units) as u32, prefetch_units, admit_steps }
+        Pacing {
+            early_stages: early.min(fitted.stages).min(fitted.units) as u32,
+            prefetch_units,
+            admit_steps,
+        }
     }
 
     /// The steps that are decoded at a time, and the registers that a multiplying thread borrows up to, or 0.
@@ -116,7 +124,8 @@ impl Tile {
         let (own, launched) = (each(4 * self.workers() + 1), each(4 * self.workers() + 4));
         let pool = (launched * (self.workers() + 1)).saturating_sub(KEPT_REGISTERS);
         // The assembler wants room for one instruction in what a thread has before it borrows.
-        let pooled = if launched >= self.tokens / 2 + 30 { (pool / self.workers() / 8 * 8).min(240) } else { 0 };
+        let pooled =
+            if launched >= self.tokens / 2 + 30 { (pool / self.workers() / 8 * 8).min(240) } else { 0 };
         let steps = [4, 2, 1].into_iter().find(|&steps| self.needed(task, steps) <= own.max(pooled))?;
         Some((steps, if self.needed(task, steps) > own { pooled } else { 0 }))
     }

@@ -32,9 +32,8 @@ impl Tile {
     /// Every step of the matrix instruction up to 128 rows has its own tiles, which keeps the cost flat.
     pub fn all() -> impl Iterator<Item = Self> {
         let forms = [(1, 1, false), (1, 2, false), (2, 1, false), (1, 1, true), (2, 1, true)];
-        let few = (8..=128).step_by(8).flat_map(move |tokens| forms.map(|form| (tokens, form)));
-        let many = [(64, (2, 2, false)), (128, (4, 1, true)), (256, (2, 1, true))];
-        few.chain(many).map(|(tokens, (groups, ways, walks))| Self { tokens, groups, ways, walks })
+        let tiles = move |tokens| forms.map(|(groups, ways, walks)| Self { tokens, groups, ways, walks });
+        (8..=128).step_by(8).flat_map(tiles)
     }
 
     fn workers(&self) -> usize {

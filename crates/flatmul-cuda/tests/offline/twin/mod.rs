@@ -102,9 +102,8 @@ impl Machine for Twin {
     fn function(&self, source: &Source, name: &CStr) -> Result<Box<dyn Function>> {
         let (program, missing) = (self.programs.load(source)?, |cause| error!(Device, "{cause}"));
         // SAFETY: these are the types that KERNEL and threads.cpp give them.
-        let (kernel, run) = unsafe {
-            (*program.get(name).map_err(missing)?, *program.get(c"run_launch").map_err(missing)?)
-        };
+        let (kernel, run) =
+            unsafe { (*program.get(name).map_err(missing)?, *program.get(c"run_launch").map_err(missing)?) };
         Ok(Box::new(Loaded { twin: self.clone(), kernel, run }))
     }
 

@@ -23,7 +23,8 @@ const RUNTIME: [&str; 6] = [
 
 /// The fibers need glibc.
 pub fn has_compiler() -> bool {
-    cfg!(all(target_os = "linux", target_env = "gnu")) && Command::new(COMPILER).arg("--version").output().is_ok()
+    cfg!(all(target_os = "linux", target_env = "gnu"))
+        && Command::new(COMPILER).arg("--version").output().is_ok()
 }
 
 type Once<T> = OnceLock<Result<T>>;

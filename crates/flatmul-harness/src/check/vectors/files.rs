@@ -79,7 +79,10 @@ impl Vector {
         let vector = |Entry { name, op, file, dtype, params, inputs, outputs }| {
             let tensors = inputs.into_iter().chain(outputs).map(|(role, key)| {
                 let tensor = files[&*file].tensor(&key)?;
-                Ok((role, Tensor { dtype: tensor.dtype(), shape: tensor.shape().into(), bytes: tensor.data() }))
+                Ok((
+                    role,
+                    Tensor { dtype: tensor.dtype(), shape: tensor.shape().into(), bytes: tensor.data() },
+                ))
             });
             let (tensors, tolerance) = (tensors.collect::<Result<_>>()?, tolerance[&dtype]);
             Ok(Self { name, operation: op, parameters: params, tolerance, tensors })

@@ -51,7 +51,12 @@ fn quantizer(vector: &Vector, format: Format) -> Result<()> {
         ensure!(alike, "{role} is {got:?}, not {wanted:?}");
         let (bytes, row_bytes) = (got.bytes()?, got.shape()[1] * got.dtype().size());
         let first = bytes.iter().zip(&*wanted.bytes()?).take_while(|(a, b)| a == b).count();
-        ensure!(first == bytes.len(), "{role} differs in row {}, at byte {}", first / row_bytes, first % row_bytes);
+        ensure!(
+            first == bytes.len(),
+            "{role} differs in row {}, at byte {}",
+            first / row_bytes,
+            first % row_bytes
+        );
     }
     Ok(())
 }
@@ -88,7 +93,8 @@ fn add_attention(cases: &mut Cases<'_>, vector: Vector) -> Result<()> {
     let ([batch, heads, queries, size], [_, kv_heads, keys, value_size]) =
         (q.shape().try_into()?, v.shape().try_into()?);
     let mask = if vector.parameters.causal { Mask::Causal } else { Mask::None };
-    let problem = Attention { batch, value_size, mask, ..causal(q.dtype(), [heads, kv_heads], size, queries, keys) };
+    let problem =
+        Attention { batch, value_size, mask, ..causal(q.dtype(), [heads, kv_heads], size, queries, keys) };
     let kernel = Choice::cheapest(cases.backend.attention_kernels(), problem)?.kernel();
     cases.add(SUITE, None, vector.name.clone(), kernel.sources(&problem), move || {
         let [q, k, v] = ["q", "k", "v"].map(|role| upload(device, &vector, role));
@@ -112,7 +118,10 @@ fn judge(vector: &Vector, output: &Buffer) -> Result<()> {
     ensure!(got.len() == wanted.len(), "there are {} elements, not {}", got.len(), wanted.len());
     let bound = vector.tolerance * wanted.iter().fold(0.0, |most, value| value.abs().max(most));
     for (index, (got, wanted)) in got.into_iter().zip(wanted).enumerate() {
-        ensure!((got - wanted).abs() <= bound, "element {index} is {got:e}, not {wanted:e}; the bound is {bound:.2e}");
+        ensure!(
+            (got - wanted).abs() <= bound,
+            "element {index} is {got:e}, not {wanted:e}; the bound is {bound:.2e}"
+        );
     }
     Ok(())
 }
