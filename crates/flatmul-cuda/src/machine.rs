@@ -35,8 +35,9 @@ pub struct Slabs {
     pub row_bytes: usize,
     pub rows: usize,
     pub slabs: usize,
-    /// Rows in one copy.
+    /// Rows and slabs in one copy.
     pub box_rows: usize,
+    pub box_slabs: usize,
 }
 
 /// The copy engine's description of [`Slabs`].

@@ -21,10 +21,11 @@ struct alignas(64) Product {
 // The first unit of a segment.
 DEVICE int border(const Product& p, int segment) { return segment * p.units / SEGMENTS; }
 
-// A block's piece of y: TILES tiles of weights by TOKENS tokens.
+// A block's piece of y: TILES tiles of weights by TOKENS tokens. The last piece of a long x moves back so as to be
+// whole, and does not store the tokens that it then repeats.
 template <int TILES>
 struct Place {
-  int tile, token;
+  int tile, token, repeated;
 
   static DEVICE int count(const Product& p) { return divide_up(p.tiles, TILES) * divide_up(p.m, TOKENS); }
 
@@ -34,6 +35,7 @@ struct Place {
     const int in_band = BAND * divide_up(p.tiles, TILES), band = index / in_band;
     const int height = least(BAND, divide_up(p.m, TOKENS) - band * BAND);
     tile = index % in_band / height * TILES, token = (band * BAND + index % in_band % height) * TOKENS;
+    repeated = least(token, most(0, token + TOKENS - p.m)), token -= repeated;
   }
 
   // Past the last tile this repeats it; those sums are not stored.
@@ -55,22 +57,23 @@ struct Columns {
   DEVICE bool has(const Product& p, int i) const { return u32(column + i) < u32(p.n); }
 
   // Stores the chunks for which `owns(chunk)`.
-  template <class Owns>
-  DEVICE void store(const Product& p, int first_token, int thread, const float (&sums)[SUMS], Owns owns) const {
-    const int token = first_token + thread % 4 * 2, tokens = p.m - token;
+  template <class Piece, class Owns>
+  DEVICE void store(const Product& p, const Piece& place, int thread, const float (&sums)[SUMS], Owns owns) const {
+    const int token = place.token + thread % 4 * 2, first_row = place.repeated - thread % 4 * 2;
     const u64 pitch = p.y_stride * size_of(OUTPUT), corner = p.y + token * pitch + (long long)column * size_of(OUTPUT);
     const auto each = [&](auto write) {
       UNROLL for (int i = 0; i < 2 * CHUNKS; i++) {
         const int row = i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
         if (owns(i / 2))
-          write(corner + row * pitch, row, fused(sums[sum], p.unit, bias[0]), fused(sums[sum + 2], p.unit, bias[1]));
+          write(corner + row * pitch, row - first_row, fused(sums[sum], p.unit, bias[0]),
+                fused(sums[sum + 2], p.unit, bias[1]));
       }
     };
-    const int rows[2] = {has(p, 0) ? tokens : 0, has(p, 1) ? tokens : 0};
+    const u32 tokens = p.m - place.token - place.repeated, rows[2] = {has(p, 0) * tokens, has(p, 1) * tokens};
     if (p.paired) {
-      each([&](u64 at, int row, float first, float second) { store_two<OUTPUT>(at, first, second, row < rows[0]); });
+      each([&](u64 at, u32 row, float first, float second) { store_two<OUTPUT>(at, first, second, row < rows[0]); });
     } else {
-      each([&](u64 at, int row, float first, float second) {
+      each([&](u64 at, u32 row, float first, float second) {
         store_float(OUTPUT, at, 0, first, row < rows[0]), store_float(OUTPUT, at, 1, second, row < rows[1]);
       });
     }

@@ -64,13 +64,17 @@ DEVICE void load(const Product& p, const Shared& shared) {
   Piece place(p, index);
   const u64 policy = cache_policy(p.m <= TOKENS);
   const auto load_weights = [&](int way, int step, int slot) {
-    barrier_expect(shared.full(slot), W_BYTES + X_BYTES);
+    barrier_expect(shared.full(slot), W_BYTES + least(p.m, TOKENS) * UNIT_K * 2);
     UNROLL for (int i = 0; i < GROUPS; i++)
       copy_bulk(shared.weights(slot) + i * UNIT_BYTES, place.unit_address(p, i, first[way] + step), UNIT_BYTES,
                 shared.full(slot), policy);
   };
+  // The copy engine is slow at rows outside the tensor, so a short x comes a slab at a time, with only its own
+  // rows. What the stage holds below them reaches only sums that are not stored.
   const auto load_x = [&](int way, int step, int slot) {
-    copy_box(shared.x(slot), p.x_map, place.token, 2 * (first[way] + step), shared.full(slot));
+    const int slab = 2 * (first[way] + step);
+    copy_box(shared.x(slot), p.x_map, place.token, slab, shared.full(slot));
+    if (p.m < TOKENS) copy_box(shared.x(slot) + X_BYTES / 2, p.x_map, 0, slab + 1, shared.full(slot));
   };
   const auto prefetch = [&](int way, int step) {
     if (step < length[way])
@@ -211,7 +215,7 @@ DEVICE void work(const Product& p, const Shared& shared, int worker) {
     const Columns columns(p, place.tile + group, thread);
     float sums[SUMS] = {};
     multiply(sums, p, shared, at, group, units_of(segment));
-    merge(sums, shared, group, segment, [&](auto owns) { columns.store(p, place.token, thread, sums, owns); });
+    merge(sums, shared, group, segment, [&](auto owns) { columns.store(p, place, thread, sums, owns); });
   } else {
     ROLLED for (int index = block_index(); index < Piece::count(p); index += block_count()) {
       const Piece place(p, index);
@@ -227,7 +231,7 @@ DEVICE void work(const Product& p, const Shared& shared, int worker) {
           UNROLL for (int i = 0; i < SUMS; i++) totals[i] += sums[i];
         }
       }
-      columns.store(p, place.token, thread, totals, [](int) { return true; });
+      columns.store(p, place, thread, totals, [](int) { return true; });
     }
   }
 }

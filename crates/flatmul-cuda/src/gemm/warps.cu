@@ -134,5 +134,5 @@ KERNEL(matmul, Product, THREADS, 1) {
   }
   if (way == 0)
     UNROLL for (int tile = 0; tile < DEPTH; tile++)
-      Columns(p, place.tile + tile, thread).store(p, place.token, thread, totals[tile], [](int) { return true; });
+      Columns(p, place.tile + tile, thread).store(p, place, thread, totals[tile], [](int) { return true; });
 }

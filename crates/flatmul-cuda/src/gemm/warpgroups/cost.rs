@@ -40,17 +40,20 @@ impl Tile {
         };
         let busy = pace * clocks / hardware.megahertz + 1.02e-8 * loaded;
         let reading = (task.tiles * task.layout.tile_bytes()) as f64 / hardware.bandwidth();
-        let (start, exposed) = if fitted.overlaps() { (overlapped_start, 0.983) } else { (1.18, 0.93) };
+        let (start, exposed) = if fitted.overlaps() { (overlapped_start, 0.983) } else { (1.28, 0.93) };
 
         let sent = (load * self.tokens * self.workers()) as f64 * (1.0 - 1.0 / (cluster * self.ways) as f64);
         let merging = sent * if cluster > 1 { 0.0074 } else { 0.0012 } + 0.117 * (cluster as f64).log2();
         let restarts = if self.walks { 0.0 } else { 1.54 * (load.div_ceil(active) - 1) as f64 };
         let rereading = if task.problem.rows > self.tokens { 0.18 } else { 0.0 };
+        // The model's errors must not make a tile that is too tall look better than the one that fits.
+        let spare_steps = self.tokens.saturating_sub(task.problem.rows) / 8;
+        let micros = start + soft_max(4.28, &[exposed * reading, busy]) + merging + restarts + rereading;
         Ok(Cost {
             bytes: loaded,
             operations: stages * (2 * UNIT_K * TILE_ROWS * self.groups * self.tokens) as f64,
             fill: blocks as f64 / (load * hardware.multiprocessors) as f64,
-            micros: start + soft_max(4.28, &[exposed * reading, busy]) + merging + restarts + rereading,
+            micros: micros * (1.0 + 0.1 * spare_steps as f64),
         })
     }
 

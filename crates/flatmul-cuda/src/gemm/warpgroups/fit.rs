@@ -52,7 +52,9 @@ impl Tile {
         let alone = self.fit_at(task, hardware, 1)?;
         let at = |resident| self.fit_at(task, hardware, resident).ok();
         let (workers, most) = (alone.load * self.workers(), alone.load.min(MAX_WORKERS / self.workers()));
+        // The overlap saves a fixed time, and a shallow ring loses some at every unit.
         let deep = match self.groups {
+            _ if alone.units > 26 => 5,
             2.. => 3,
             _ if workers == 1 || alone.units <= 8 => 4,
             _ => 5,
@@ -105,7 +107,7 @@ impl Tile {
         let (early, prefetch_units, admit_steps) = match fitted.overlaps() {
             // A shallow ring cannot cover memory's latency, so the L2 runs ahead of it.
             true if fitted.stages <= 4 && !few => (fitted.stages, 4, 4),
-            true => (early, 0, if workers > 2 || fitted.stages < 8 { 2 } else { 4 }),
+            true => (early, 0, if workers > 2 { 2 } else { (fitted.units as u32 / 7).max(4) }),
             false if few && fitted.load > fitted.resident => (fitted.stages, 0, 8),
             false if few => (early.max(4), 0, 2),
             false => (2, 0, 4),
