@@ -61,7 +61,7 @@ fn drafts_and_threads_change_no_output() {
 fn benchmarks_print_a_line_for_each_cell() {
     let shell = Shell::new();
     let matmul = "bench matmul --format affine3-g32 --shapes 1024x512 --rows 1..2,9 --dtype f16 \
-                  --precision exact --no-dependent-launch --plot plot.svg";
+                  --precision exact --no-dependent-launch --rest --plot plot.svg";
     let cells = shell.objects(matmul, "device format k n m kernel us floor_us");
     assert_eq!(cells.iter().map(|cell| &cell["m"]).collect::<Vec<_>>(), [1, 2, 9]);
     assert!(std::fs::read_to_string(shell.0.path().join("plot.svg")).unwrap().contains("</svg>"));

@@ -151,5 +151,5 @@ fn main() -> Result<()> {
             line => trials.push(Trial::parse(line, &machine)?),
         }
     }
-    run_batch(&device, &trials, &mut benches)
+    if trials.is_empty() { Ok(()) } else { run_batch(&device, &trials, &mut benches) }
 }

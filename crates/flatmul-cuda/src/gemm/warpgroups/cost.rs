@@ -32,23 +32,24 @@ impl Tile {
         let stages = (blocks * units * self.ways) as f64;
         let loaded = stages * (self.tokens * UNIT_K * 2 + self.groups * task.layout.unit_bytes) as f64;
         let (pace, overlapped_start) = match (self.walks, self.groups, self.ways) {
-            (false, 1, 1) => (1.0, 1.03),
-            (false, 1, _) => (1.06, 0.98),
-            (false, _, _) => (0.975, 0.95),
-            (true, 1, _) => (0.925, 1.17),
-            (true, _, _) => (0.986, 0.82),
+            (false, 1, 1) => (1.0, 1.15),
+            (false, 1, _) => (1.06, 1.09),
+            (false, _, _) => (0.965, 1.07),
+            (true, 1, _) => (0.943, 1.25),
+            (true, _, _) => (1.02, 0.84),
         };
-        let busy = pace * clocks / hardware.megahertz + 1.02e-8 * loaded;
+        let busy = pace * clocks / hardware.megahertz + 1.38e-8 * loaded;
         let reading = (task.tiles * task.layout.tile_bytes()) as f64 / hardware.bandwidth();
-        let (start, exposed) = if fitted.overlaps() { (overlapped_start, 0.983) } else { (1.28, 0.93) };
+        let (start, exposed) = if fitted.overlaps() { (overlapped_start, 0.964) } else { (1.32, 0.905) };
 
-        let sent = (load * self.tokens * self.workers()) as f64 * (1.0 - 1.0 / (cluster * self.ways) as f64);
-        let merging = sent * if cluster > 1 { 0.0074 } else { 0.0012 } + 0.117 * (cluster as f64).log2();
-        let restarts = if self.walks { 0.0 } else { 1.54 * (load.div_ceil(active) - 1) as f64 };
-        let rereading = if task.problem.rows > self.tokens { 0.18 } else { 0.0 };
+        let (sums, hops) = ((load * self.tokens * self.workers()) as f64, (cluster as f64).log2());
+        let sent = if cluster > 1 { 1.0 - 1.0 / (cluster * self.ways) as f64 } else { 0.0 };
+        let merging = 0.00144 * sums * sent + (0.0635 + 0.00241 * sums) * hops;
+        let restarts = if self.walks { 0.0 } else { 1.81 * (load.div_ceil(active) - 1) as f64 };
+        let rereading = if task.problem.rows > self.tokens { 0.138 } else { 0.0 };
         // The model's errors must not make a tile that is too tall look better than the one that fits.
         let spare_steps = self.tokens.saturating_sub(task.problem.rows) / 8;
-        let micros = start + soft_max(4.28, &[exposed * reading, busy]) + merging + restarts + rereading;
+        let micros = start + soft_max(4.12, &[exposed * reading, busy]) + merging + restarts + rereading;
         Ok(Cost {
             bytes: loaded,
             operations: stages * (2 * UNIT_K * TILE_ROWS * self.groups * self.tokens) as f64,
@@ -62,14 +63,17 @@ impl Tile {
         let decoding = match task.arithmetic.form {
             // Not fitted: it has about twice the instructions.
             Form::ThroughF32 => 23.0,
-            Form::Offset => 3.6,
-            _ => 3.6 * (task.problem.weights.packing.encoding.bits() % 2) as f64,
+            Form::Offset => 3.65,
+            _ => 3.65 * (task.problem.weights.packing.encoding.bits() % 2) as f64,
         };
         let tokens = self.tokens as f64;
-        let issue = (blocks * self.workers()) as f64 * (23.0 + decoding + 0.326 * tokens).max(0.58 * tokens);
+        let issue = match blocks * self.workers() {
+            // A lone warpgroup waits on its own chain of instructions.
+            1 => 36.3 + decoding + 0.269 * tokens,
+            workers => 9.78 + workers as f64 * (21.4 + decoding + 0.288 * tokens).max(0.557 * tokens),
+        };
         let prefetches = fitted.cover.pacing.is_some_and(|pacing| pacing.prefetch_units > 0);
-        let latency = if prefetches { 1160.0 } else { 1500.0 } / (fitted.stages - 1) as f64 / STEPS_IN_UNIT;
-        // The middle term is one warpgroup's chain of dependent instructions.
-        soft_max(2.53, &[issue, 34.8 + decoding, latency])
+        let latency = if prefetches { 1420.0 } else { 1580.0 } / (fitted.stages - 1) as f64 / STEPS_IN_UNIT;
+        soft_max(3.37, &[issue, latency])
     }
 }
