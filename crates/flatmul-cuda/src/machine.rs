@@ -35,9 +35,8 @@ pub struct Slabs {
     pub row_bytes: usize,
     pub rows: usize,
     pub slabs: usize,
-    /// Rows and slabs in one copy.
+    /// Rows in one copy.
     pub box_rows: usize,
-    pub box_slabs: usize,
 }
 
 /// The copy engine's description of [`Slabs`].

@@ -270,7 +270,8 @@ DEVICE void pin(float (&d)[SUMS]) {
   UNROLL for (int i = 0; i < SUMS; i++) asm volatile("" : "+f"(d[i])::"memory");
 }
 // d[64 x N] += a[64 x 16] * b[N x 16]'. The rows of b are 128 bytes apart and swizzled, as `copy_box` leaves
-// them; `b` is the address of its first element over 16.
+// them; `b` is the address of its first element over 16. The swizzle is a function of the address, so b may
+// start at any row of a box whose own start is a multiple of 1024.
 template <Type KIND, int SUMS>
 DEVICE void warpgroup_mma(float (&d)[SUMS], const u32* a, u32 b) {
   const u64 descriptor = b + (1u << 16) | u64(1024 >> 4) << 32 | u64(1) << 62;

@@ -179,7 +179,7 @@ impl Machine for Gpu {
         struct Aligned(TensorMap);
         let mut map = Aligned([0; 16]);
         let (sizes, strides) = ([64, slabs.rows as u64, slabs.slabs as u64], [slabs.row_bytes as u64, 128]);
-        let (box_sizes, steps) = ([64, slabs.box_rows as u32, slabs.box_slabs as u32], [1; 3]);
+        let (box_sizes, steps) = ([64, slabs.box_rows as u32, 2], [1; 3]);
         // SAFETY: each array has the length that a tensor of three axes needs. No device memory is touched.
         self.context.within(|api| unsafe {
             call!(

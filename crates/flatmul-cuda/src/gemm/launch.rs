@@ -181,7 +181,6 @@ impl Ready {
             rows: m,
             slabs: k / SLAB_K,
             box_rows: m.min(self.cover.tokens),
-            box_slabs: if m < self.cover.tokens { 1 } else { 2 },
         };
         let pairs_align = y.address.is_multiple_of(2 * y.dtype.size())
             && [y_stride, problem.weights.first, problem.n()].iter().all(|count| count.is_multiple_of(2));

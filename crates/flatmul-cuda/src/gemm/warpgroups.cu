@@ -51,6 +51,10 @@ struct Ring {
   }
 };
 
+// A stage holds two slabs of x, end to end. The copy engine is slow at rows outside a tensor, so a short x brings
+// only its own. Products then read on past a slab's end, into sums that are not stored.
+DEVICE u32 slab_bytes(const Product& p) { return least(p.m, TOKENS) * SLAB_K * 2; }
+
 DEVICE int first_segment(int way) { return (block_index() % CLUSTER * WAYS + way) * WALKED; }
 
 DEVICE void load(const Product& p, const Shared& shared) {
@@ -64,17 +68,13 @@ DEVICE void load(const Product& p, const Shared& shared) {
   Piece place(p, index);
   const u64 policy = cache_policy(p.m <= TOKENS);
   const auto load_weights = [&](int way, int step, int slot) {
-    barrier_expect(shared.full(slot), W_BYTES + least(p.m, TOKENS) * UNIT_K * 2);
+    barrier_expect(shared.full(slot), W_BYTES + 2 * slab_bytes(p));
     UNROLL for (int i = 0; i < GROUPS; i++)
       copy_bulk(shared.weights(slot) + i * UNIT_BYTES, place.unit_address(p, i, first[way] + step), UNIT_BYTES,
                 shared.full(slot), policy);
   };
-  // The copy engine is slow at rows outside the tensor, so a short x comes a slab at a time, with only its own
-  // rows. What the stage holds below them reaches only sums that are not stored.
   const auto load_x = [&](int way, int step, int slot) {
-    const int slab = 2 * (first[way] + step);
-    copy_box(shared.x(slot), p.x_map, place.token, slab, shared.full(slot));
-    if (p.m < TOKENS) copy_box(shared.x(slot) + X_BYTES / 2, p.x_map, 0, slab + 1, shared.full(slot));
+    copy_box(shared.x(slot), p.x_map, place.token, 2 * (first[way] + step), shared.full(slot));
   };
   const auto prefetch = [&](int way, int step) {
     if (step < length[way])
@@ -151,7 +151,7 @@ DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared
     if (!AHEAD) odd.load_from_shared(unit, 1, thread);
     held = at.slot, at.advance();
     if (AHEAD && count > 1) start_unit();
-    run(odd, x + X_BYTES / 32, [] {});
+    run(odd, x + slab_bytes(p) / 16, [] {});
     if (!AHEAD && count > 1) start_unit();
   }
   mma_wait<0>();

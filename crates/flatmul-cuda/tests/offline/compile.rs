@@ -46,6 +46,12 @@ impl List {
 fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>> {
     let (mut list, usual) = (List::default(), Encoding::new(Format::affine(4, 64)?, DType::BF16));
     list.add(backend, [matmul(usual, DType::BF16, 2), matmul(usual, DType::F32, 2)], 1);
+    // The size of a matrix decides how many blocks share a multiprocessor, and so their registers.
+    let sized = [(14336, 1), (28672, 1), (8192, 2), (3072, 4), (512, 8)].map(|(rows, segments)| {
+        let weights = Part::whole(Packing { rows, columns: 4096, ..weights(usual, segments).packing });
+        Matmul { weights, ..matmul(usual, DType::BF16, segments) }
+    });
+    list.add(backend, sized, step.div_ceil(16));
     let others = Encoding::all().into_iter().flat_map(|encoding| FLOATS.map(|dtype| (encoding, dtype)));
     let others = others.enumerate().map(|(i, (encoding, dtype))| matmul(encoding, dtype, 1 << (i / 3 % 4)));
     list.add(backend, others, step);

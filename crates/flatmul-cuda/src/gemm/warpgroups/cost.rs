@@ -17,7 +17,10 @@ fn soft_max(sharpness: f64, values: &[f64]) -> f64 {
 
 impl Tile {
     pub fn cost(&self, task: &Task, hardware: &Hardware) -> Result<Cost, Declined> {
-        let fitted = self.fit(task, hardware)?;
+        Ok(self.cost_as(task, hardware, &self.fit(task, hardware)?))
+    }
+
+    pub(super) fn cost_as(&self, task: &Task, hardware: &Hardware, fitted: &Fitted) -> Cost {
         let cluster = fitted.cover.place.cluster;
         let blocks = (fitted.cover.places(task, task.problem.rows) * cluster).max(1);
         // Clusters of more than two leave some multiprocessors of each group idle.
@@ -26,7 +29,7 @@ impl Tile {
         let active = load.min(fitted.resident);
         let units = task.layout.units.div_ceil(cluster * self.ways);
 
-        let step = |blocks| if blocks == 0 { 0.0 } else { self.step_clocks(task, &fitted, blocks) };
+        let step = |blocks| if blocks == 0 { 0.0 } else { self.step_clocks(task, fitted, blocks) };
         let clocks =
             units as f64 * STEPS_IN_UNIT * ((load / active) as f64 * step(active) + step(load % active));
         let stages = (blocks * units * self.ways) as f64;
@@ -50,12 +53,12 @@ impl Tile {
         // The model's errors must not make a tile that is too tall look better than the one that fits.
         let spare_steps = self.tokens.saturating_sub(task.problem.rows) / 8;
         let micros = start + soft_max(4.12, &[exposed * reading, busy]) + merging + restarts + rereading;
-        Ok(Cost {
+        Cost {
             bytes: loaded,
             operations: stages * (2 * UNIT_K * TILE_ROWS * self.groups * self.tokens) as f64,
             fill: blocks as f64 / (load * hardware.multiprocessors) as f64,
             micros: micros * (1.0 + 0.1 * spare_steps as f64),
-        })
+        }
     }
 
     /// The clocks in which `blocks` blocks on one multiprocessor each advance by 16 columns.

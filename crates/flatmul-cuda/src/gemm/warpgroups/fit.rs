@@ -52,19 +52,24 @@ impl Tile {
         let alone = self.fit_at(task, hardware, 1)?;
         let at = |resident| self.fit_at(task, hardware, resident).ok();
         let (workers, most) = (alone.load * self.workers(), alone.load.min(MAX_WORKERS / self.workers()));
-        // The overlap saves a fixed time, and a shallow ring loses some at every unit.
-        let deep = match self.groups {
-            _ if alone.units > 26 => 5,
-            2.. => 3,
-            _ if workers == 1 || alone.units <= 8 => 4,
-            _ => 5,
+        // One wide block with a deep ring beats two starved ones, unless the two save a wave.
+        let roomy = |fitted: &Fitted| {
+            fitted.steps > 1
+                && fitted.stages >= if self.groups > 1 && fitted.load > fitted.resident { 4 } else { 3 }
         };
+        let whole = (2..=most).rev().filter_map(at).find(roomy).unwrap_or(alone);
         // Blocks drift apart over a long K. Then one ends before the next launch is placed, two of that launch
         // take its multiprocessor, and they cost far more than the overlap saves.
         let even = workers == 1 || workers <= MAX_WORKERS && alone.units <= 40;
-        let halved = at(2 * alone.load).filter(|fitted| even && fitted.stages >= deep);
-        let whole = || (2..=most).rev().filter_map(at).find(|fitted| fitted.stages >= 3);
-        Ok(halved.or_else(whole).unwrap_or(alone))
+        // The overlap saves a fixed time, and a shallow ring loses some at every unit.
+        let micros = |fitted: &Fitted| self.cost_as(task, hardware, fitted).micros;
+        let pays = |halved: &Fitted| match halved.stages {
+            6.. => true,
+            5 => alone.units <= 40,
+            3 | 4 => alone.units <= 26 && micros(halved) < micros(&whole),
+            _ => false,
+        };
+        Ok(at(2 * alone.load).filter(|halved| even && pays(halved)).unwrap_or(whole))
     }
 
     /// With `resident` blocks on a multiprocessor.

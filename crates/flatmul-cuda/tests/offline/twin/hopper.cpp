@@ -53,16 +53,15 @@ static u32 swizzled(u32 offset) { return offset ^ (offset >> 7 & 7) << 4; }
 
 // Mirrors `Slabs` in machine.rs, which the twin uses as its tensor map.
 struct Slabs {
-  u64 address, row_bytes, rows, slabs, box_rows, box_slabs;
+  u64 address, row_bytes, rows, slabs, box_rows;
 };
 
 void copy_box(u32 to, const void* map, int first_row, int first_slab, u32 barrier) {
   require(self->waited, "x was read before the wait for the previous launch");
   const Slabs x = *static_cast<const Slabs*>(map);
-  const u32 bytes = 128 * x.box_rows * x.box_slabs;
-  start_copy(*self->block, to, bytes, 1024, barrier, [=](char* target) {
-    memset(target, 0, bytes);
-    for (u32 offset = 0; offset < bytes; offset += 16) {
+  start_copy(*self->block, to, 256 * x.box_rows, 1024, barrier, [=](char* target) {
+    memset(target, 0, 256 * x.box_rows);
+    for (u32 offset = 0; offset < 256 * x.box_rows; offset += 16) {
       const u64 row = first_row + offset / 128 % x.box_rows, slab = first_slab + offset / 128 / x.box_rows;
       if (row < x.rows && slab < x.slabs)
         memcpy(target + swizzled(offset), global_bytes(x.address + row * x.row_bytes + slab * 128 + offset % 128, 16, 16, READ), 16);

@@ -108,10 +108,10 @@ impl Machine for Twin {
     }
 
     fn tensor_map(&self, slabs: Slabs) -> Result<TensorMap> {
-        let Slabs { address, row_bytes, rows, slabs: count, box_rows, box_slabs } = slabs;
+        let Slabs { address, row_bytes, rows, slabs: count, box_rows } = slabs;
         let legal = address % 16 == 0 && row_bytes % 16 == 0 && rows * count > 0 && box_rows <= 256;
         ensure!(legal, Device, "the driver would refuse {slabs:?}");
-        let fields = [address, row_bytes, rows, count, box_rows, box_slabs];
+        let fields = [address, row_bytes, rows, count, box_rows];
         Ok(std::array::from_fn(|i| fields.get(i).map_or(0, |&field| field as u64)))
     }
 
