@@ -144,6 +144,6 @@ impl Tile {
         let slab = task.layout.unit_bytes / 1024
             + encoding.scale.map_or(0, |scale| scale.size() * 64usize.div_ceil(encoding.group));
         let slabs = if encoding.bits() <= 8 || form == Form::StoredAsIs { 2 * slab } else { slab };
-        sums + 8 * steps + slabs + if form == Form::ThroughF32 { 26 } else { 18 }
+        sums + 8 * steps + slabs + if form == Form::ThroughF32 { 30 } else { 18 }
     }
 }
