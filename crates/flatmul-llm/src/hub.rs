@@ -1,14 +1,15 @@
 //! Finding a model: a folder of the user's, or a download into the cache that Hugging Face's clients share.
 
+use std::fs::{self, File};
+use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hf_hub::api::tokio::{ApiBuilder, ApiError, ApiRepo};
-use hf_hub::{Cache, CacheRepo, Repo};
-use reqwest::StatusCode;
+use hf_hub::api::tokio::{ApiBuilder, ApiError};
+use hf_hub::{Cache, CacheRepo, Repo, RepoType};
+use reqwest::{RequestBuilder, StatusCode, header};
 
 use crate::checkpoint::{Config, INDEX, shard_names};
 use crate::files;
@@ -123,12 +124,12 @@ async fn download(cache: &Cache, id: &str, progress: Arc<dyn Progress>) -> Resul
     if let Some(endpoint) = variable("HF_ENDPOINT") {
         builder = builder.with_endpoint(endpoint.trim_end_matches('/').to_owned());
     }
-    let remote = builder.build().map_err(cause)?.repo(Repo::model(id.to_owned()));
+    let api = builder.build().map_err(cause)?;
     let wait = patience("HF_HUB_ETAG_TIMEOUT");
-    let info = match tokio::time::timeout(wait, remote.info()).await {
+    let info = match tokio::time::timeout(wait, api.model(id.to_owned()).info()).await {
         Ok(Ok(info)) => info,
         // To a caller without a token, the hub answers alike for private models and absent ones.
-        Ok(Err(error)) if is_refusal(&error) => {
+        Ok(Err(ApiError::RequestError(error))) if error.status().is_some_and(is_refusal) => {
             bail!(
                 "there is no folder or public model named {id}; check the spelling, or set HF_TOKEN if it is private"
             )
@@ -141,18 +142,11 @@ async fn download(cache: &Cache, id: &str, progress: Arc<dyn Progress>) -> Resul
     let listed: Vec<String> = info.siblings.into_iter().map(|file| file.rfilename).collect();
     let local: CacheRepo = cache.model(id.to_owned());
     let folder = local.pointer_path(&info.sha);
+    let remote = api.repo(Repo::with_revision(id.to_owned(), RepoType::Model, info.sha.clone()));
     let fetch = async |name: &str| {
         ensure!(listed.iter().any(|file| file == name), "{id} has no {name}");
-        if !folder.join(name).is_file() {
-            let path = fetch_file(&remote, name, &progress)
-                .await
-                .with_context(|| format!("cannot download {name} of {id}"))?;
-            ensure!(
-                path.starts_with(&folder),
-                "{id} changed on the hub during the download; run the command again"
-            );
-        }
-        Ok(())
+        let fetched = fetch_file(api.client().get(remote.url(name)), &folder, name, &*progress).await;
+        fetched.with_context(|| format!("cannot download {name} of {id}"))
     };
 
     // A model that cannot run is refused before its weights are fetched.
@@ -171,51 +165,57 @@ async fn download(cache: &Cache, id: &str, progress: Arc<dyn Progress>) -> Resul
 }
 
 /// Downloads beside the file's place and then renames. A later run resumes what an interrupted one left.
-async fn fetch_file(remote: &ApiRepo, name: &str, progress: &Arc<dyn Progress>) -> Result<PathBuf> {
-    let meter = Meter { progress: progress.clone(), events: Arc::default() };
-    let mut download = std::pin::pin!(remote.download_with_progress(name, meter.clone()));
-    let wait = patience("HF_HUB_DOWNLOAD_TIMEOUT");
-    loop {
-        let before = meter.events.load(Ordering::Relaxed);
-        match tokio::time::timeout(wait, &mut download).await {
-            Ok(Err(error)) if is_refusal(&error) => {
-                bail!(
-                    "access is refused; if the model is gated, accept its terms on the hub and set HF_TOKEN"
-                )
-            }
-            Ok(Err(ApiError::LockAcquisition(_))) => bail!("another process is downloading it"),
-            Ok(result) => return result.map_err(cause),
-            Err(_) => ensure!(meter.events.load(Ordering::Relaxed) > before, "nothing arrived for {wait:?}"),
-        }
+///
+/// hf-hub's own download is of no use here: it needs headers that mirrors send only in answer to HEAD.
+async fn fetch_file(
+    request: RequestBuilder,
+    folder: &Path,
+    name: &str,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let (path, partial) = (folder.join(name), folder.join(format!("{name}.part")));
+    if path.is_file() {
+        return Ok(());
     }
+    let opened = fs::create_dir_all(folder)
+        .and_then(|()| File::options().write(true).create(true).truncate(false).open(&partial));
+    let mut file = opened.with_context(|| format!("cannot write to {}", folder.display()))?;
+    file.lock()?;
+    if path.is_file() {
+        return Ok(()); // Another process held the lock, and finished.
+    }
+
+    let wait = patience("HF_HUB_DOWNLOAD_TIMEOUT");
+    let silence = |_| anyhow!("nothing arrived for {wait:?}");
+    // The last byte comes again, since a range must not be empty.
+    let kept = file.metadata()?.len().saturating_sub(1);
+    let request = if kept > 0 { request.header(header::RANGE, format!("bytes={kept}-")) } else { request };
+    let response = tokio::time::timeout(wait, request.send()).await.map_err(silence)?.map_err(cause)?;
+    ensure!(
+        !is_refusal(response.status()),
+        "access is refused; if the model is gated, accept its terms on the hub and set HF_TOKEN"
+    );
+    let mut response = response.error_for_status().map_err(cause)?;
+    let kept = if response.status() == StatusCode::PARTIAL_CONTENT { kept } else { 0 };
+    file.set_len(kept)?;
+    file.seek(SeekFrom::End(0))?;
+    progress.start(name, kept + response.content_length().unwrap_or(0));
+    progress.advance(kept);
+    while let Some(chunk) =
+        tokio::time::timeout(wait, response.chunk()).await.map_err(silence)?.map_err(cause)?
+    {
+        file.write_all(&chunk)?;
+        progress.advance(chunk.len() as u64);
+    }
+    file.sync_all()?;
+    Ok(fs::rename(partial, path)?)
 }
 
-fn is_refusal(error: &ApiError) -> bool {
-    let refusals = [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN, StatusCode::NOT_FOUND];
-    matches!(error, ApiError::RequestError(error) if error.status().is_some_and(|status| refusals.contains(&status)))
+fn is_refusal(status: StatusCode) -> bool {
+    [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN, StatusCode::NOT_FOUND].contains(&status)
 }
 
 /// The root of an error's chain, whose other links repeat it.
-fn cause(error: ApiError) -> anyhow::Error {
-    anyhow!("{}", anyhow::Error::new(error).root_cause())
-}
-
-/// Passes progress on, and counts it so that a stalled download shows.
-#[derive(Clone)]
-struct Meter {
-    progress: Arc<dyn Progress>,
-    events: Arc<AtomicUsize>,
-}
-
-impl hf_hub::api::tokio::Progress for Meter {
-    async fn init(&mut self, size: usize, filename: &str) {
-        self.progress.start(filename, size as u64);
-    }
-
-    async fn update(&mut self, size: usize) {
-        self.events.fetch_add(1, Ordering::Relaxed);
-        self.progress.advance(size as u64);
-    }
-
-    async fn finish(&mut self) {}
+fn cause(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    anyhow!("{}", error.into().root_cause())
 }
