@@ -9,7 +9,7 @@
 //!
 //! `bits` and `f16=1` change the weights. `resident`, `early`, `prefetch` and `admit` override the tile's fit.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -119,10 +119,10 @@ fn run_batch(
     let choices = trials.iter().map(ask).collect::<Result<Vec<_>>>()?;
     flatmul_harness::time::compile(device, choices.iter().flatten())?;
     for trial in trials {
-        if !benches.contains_key(&trial.key()) {
-            benches.insert(trial.key(), MatmulBench::new(device, trial.shape()?, 4096)?);
-        }
-        let bench = benches.get_mut(&trial.key()).expect("it was just made");
+        let bench = match benches.entry(trial.key()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(MatmulBench::new(device, trial.shape()?, 4096)?),
+        };
         bench.budget_micros = trial.get("budget", 3000) as f64;
         let problem = bench.problem(trial.get("m", 1), trial.words.get("segments").copied());
         match Choice::ask(trial, problem).map(|choice| bench.time(&choice)) {
