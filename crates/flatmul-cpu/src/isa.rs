@@ -21,6 +21,8 @@ pub const INSTRUCTION_SETS: &[&str] = &[
     "avx512-no-bf16",
     #[cfg(target_arch = "x86_64")]
     "avx512",
+    #[cfg(target_arch = "aarch64")]
+    "neon",
 ];
 
 /// The device of one instruction set, if the machine has it.
@@ -35,6 +37,8 @@ fn detect(name: &'static str, threads: &Threads) -> Option<Arc<dyn Backend>> {
         "avx512-no-bf16" => Arc::new(Cpu::new(name, Avx512::detect()?, threads)),
         #[cfg(target_arch = "x86_64")]
         "avx512" => Arc::new(Cpu::with_pairs(name, Bf16Pairs::detect(Avx512::detect()?)?, threads)),
+        #[cfg(target_arch = "aarch64")]
+        "neon" => Arc::new(Cpu::new(name, crate::simd::neon::Neon::detect()?, threads)),
         _ => Arc::new(Cpu::new(name, Portable, threads)),
     })
 }

@@ -24,7 +24,7 @@ from numpy.typing import ArrayLike, NDArray
 Shape = tuple[int, ...]
 Fields = dict[str, Any]
 Tensors = dict[str, mx.array]
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 
 FLOATS = {"f32": mx.float32, "f16": mx.float16, "bf16": mx.bfloat16}
 SAFETENSORS_DTYPES = {
@@ -208,7 +208,9 @@ def quantize_suite(draw: Draw) -> Suite:
             variants.append((NVFP4, {"global_scale": bound}))
         for s, options in variants:
             packed = quantized(w, s, **options)
-            dense = mx.dequantize(*packed.values(), **s, **options, dtype=FLOATS[dtype])
+            dense = mx.dequantize(
+                packed["wq"], packed["scales"], packed.get("biases"), **s, **options, dtype=FLOATS[dtype]
+            )
             name = f"quantize/{label(s)}{'_global' if options else ''}_{dtype}"
             inputs, outputs = {"w": w, **options}, {**packed, "dequantized": dense}
             suite.add(name, "quantize", s, inputs, outputs, "exact", dtype=dtype, rows=kinds)

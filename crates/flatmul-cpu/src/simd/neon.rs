@@ -1,0 +1,153 @@
+//! NEON with the dot-product extension. A vector is four registers.
+
+#![allow(
+    clippy::missing_transmute_annotations,
+    reason = "the signatures beside each transmute give its types"
+)]
+
+use std::arch::aarch64::*;
+use std::arch::{asm, is_aarch64_feature_detected};
+use std::mem::transmute;
+
+use super::{Line, Simd, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Neon(());
+
+impl Neon {
+    pub fn detect() -> Option<Self> {
+        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    }
+}
+
+type V = [uint32x4_t; 4];
+
+/// Applies an intrinsic to each quarter of its arguments.
+macro_rules! quarters {
+    ($function:expr, $($v:expr),*) => {[
+        transmute($function($(transmute($v[0])),*)),
+        transmute($function($(transmute($v[1])),*)),
+        transmute($function($(transmute($v[2])),*)),
+        transmute($function($(transmute($v[3])),*)),
+    ]};
+}
+
+/// Folds sixteen lanes into four with one intrinsic, and those into one with another.
+macro_rules! fold {
+    ($pairs:expr, $across:expr, $v:expr) => {{
+        let [a, b, c, d] = $v;
+        $across($pairs($pairs(transmute(a), transmute(b)), $pairs(transmute(c), transmute(d))))
+    }};
+}
+
+/// Adds to each lane the products of its four signed bytes of `a` and of `b`. The intrinsic is not stable.
+#[target_feature(enable = "dotprod")]
+#[inline]
+fn signed_dot(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sums, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack, preserves_flags)
+        );
+    }
+    sums
+}
+
+#[allow(clippy::useless_transmute, reason = "the macros serve integer and float intrinsics alike")]
+impl Simd for Neon {
+    type V = V;
+
+    const NAME: &str = "neon";
+    const WIDTH: usize = 1;
+    const FLOAT_ROWS: usize = 6;
+    const INTEGER_ROWS: usize = 6;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "dotprod")]
+        #[inline(never)]
+        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the machine has this feature.
+        unsafe { compiled(work) }
+    }
+
+    intrinsics! {
+        fn splat_bits(bits: u32) -> V { [vdupq_n_u32(bits); 4] }
+        fn load(line: &Line) -> V { transmute(*line) }
+        fn store(v: V) -> Line { transmute(v) }
+        fn load_halves(bytes: &[u8; 32]) -> V {
+            let packed: [uint16x4_t; 4] = transmute(*bytes);
+            quarters!(vmovl_u16, packed)
+        }
+        fn store_halves(v: V) -> [u8; 32] {
+            let packed: [uint16x4_t; 4] = quarters!(vmovn_u32, v);
+            transmute(packed)
+        }
+        fn load_f16(bytes: &[u8; 32]) -> V {
+            let packed: [uint16x4_t; 4] = transmute(*bytes);
+            quarters!(vcvt_f32_f16, packed)
+        }
+        fn store_f16(v: V) -> [u8; 32] {
+            let packed: [uint16x4_t; 4] = quarters!(vcvt_f16_f32, v);
+            transmute(packed)
+        }
+        fn store_bytes(v: V) -> [u32; 4] {
+            let [a, b, c, d]: [uint8x16_t; 4] = transmute(v);
+            transmute(vuzp1q_u8(vuzp1q_u8(a, b), vuzp1q_u8(c, d)))
+        }
+
+        fn add(a: V, b: V) -> V { quarters!(vaddq_f32, a, b) }
+        fn sub(a: V, b: V) -> V { quarters!(vsubq_f32, a, b) }
+        fn mul(a: V, b: V) -> V { quarters!(vmulq_f32, a, b) }
+        fn div(a: V, b: V) -> V { quarters!(vdivq_f32, a, b) }
+        fn mul_add(a: V, b: V, c: V) -> V { quarters!(vfmaq_f32, c, a, b) }
+        fn max(a: V, b: V) -> V {
+            let greater: V = quarters!(vcgtq_f32, a, b);
+            quarters!(vbslq_u32, greater, a, b)
+        }
+        fn sum(v: V) -> f32 { fold!(vaddq_f32, vaddvq_f32, v) }
+        fn largest(v: V) -> f32 { fold!(vmaxq_f32, vmaxvq_f32, v) }
+        fn to_integers(v: V) -> V { quarters!(vcvtnq_s32_f32, v) }
+        fn to_floats(v: V) -> V { quarters!(vcvtq_f32_s32, v) }
+
+        fn add_integers(a: V, b: V) -> V { quarters!(vaddq_s32, a, b) }
+        fn max_integers(a: V, b: V) -> V { quarters!(vmaxq_s32, a, b) }
+        fn sum_integers(v: V) -> i32 { fold!(vaddq_s32, vaddvq_s32, v) }
+        fn largest_integer(v: V) -> i32 { fold!(vmaxq_s32, vmaxvq_s32, v) }
+        fn select_less(a: V, b: V, yes: V, no: V) -> V {
+            let less: V = quarters!(vcltq_s32, a, b);
+            quarters!(vbslq_u32, less, yes, no)
+        }
+        fn and(a: V, b: V) -> V { quarters!(vandq_u32, a, b) }
+        fn or(a: V, b: V) -> V { quarters!(vorrq_u32, a, b) }
+        fn shift_left(v: V, bits: u32) -> V { quarters!(vshlq_u32, v, [vdupq_n_s32(bits as i32); 4]) }
+        fn shift_right(v: V, bits: u32) -> V { quarters!(vshlq_u32, v, [vdupq_n_s32(-(bits as i32)); 4]) }
+        fn zip(a: V, b: V) -> [V; 2] {
+            let (low, high): (V, V) = (quarters!(vzip1q_u32, a, b), quarters!(vzip2q_u32, a, b));
+            [[low[0], high[0], low[1], high[1]], [low[2], high[2], low[3], high[3]]]
+        }
+        fn prefetch(address: usize) {
+            asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+        }
+    }
+
+    #[inline(always)]
+    fn dot<const BITS: usize>(self, sums: V, codes: V, x: u32) -> V {
+        let x = self.splat_bits(x);
+        // SAFETY: `self` proves that the machine has the instructions, and the transmutes change nothing.
+        unsafe {
+            if BITS < 8 {
+                return quarters!(signed_dot, sums, codes, x);
+            }
+            // As a signed byte the top bit is -128. So each code is taken less 128, and that is then made good.
+            let top = self.splat_bits(0x8080_8080);
+            let centred: V = quarters!(veorq_u32, codes, top);
+            let sums: V = quarters!(signed_dot, sums, centred, x);
+            quarters!(vsubq_u32, sums, [signed_dot(vdupq_n_u32(0), top[0], x[0]); 4])
+        }
+    }
+}
