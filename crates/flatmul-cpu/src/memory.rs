@@ -24,7 +24,24 @@ impl Allocation {
         let layout = Layout::array::<u8>(bytes.saturating_add(ALIGNMENT)).map_err(|_| failed())?;
         // SAFETY: the layout is not empty.
         let start = unsafe { alloc_zeroed(layout) };
-        if start.is_null() { Err(failed()) } else { Ok(Self { start: start.expose_provenance(), layout }) }
+        if start.is_null() {
+            return Err(failed());
+        }
+        #[cfg(target_os = "linux")]
+        ask_for_huge_pages(start, layout.size());
+        Ok(Self { start: start.expose_provenance(), layout })
+    }
+}
+
+/// Weights stream faster from huge pages, which many systems give only on request. A refusal costs only that.
+#[cfg(target_os = "linux")]
+fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = start.align_offset(HUGE_PAGE);
+    let length = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if length > 0 {
+        // SAFETY: the range lies inside the allocation, and this advice changes no contents.
+        unsafe { libc::madvise(start.add(skipped).cast(), length, libc::MADV_HUGEPAGE) };
     }
 }
 

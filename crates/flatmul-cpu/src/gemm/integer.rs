@@ -14,7 +14,7 @@ use crate::layout::{BLOCK, Panels, STEPS, TILES, decode_step, with_bits};
 use crate::simd::{Ahead, LANES, LINE, Line, MAX_ROWS, Simd, unroll, with_rows};
 
 /// How far ahead of a lone pass the weights are requested, in bytes.
-const STREAM_DISTANCE: usize = 4096;
+const STREAM_DISTANCE: usize = 8192;
 
 /// Whether a problem runs on integers, and why not.
 pub fn suits(problem: &Matmul) -> Result<(), Declined> {
