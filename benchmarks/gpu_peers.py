@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -121,8 +122,11 @@ def time_calls(calls: Sequence[Callable[[], Tensor]]) -> tuple[float, Tensor]:
         y = call()
     graph.capture_end()
     y.fill_(math.nan)
-    replays = min(15, max(3, int(20e3 / replay_micros(graph, 1)[0])))
-    return statistics.median(replay_micros(graph, replays)) / len(sequence), y
+    replays = min(15, max(3, int(5e3 / replay_micros(graph, 1)[0])))
+    micros = replay_micros(graph, replays)
+    # A rest keeps the card under its power limit, as in `flatmul bench`.
+    time.sleep(1.5e-6 * sum(micros))
+    return statistics.median(micros) / len(sequence), y
 
 
 def time_peer(peer: str, bits: int, k: int, n: int, rows: Sequence[int]) -> Iterator[tuple[int, float]]:

@@ -53,7 +53,8 @@ impl<'a> Joined<'a> {
 pub struct Magnitudes {
     /// Every weight is below `2^weights` in magnitude.
     pub weights: i32,
-    /// Every scale is below `2^largest_scale` in magnitude. A dense row's scale is its largest element.
+    /// Every scale is below `2^largest_scale` in magnitude. A dense row's scale is its largest element, and a
+    /// constant group's is its value.
     pub largest_scale: i32,
     /// Every scale is zero or at least `2^smallest_scale` in magnitude.
     pub smallest_scale: i32,
@@ -86,7 +87,7 @@ impl Magnitudes {
                     widen(encoding.dtype(), planes[2], &mut biases);
                     for (scale, bias) in scales.iter().zip(&biases) {
                         let last = ((1 << bits) - 1) as f32 * scale + bias;
-                        meet(magnitude(bias).max(magnitude(&last)), magnitude(scale));
+                        meet(magnitude(bias).max(magnitude(&last)), magnitude(if *scale == 0.0 { bias } else { scale }));
                     }
                 }
             }

@@ -8,13 +8,14 @@
 //! ```
 //!
 //! `bits` and `f16=1` change the weights. `resident`, `early`, `prefetch` and `admit` override the tile's fit.
+//! `within=130` declines a tile that is predicted to take over 130% of the planner's pick.
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use flatmul_core::backend::{Kernel, Launch, Source};
-use flatmul_core::planner::{Accepted, Choice, Cost, Declined};
+use flatmul_core::planner::{Accepted, Choice, Cost, Declined, require};
 use flatmul_core::problem::{Matmul, MatmulEdges};
 use flatmul_core::{DType, Format};
 use flatmul_cuda::gemm::launch::{Ready, Task, staging_source};
@@ -90,7 +91,11 @@ impl Kernel<Matmul> for Trial {
     }
 
     fn cost(&self, problem: &Matmul) -> Result<Cost, Declined> {
-        self.fit(&Task::new(problem)).and_then(|_| self.kernel.cost(problem))
+        let (task, hardware) = (Task::new(problem), self.kernel.machine.hardware());
+        let cost = self.fit(&task).and_then(|_| self.kernel.cost(problem))?;
+        let far = |other: Cost| cost.micros > other.micros * self.get("within", usize::MAX) as f64 / 100.0;
+        require(!Tile::all().flat_map(|tile| tile.cost(&task, hardware)).any(far), "it is predicted to lose")?;
+        Ok(cost)
     }
 
     fn scratch_bytes(&self, problem: &Matmul) -> usize {
@@ -123,13 +128,14 @@ fn run_batch(
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => place.insert(MatmulBench::new(device, trial.shape()?, 4096)?),
         };
-        bench.budget_micros = trial.get("budget", 3000) as f64;
+        bench.budget_micros = trial.get("budget", 5000) as f64;
         let problem = bench.problem(trial.get("m", 1), trial.words.get("segments").copied());
         match Choice::ask(trial, problem).map(|choice| bench.time(&choice)) {
             Ok(Ok(timing)) => {
                 let Fitted { resident, stages, steps, .. } = trial.fit(&Task::new(&problem)).expect("it ran");
                 let (micros, predicted) = (timing.micros, timing.predicted_micros);
-                let fit = format!("resident={resident} stages={stages} steps={steps}");
+                let segments = problem.weights.packing.segments;
+                let fit = format!("segments={segments} resident={resident} stages={stages} steps={steps}");
                 println!("{} {fit} predicted={predicted:.3} us={micros:.3}", trial.line)
             }
             Ok(Err(error)) => println!("{} failed: {error:#}", trial.line),

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
-use std::time::Instant;
 
 use anyhow::{Context, Result};
 use flatmul::{DType, Device};
@@ -27,9 +26,6 @@ pub struct Arguments {
     /// Time every kernel that accepts a product, not only the planner's
     #[arg(long)]
     all_kernels: bool,
-    /// Time each cell in a short burst and then rest as long, so that a power limit does not move the clock
-    #[arg(long)]
-    rest: bool,
 }
 
 pub fn run(arguments: &Arguments, device: &Device, dtype: DType, common: &Common) -> Result<()> {
@@ -45,16 +41,9 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: DType, common: &Common
     let mut curves = Vec::new();
     for shape in shapes {
         let (k, n, mut bench) = (shape.k, shape.n, MatmulBench::new(device, shape, rows.largest())?);
-        if arguments.rest {
-            bench.budget_micros = 0.0;
-        }
         let mut points = Vec::new();
         for entry in super::entries(device, rows.0.iter().map(|&m| bench.problem(m, None)), all)? {
-            let (m, start) = (entry.choice.problem().rows, Instant::now());
-            let timing = bench.time(&entry.choice)?;
-            if arguments.rest {
-                std::thread::sleep(start.elapsed());
-            }
+            let (m, timing) = (entry.choice.problem().rows, bench.time(&entry.choice)?);
             let object = json!({
                 "device": device.id().to_string(), "format": format.to_string(), "k": k, "n": n, "m": m,
             });

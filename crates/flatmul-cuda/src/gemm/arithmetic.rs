@@ -1,5 +1,6 @@
 //! How a product is computed. This follows from the weights, the type of x and the precision, never from the rows.
 
+use flatmul_core::dtype::narrow;
 use flatmul_core::packing::Magnitudes;
 use flatmul_core::problem::Matmul;
 use flatmul_core::{DType, Precision};
@@ -28,6 +29,35 @@ pub struct Arithmetic {
     pub unit: i32,
 }
 
+/// Mirrors `Unit` in decode.cuh.
+#[repr(C)]
+pub struct Unit {
+    size: f32,
+    inverse: f32,
+    halves: [u8; 4],
+}
+
+impl Unit {
+    pub fn new(power: i32) -> Self {
+        let (inverse, mut halves) = (2f32.powi(-power), [0; 4]);
+        narrow(DType::F16, &[512.0 * inverse, inverse], &mut halves);
+        Self { size: 2f32.powi(power), inverse, halves }
+    }
+}
+
+/// The least unit in which f16 holds the scales of codes that are read as subnormals, if every scale is still a
+/// normal number of it. A unit of 1 loses nothing, whatever the scales.
+fn f16_subnormal_unit(bits: usize, magnitudes: Magnitudes) -> Option<i32> {
+    // As `RAISE` in decode.cuh.
+    let raise = match bits as i32 {
+        8.. => 0,
+        bits @ 5.. => 11 - bits,
+        bits => 11 - 2 * bits,
+    };
+    let unit = (magnitudes.largest_scale + 8 - raise).max(0);
+    (unit == 0 || magnitudes.smallest_scale - unit >= -14).then_some(unit)
+}
+
 /// Weights this far inside f32's range can be scaled without underflow or overflow.
 const SAFE_EXPONENT: i32 = 100;
 
@@ -38,7 +68,7 @@ const F16_SPREAD: i32 = 26;
 impl Arithmetic {
     pub fn of(problem: &Matmul) -> Self {
         let encoding = problem.weights.packing.encoding;
-        let Magnitudes { weights, largest_scale, smallest_scale } = problem.weights.packing.magnitudes;
+        let magnitudes @ Magnitudes { weights, largest_scale, smallest_scale } = problem.weights.packing.magnitudes;
         let ordinary = weights <= SAFE_EXPONENT && smallest_scale >= -SAFE_EXPONENT;
         let operand = if problem.dtype == DType::F16 { DType::F16 } else { DType::BF16 };
         let (operand, form, unit) = match (operand, encoding.scale) {
@@ -48,7 +78,10 @@ impl Arithmetic {
                 (operand, Form::Subnormal, 6)
             }
             (DType::BF16, _) => (operand, Form::ThroughF32, 0),
-            (_, Some(DType::F16)) if weights <= 15 => (operand, Form::Offset, 0),
+            (_, Some(DType::F16)) if weights <= 15 => match f16_subnormal_unit(encoding.bits(), magnitudes) {
+                Some(unit) => (operand, Form::Subnormal, unit),
+                None => (operand, Form::Offset, 0),
+            },
             _ if ordinary && weights - smallest_scale <= F16_SPREAD => {
                 (operand, Form::ThroughF32, weights - 15)
             }

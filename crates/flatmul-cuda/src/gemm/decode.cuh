@@ -17,6 +17,12 @@ enum Form {
   THROUGH_F32,   // any weights: computed in f32, then rounded
 };
 
+// Weights are decoded in units of a power of two. Mirrors `Unit` in arithmetic.rs.
+struct Unit {
+  float size, inverse;
+  u32 halves;  // in f16: 512 times the inverse, and the inverse
+};
+
 // One thread's share of 64 rows by 64 columns: sixteen pairs of neighbours in two rows. Pair `i` is register
 // i % 4 of the matrix instruction's fragment for step i / 4, and lies in the thread's row i % 2.
 struct Slab {
@@ -45,19 +51,20 @@ struct Slab {
   }
 
   // Codes of up to four bits come down two pairs to a shift; the second then lies this many bits up.
+  static constexpr int SHIFTED_BITS = BITS <= 4 ? 2 * BITS : BITS;
   static DEVICE constexpr int lift(int pair) { return BITS <= 4 ? pair % 2 * BITS : 0; }
   static DEVICE constexpr u32 mask(int pair) { return ((1u << least(BITS, 8)) - 1) * 0x10001 << lift(pair); }
 
-  // A word that has the pair's codes under `mask`, and other codes around them.
-  DEVICE u32 aligned(int pair) const {
-    const int width = BITS <= 4 ? 2 * BITS : BITS, start = pair * BITS - lift(pair);
-    const int word = start / 16, shift = start % 16;
-    if (shift + width <= 16) return codes[word] >> shift;
+  // A word that has the pair's codes `raise` bits above `mask`, and other codes around them.
+  DEVICE u32 aligned(int pair, int raise = 0) const {
+    const int start = pair * BITS - lift(pair), word = start / 16, shift = start % 16 - raise;
+    if (shift < 0) return codes[word] << -shift;
+    if (start % 16 + SHIFTED_BITS <= 16) return codes[word] >> shift;
     return select_bits((0xFFFF >> shift) * 0x10001u, codes[word] >> shift, codes[word + 1] << (16 - shift));
   }
 
-  DEVICE u32 masked(int pair) const {
-    return BITS == 8 && pair % 2 ? pick_bytes(codes[pair / 2], 0, 0x4341) : aligned(pair) & mask(pair);
+  DEVICE u32 masked(int pair, int raise = 0) const {
+    return BITS == 8 && pair % 2 ? pick_bytes(codes[pair / 2], 0, 0x4341) : aligned(pair, raise) & mask(pair) << raise;
   }
 
   DEVICE const u32* group_of(int pair) const { return affine[pair * SLAB_GROUPS / 16]; }
@@ -85,12 +92,19 @@ struct Slab {
     return GROUP ? fused(element(pair, high), parameter(pair, 0), parameter(pair, 1)) : element(pair, high);
   }
 
-  // A pair of weights over `unit`, rounded once to KIND. Only THROUGH_F32 takes any unit.
+  // A pair of weights over `unit`, rounded once to KIND. In bf16, the form decides the unit.
   template <Type KIND, Form HOW>
-  DEVICE u32 operands(int pair, float inverse_unit) const {
+  DEVICE u32 operands(int pair, const Unit& unit) const {
     constexpr u32 MINUS_ZEROS = 0x80008000;
     if constexpr (HOW == STORED_AS_IS) {
       return codes[pair];
+    } else if constexpr (HOW == SUBNORMAL && KIND == F16) {
+      // The lowest eleven bits of an f16 count in steps of 2^-24. Codes at the top of those leave scales most room.
+      constexpr int RAISE = BITS < 8 ? 11 - SHIFTED_BITS : 0;
+      const u32 scaled = fused_pair<F16>(group_of(pair)[0], splat(unit.halves, false), MINUS_ZEROS);
+      const u32 scales = fused_pair<F16>(scaled, (30 - RAISE - lift(1)) << 26 | (30 - RAISE) << 10, MINUS_ZEROS);
+      const u32 biases = fused_pair<F16>(group_of(pair)[1], splat(unit.halves, true), MINUS_ZEROS);
+      return fused_pair<F16>(masked(pair, RAISE), splat(scales, pair % 2), splat(biases, pair % 2));
     } else if constexpr (HOW == SUBNORMAL) {
       // The masked code q is the bf16 q * 2^(lift - 133). So scales go up by 2^(127 - lift), for a unit of 64.
       const u32 scales = fused_pair<BF16>(group_of(pair)[0], (254 - lift(1)) << 23 | 254 << 7, MINUS_ZEROS);
@@ -102,7 +116,7 @@ struct Slab {
       const u32 levels = fused_pair<F16>(raised, down, back);
       return fused_pair<F16>(levels, splat(group_of(pair)[0], pair % 2), splat(group_of(pair)[1], pair % 2));
     } else if constexpr (KIND == F16) {
-      return round_pair<F16>(weight(pair, false) * inverse_unit, weight(pair, true) * inverse_unit);
+      return round_pair<F16>(weight(pair, false) * unit.inverse, weight(pair, true) * unit.inverse);
     } else {
       return round_pair<BF16>(weight(pair, false), weight(pair, true));
     }

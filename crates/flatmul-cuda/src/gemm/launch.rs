@@ -8,7 +8,7 @@ use flatmul_core::planner::{Declined, require};
 use flatmul_core::problem::{Matmul, MatmulOperands};
 use flatmul_core::{Operand, Result};
 
-use super::arithmetic::Arithmetic;
+use super::arithmetic::{Arithmetic, Unit};
 use super::layout::{Layout, SLAB_K, TILE_ROWS, tiles_of};
 use crate::machine::{Function, Grid, Machine, Slabs, TensorMap};
 use crate::settings::{NUMBERS, PTX, Settings, type_code};
@@ -51,8 +51,7 @@ struct Product {
     units: i32,
     bias_type: i32,
     paired: i32,
-    unit: f32,
-    inverse_unit: f32,
+    unit: Unit,
     pacing: Pacing,
 }
 
@@ -200,8 +199,7 @@ impl Ready {
             units: layout.units as i32,
             bias_type: operands.bias.map_or(0, |bias| type_code(bias.dtype)),
             paired: pairs_align.into(),
-            unit: 2f32.powi(arithmetic.unit),
-            inverse_unit: 2f32.powi(-arithmetic.unit),
+            unit: Unit::new(arithmetic.unit),
             pacing: self.cover.pacing.unwrap_or_default(),
         })
     }

@@ -14,7 +14,7 @@ struct alignas(64) Product {
   int tiles, units;
   int bias_type;
   int paired;  // whether two neighbours in y can be stored as one
-  float unit, inverse_unit;
+  Unit unit;
   int early_stages, prefetch_units, admit_steps;
 };
 
@@ -65,8 +65,8 @@ struct Columns {
       UNROLL for (int i = 0; i < 2 * CHUNKS; i++) {
         const int row = i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
         if (owns(i / 2))
-          write(corner + row * pitch, row - first_row, fused(sums[sum], p.unit, bias[0]),
-                fused(sums[sum + 2], p.unit, bias[1]));
+          write(corner + row * pitch, row - first_row, fused(sums[sum], p.unit.size, bias[0]),
+                fused(sums[sum + 2], p.unit.size, bias[1]));
       }
     };
     const u32 tokens = p.m - place.token - place.repeated, rows[2] = {has(p, 0) * tokens, has(p, 1) * tokens};

@@ -124,7 +124,7 @@ DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared
   const auto run = [&](const Slab& slab, u32 x, auto passed) {
     UNROLL for (int first = 0; first < 4; first += STEPS) {
       u32 a[4 * STEPS];
-      UNROLL for (int i = 0; i < 4 * STEPS; i++) a[i] = slab.operands<OPERAND, FORM>(4 * first + i, p.inverse_unit);
+      UNROLL for (int i = 0; i < 4 * STEPS; i++) a[i] = slab.operands<OPERAND, FORM>(4 * first + i, p.unit);
       mma_fence();
       UNROLL for (int i = 0; i < STEPS; i++) warpgroup_mma<OPERAND>(sums, a + 4 * i, x + 2 * (first + i));
       mma_commit();

@@ -21,7 +21,7 @@ DEVICE void multiply_stage(Sums& sums, const Product& p, u32 stage, int thread) 
     UNROLL for (int first = 0; first < 4; first += 2) {
       u32 a[DEPTH][8];
       UNROLL for (int i = 0; i < DEPTH * 8; i++)
-        a[i / 8][i % 8] = slabs[i / 8].template operands<TYPE, FORM>(4 * first + i % 8, p.inverse_unit);
+        a[i / 8][i % 8] = slabs[i / 8].template operands<TYPE, FORM>(4 * first + i % 8, p.unit);
       UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         u32 b[4];
         load_matrices(b, stage + (8 * chunk + thread % 8) * X_PITCH + half * 128 + first * 32 + thread % 32 / 8 * 16);
@@ -119,7 +119,6 @@ KERNEL(matmul, Product, THREADS, 1) {
   Sums totals = {};
   ROLLED for (int round = 0; round < SEGMENTS; round += WAYS) {
     Sums sums = {};
-    if (round > 0) sync_block();
     sum_segment(sums, p, place, way, round + way);
     UNROLL for (int i = 0; i < DEPTH * SUMS; i++) totals[i / SUMS][i % SUMS] += sums[i / SUMS][i % SUMS];
     if constexpr (WAYS > 1) {
@@ -131,6 +130,8 @@ KERNEL(matmul, Product, THREADS, 1) {
         ROLLED for (int sender = 1; sender < WAYS; sender++)
           UNROLL for (int i = 0; i < DEPTH * CHUNKS; i++) add_from_shared(totals[i / CHUNKS] + i % CHUNKS * 4, entry(sender, i));
     }
+    // After the last round too: racecheck reports a race if a writer ends before its reader has read.
+    if (SEGMENTS > 1) sync_block();
   }
   if (way == 0)
     UNROLL for (int tile = 0; tile < DEPTH; tile++)

@@ -20,6 +20,7 @@ mod attention;
 mod matmul;
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use flatmul::Device;
@@ -102,7 +103,7 @@ fn copies_needed(backend: &dyn Backend, bytes: usize) -> usize {
 
 /// The time to spend on a cell. A CPU's timings are noisier.
 fn default_budget(backend: &dyn Backend) -> f64 {
-    if backend.is_host() { 150e3 } else { 20e3 }
+    if backend.is_host() { 150e3 } else { 5e3 }
 }
 
 /// Which copy of the operands comes next. It goes on from cell to cell, so that no cell starts warm.
@@ -134,6 +135,10 @@ impl Rotation {
                 call(self.next)
             })
         })?;
+        if !backend.is_host() {
+            // Without a rest, a sweep reaches a GPU's power limit, and the clock moves from cell to cell.
+            std::thread::sleep(Duration::from_secs_f64(1.5e-6 * times.iter().sum::<f64>()));
+        }
         times.sort_by(f64::total_cmp);
         Ok((times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0 / calls as f64)
     }

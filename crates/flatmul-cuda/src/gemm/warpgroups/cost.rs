@@ -1,8 +1,8 @@
-//! The time that a tile takes. The constants are fitted to an H100; docs/cuda.md has the method.
+//! The time that a tile takes.
 
 use flatmul_core::planner::{Cost, Declined};
 
-use super::{Fitted, Tile};
+use super::{Constants, Fitted, Tile};
 use crate::Hardware;
 use crate::gemm::arithmetic::Form;
 use crate::gemm::launch::Task;
@@ -17,10 +17,10 @@ fn soft_max(sharpness: f64, values: &[f64]) -> f64 {
 
 impl Tile {
     pub fn cost(&self, task: &Task, hardware: &Hardware) -> Result<Cost, Declined> {
-        Ok(self.cost_as(task, hardware, &self.fit(task, hardware)?))
+        Ok(self.cost_as(task, hardware, &self.fit(task, hardware)?, &Constants::H100))
     }
 
-    pub(super) fn cost_as(&self, task: &Task, hardware: &Hardware, fitted: &Fitted) -> Cost {
+    pub fn cost_as(&self, task: &Task, hardware: &Hardware, fitted: &Fitted, c: &Constants) -> Cost {
         let cluster = fitted.cover.place.cluster;
         let blocks = (fitted.cover.places(task, task.problem.rows) * cluster).max(1);
         // Clusters of more than two leave some multiprocessors of each group idle.
@@ -29,30 +29,26 @@ impl Tile {
         let active = load.min(fitted.resident);
         let units = task.layout.units.div_ceil(cluster * self.ways);
 
-        let step = |blocks| if blocks == 0 { 0.0 } else { self.step_clocks(task, fitted, blocks) };
+        let step = |blocks| if blocks == 0 { 0.0 } else { self.step_clocks(task, fitted, blocks, c) };
         let clocks =
             units as f64 * STEPS_IN_UNIT * ((load / active) as f64 * step(active) + step(load % active));
         let stages = (blocks * units * self.ways) as f64;
         let loaded = stages * (self.tokens * UNIT_K * 2 + self.groups * task.layout.unit_bytes) as f64;
-        let (pace, overlapped_start) = match (self.walks, self.groups, self.ways) {
-            (false, 1, 1) => (1.0, 1.15),
-            (false, 1, _) => (1.06, 1.09),
-            (false, _, _) => (0.965, 1.07),
-            (true, 1, _) => (0.943, 1.25),
-            (true, _, _) => (1.02, 0.84),
-        };
-        let busy = pace * clocks / hardware.megahertz + 1.38e-8 * loaded;
+        let busy = c.pace[self.form()] * clocks / hardware.megahertz + c.loading * 1e-6 * loaded;
         let reading = (task.tiles * task.layout.tile_bytes()) as f64 / hardware.bandwidth();
-        let (start, exposed) = if fitted.overlaps() { (overlapped_start, 0.964) } else { (1.32, 0.905) };
+        let (start, exposed) = match fitted.overlaps() {
+            true => (c.overlapped_start[self.form()], c.overlapped_reading),
+            false => (c.start[self.form()], c.reading),
+        };
 
         let (sums, hops) = ((load * self.tokens * self.workers()) as f64, (cluster as f64).log2());
         let sent = if cluster > 1 { 1.0 - 1.0 / (cluster * self.ways) as f64 } else { 0.0 };
-        let merging = 0.00144 * sums * sent + (0.0635 + 0.00241 * sums) * hops;
-        let restarts = if self.walks { 0.0 } else { 1.81 * (load.div_ceil(active) - 1) as f64 };
-        let rereading = if task.problem.rows > self.tokens { 0.138 } else { 0.0 };
+        let merging = c.sending * sums * sent + (c.hop + c.hop_sums * sums) * hops;
+        let restarts = if self.walks { 0.0 } else { c.restart * (load.div_ceil(active) - 1) as f64 };
+        let rereading = if task.problem.rows > self.tokens { c.rereading } else { 0.0 };
         // The model's errors must not make a tile that is too tall look better than the one that fits.
         let spare_steps = self.tokens.saturating_sub(task.problem.rows) / 8;
-        let micros = start + soft_max(4.12, &[exposed * reading, busy]) + merging + restarts + rereading;
+        let micros = start + soft_max(c.corner, &[exposed * reading, busy]) + merging + restarts + rereading;
         Cost {
             bytes: loaded,
             operations: stages * (2 * UNIT_K * TILE_ROWS * self.groups * self.tokens) as f64,
@@ -62,7 +58,7 @@ impl Tile {
     }
 
     /// The clocks in which `blocks` blocks on one multiprocessor each advance by 16 columns.
-    fn step_clocks(&self, task: &Task, fitted: &Fitted, blocks: usize) -> f64 {
+    fn step_clocks(&self, task: &Task, fitted: &Fitted, blocks: usize, c: &Constants) -> f64 {
         let decoding = match task.arithmetic.form {
             // Not fitted: it has about twice the instructions.
             Form::ThroughF32 => 23.0,
@@ -70,13 +66,14 @@ impl Tile {
             _ => 3.65 * (task.problem.weights.packing.encoding.bits() % 2) as f64,
         };
         let tokens = self.tokens as f64;
+        let shared = (c.shared_step + decoding + c.shared_token * tokens).max(c.tensor_token * tokens);
         let issue = match blocks * self.workers() {
             // A lone warpgroup waits on its own chain of instructions.
-            1 => 36.3 + decoding + 0.269 * tokens,
-            workers => 9.78 + workers as f64 * (21.4 + decoding + 0.288 * tokens).max(0.557 * tokens),
+            1 => c.lone_step + decoding + c.lone_token * tokens,
+            workers => c.chain + workers as f64 * shared,
         };
         let prefetches = fitted.cover.pacing.is_some_and(|pacing| pacing.prefetch_units > 0);
-        let latency = if prefetches { 1420.0 } else { 1580.0 } / (fitted.stages - 1) as f64 / STEPS_IN_UNIT;
-        soft_max(3.37, &[issue, latency])
+        let latency = c.latency[usize::from(prefetches)] / (fitted.stages - 1) as f64 / STEPS_IN_UNIT;
+        soft_max(c.step_corner, &[issue, latency])
     }
 }

@@ -3,7 +3,7 @@
 use flatmul_core::DType;
 use flatmul_core::planner::{Declined, require};
 
-use super::Tile;
+use super::{Constants, Tile};
 use crate::Hardware;
 use crate::gemm::arithmetic::Form;
 use crate::gemm::launch::{Cover, Pacing, Task};
@@ -62,7 +62,7 @@ impl Tile {
         // take its multiprocessor, and they cost far more than the overlap saves.
         let even = workers == 1 || workers <= MAX_WORKERS && alone.units <= 40;
         // The overlap saves a fixed time, and a shallow ring loses some at every unit.
-        let micros = |fitted: &Fitted| self.cost_as(task, hardware, fitted).micros;
+        let micros = |fitted: &Fitted| self.cost_as(task, hardware, fitted, &Constants::H100).micros;
         let pays = |halved: &Fitted| match halved.stages {
             6.. => true,
             5 => alone.units <= 40,

@@ -1,5 +1,6 @@
 //! The host's side of warpgroups.cu: Hopper's matmul.
 
+mod constants;
 mod cost;
 mod fit;
 
@@ -10,6 +11,7 @@ use flatmul_core::backend::{Kernel, Launch, Source};
 use flatmul_core::planner::{Accepted, Cost, Declined};
 use flatmul_core::problem::{Matmul, MatmulEdges};
 
+pub use self::constants::Constants;
 pub use self::fit::Fitted;
 use super::launch::{DECODE, PRODUCT, Ready, Task, staging_source};
 use super::layout::{TILE_ROWS, UNIT_K};
@@ -17,6 +19,10 @@ use crate::machine::Machine;
 use crate::settings::{NUMBERS, PTX};
 
 static FILES: [&str; 5] = [PTX, NUMBERS, DECODE, PRODUCT, include_str!("../warpgroups.cu")];
+
+/// The groups, ways and `walks` of the listed tiles.
+const FORMS: [(usize, usize, bool); 7] =
+    [(1, 1, false), (1, 2, false), (2, 1, false), (3, 1, false), (1, 1, true), (2, 1, true), (3, 1, true)];
 
 /// The choices that make a kernel. warpgroups.cu explains the words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,9 +37,14 @@ pub struct Tile {
 impl Tile {
     /// Every step of the matrix instruction up to 128 rows has its own tiles, which keeps the cost flat.
     pub fn all() -> impl Iterator<Item = Self> {
-        let forms = [(1, 1, false), (1, 2, false), (2, 1, false), (1, 1, true), (2, 1, true)];
-        let tiles = move |tokens| forms.map(|(groups, ways, walks)| Self { tokens, groups, ways, walks });
-        (8..=128).step_by(8).flat_map(tiles)
+        let tiles = |tokens| FORMS.map(|(groups, ways, walks)| Self { tokens, groups, ways, walks });
+        // A third group pays by sharing x, of which few rows have too little.
+        (8..=128).step_by(8).flat_map(tiles).filter(|tile| tile.groups < 3 || tile.tokens > 32)
+    }
+
+    /// Its place in [`FORMS`]. An unlisted tile counts as the first.
+    fn form(&self) -> usize {
+        FORMS.iter().position(|&form| form == (self.groups, self.ways, self.walks)).unwrap_or(0)
     }
 
     fn workers(&self) -> usize {
