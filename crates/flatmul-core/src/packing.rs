@@ -87,7 +87,10 @@ impl Magnitudes {
                     widen(encoding.dtype(), planes[2], &mut biases);
                     for (scale, bias) in scales.iter().zip(&biases) {
                         let last = ((1 << bits) - 1) as f32 * scale + bias;
-                        meet(magnitude(bias).max(magnitude(&last)), magnitude(if *scale == 0.0 { bias } else { scale }));
+                        meet(
+                            magnitude(bias).max(magnitude(&last)),
+                            magnitude(if *scale == 0.0 { bias } else { scale }),
+                        );
                     }
                 }
             }

@@ -32,8 +32,12 @@ fn read(line: &str, hardware: &Hardware) -> Result<([usize; 4], Sample)> {
     let (encoding, dtype) = (Encoding::new(Format::affine(4, 64)?, DType::BF16), DType::BF16);
     let weights = Part::whole(Packing { encoding, rows, columns, magnitudes: Magnitudes::TYPICAL, segments });
     let task = Task::new(&Matmul { weights, rows: m, dtype, output: dtype, precision: Precision::High });
-    let tile =
-        Tile { tokens: get("tokens")?, groups: get("groups")?, ways: get("ways")?, walks: get("walks")? == 1 };
+    let tile = Tile {
+        tokens: get("tokens")?,
+        groups: get("groups")?,
+        ways: get("ways")?,
+        walks: get("walks")? == 1,
+    };
     let fitted = tile.fit_at(&task, hardware, get("resident")?).map_err(|why| anyhow!("`{line}`: {why}"))?;
     Ok((key, Sample { task, tile, fitted, micros: word("us")?.parse()? }))
 }
@@ -51,19 +55,26 @@ fn loss(cells: &Cells, hardware: &Hardware, constants: &Constants) -> f64 {
         let logs = logarithms(cell, hardware, constants);
         let least = logs.iter().map(|log| log[0]).fold(f64::INFINITY, f64::min);
         let mean = |weight: &dyn Fn(&[f64; 3]) -> f64, value: &dyn Fn(&[f64; 3]) -> f64| {
-            logs.iter().map(|log| weight(log) * value(log)).sum::<f64>() / logs.iter().map(weight).sum::<f64>()
+            logs.iter().map(|log| weight(log) * value(log)).sum::<f64>()
+                / logs.iter().map(weight).sum::<f64>()
         };
-        let lost = mean(&|log| ((least - log[0]) / 0.008).exp(), &|log| log[2] + 3.0 * (log[2] - 0.035).max(0.0));
-        lost + 2.0 * mean(&|log| (-6.0 * log[2]).exp(), &|log| (log[0] - log[1]).powi(2).min(0.02))
+        let lost =
+            mean(&|log| ((least - log[0]) / 0.008).exp(), &|log| log[2] + 3.0 * (log[2] - 0.035).max(0.0));
+        lost + 3.0 * mean(&|log| (-6.0 * log[2]).exp(), &|log| (log[0] - log[1]).powi(2).min(0.02))
     };
-    cells.values().map(of_cell).sum::<f64>() / cells.len() as f64
+    // A constant that the samples hardly bear on stays where it was.
+    let (mut old, mut new) = (Constants::H100, constants.clone());
+    let moves =
+        old.values_mut().into_iter().zip(new.values_mut()).map(|(old, new)| (*new / *old).ln().powi(2));
+    cells.values().map(of_cell).sum::<f64>() / cells.len() as f64 + 3e-4 * moves.sum::<f64>()
 }
 
 fn report(cells: &Cells, hardware: &Hardware, constants: &Constants) {
     let (mut lost, mut squares, mut misses) = (0.0, 0.0, 0);
     for (key, cell) in cells {
         let logs = logarithms(cell, hardware, constants).into_iter().zip(cell);
-        let ([predicted, micros, over], pick) = logs.min_by(|a, b| a.0[0].total_cmp(&b.0[0])).expect("a sample");
+        let ([predicted, micros, over], pick) =
+            logs.min_by(|a, b| a.0[0].total_cmp(&b.0[0])).expect("a sample");
         (lost, squares) = (lost + over, squares + (predicted - micros).powi(2));
         if over > MISS.ln() {
             misses += 1;
@@ -72,7 +83,9 @@ fn report(cells: &Cells, hardware: &Hardware, constants: &Constants) {
     }
     let count = cells.len() as f64;
     let (lost, error) = (100.0 * lost / count, 100.0 * (squares / count).sqrt());
-    eprintln!("{misses} misses in {count} cells; picks lose {lost:.2}%, and their times are off by {error:.1}%");
+    eprintln!(
+        "{misses} misses in {count} cells; picks lose {lost:.2}%, and their times are off by {error:.1}%"
+    );
 }
 
 fn main() -> Result<()> {

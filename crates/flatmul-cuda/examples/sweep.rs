@@ -94,7 +94,10 @@ impl Kernel<Matmul> for Trial {
         let (task, hardware) = (Task::new(problem), self.kernel.machine.hardware());
         let cost = self.fit(&task).and_then(|_| self.kernel.cost(problem))?;
         let far = |other: Cost| cost.micros > other.micros * self.get("within", usize::MAX) as f64 / 100.0;
-        require(!Tile::all().flat_map(|tile| tile.cost(&task, hardware)).any(far), "it is predicted to lose")?;
+        require(
+            !Tile::all().flat_map(|tile| tile.cost(&task, hardware)).any(far),
+            "it is predicted to lose",
+        )?;
         Ok(cost)
     }
 

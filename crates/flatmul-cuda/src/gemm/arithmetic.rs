@@ -68,7 +68,8 @@ const F16_SPREAD: i32 = 26;
 impl Arithmetic {
     pub fn of(problem: &Matmul) -> Self {
         let encoding = problem.weights.packing.encoding;
-        let magnitudes @ Magnitudes { weights, largest_scale, smallest_scale } = problem.weights.packing.magnitudes;
+        let magnitudes @ Magnitudes { weights, largest_scale, smallest_scale } =
+            problem.weights.packing.magnitudes;
         let ordinary = weights <= SAFE_EXPONENT && smallest_scale >= -SAFE_EXPONENT;
         let operand = if problem.dtype == DType::F16 { DType::F16 } else { DType::BF16 };
         let (operand, form, unit) = match (operand, encoding.scale) {

@@ -97,7 +97,9 @@ DEVICE void sum_segment(Sums& sums, const Product& p, const Place<DEPTH>& place,
   Quarters quarters = {};
   ROLLED for (int step = 0; step < count; step++) {
     wait_for_copies<STAGES - 2>();
-    sync_some(1 + way, 128);
+    // racecheck loses track of a barrier whose number is in a register.
+    UNROLL for (int i = 0; i < WAYS; i++)
+      if (way == i) sync_some(1 + i, 128);
     if (step + STAGES - 1 < count)
       load_weights(step + STAGES - 1), load_x(step + STAGES - 1);
     else if (segment + WAYS >= SEGMENTS)
@@ -119,6 +121,7 @@ KERNEL(matmul, Product, THREADS, 1) {
   Sums totals = {};
   ROLLED for (int round = 0; round < SEGMENTS; round += WAYS) {
     Sums sums = {};
+    if (round > 0) sync_block();
     sum_segment(sums, p, place, way, round + way);
     UNROLL for (int i = 0; i < DEPTH * SUMS; i++) totals[i / SUMS][i % SUMS] += sums[i / SUMS][i % SUMS];
     if constexpr (WAYS > 1) {
@@ -130,8 +133,6 @@ KERNEL(matmul, Product, THREADS, 1) {
         ROLLED for (int sender = 1; sender < WAYS; sender++)
           UNROLL for (int i = 0; i < DEPTH * CHUNKS; i++) add_from_shared(totals[i / CHUNKS] + i % CHUNKS * 4, entry(sender, i));
     }
-    // After the last round too: racecheck reports a race if a writer ends before its reader has read.
-    if (SEGMENTS > 1) sync_block();
   }
   if (way == 0)
     UNROLL for (int tile = 0; tile < DEPTH; tile++)

@@ -9,10 +9,10 @@ type ByForm = [f64; FORMS.len()];
 pub struct Constants {
     /// The factor of the clocks.
     pub pace: ByForm,
-    /// The fixed time of a launch that has the multiprocessors to itself, and of one that overlaps the last.
+    /// The fixed time of a launch that overlaps the last, and what one that cannot adds to it.
     pub start: ByForm,
-    pub overlapped_start: ByForm,
-    /// The share of the time to read the weights that shows, in those two cases.
+    pub late_start: ByForm,
+    /// The share of the time to read the weights that shows, without and with that overlap.
     pub reading: f64,
     pub overlapped_reading: f64,
     /// For each megabyte that enters shared memory.
@@ -42,26 +42,26 @@ pub struct Constants {
 
 impl Constants {
     pub const H100: Self = Self {
-        pace: [1.0, 1.06, 0.965, 1.04, 0.943, 1.02, 1.04],
-        start: [1.32, 1.32, 1.32, 1.32, 1.32, 1.32, 1.32],
-        overlapped_start: [1.15, 1.09, 1.07, 1.07, 1.25, 0.84, 0.84],
-        reading: 0.905,
-        overlapped_reading: 0.964,
-        loading: 0.0138,
-        sending: 0.00144,
-        hop: 0.0635,
-        hop_sums: 0.00241,
-        restart: 1.81,
-        rereading: 0.138,
-        lone_step: 36.3,
-        lone_token: 0.269,
-        shared_step: 21.4,
-        shared_token: 0.288,
-        tensor_token: 0.557,
-        chain: 9.78,
-        latency: [1580.0, 1420.0],
-        corner: 4.12,
-        step_corner: 3.37,
+        pace: [0.9187, 1.057, 0.9607, 1.004, 0.9597, 0.9976, 1.029],
+        start: [1.238, 1.021, 1.112, 1.53, 1.12, 0.7737, 1.214],
+        late_start: [0.6218, 0.4086, 1.253, 0.714, 0.2959, 1.511, 0.5973],
+        reading: 0.9409,
+        overlapped_reading: 1.011,
+        loading: 0.01171,
+        sending: 0.001977,
+        hop: 0.05336,
+        hop_sums: 0.001956,
+        restart: 2.924,
+        rereading: 0.1916,
+        lone_step: 40.41,
+        lone_token: 0.2466,
+        shared_step: 20.87,
+        shared_token: 0.1912,
+        tensor_token: 0.4747,
+        chain: 20.45,
+        latency: [1519.0, 996.9],
+        corner: 6.697,
+        step_corner: 3.148,
     };
 
     pub fn values_mut(&mut self) -> Vec<&mut f64> {
@@ -70,7 +70,7 @@ impl Constants {
         all.extend([&mut self.rereading, &mut self.lone_step, &mut self.lone_token, &mut self.shared_step]);
         all.extend([&mut self.shared_token, &mut self.tensor_token, &mut self.chain]);
         all.extend([&mut self.corner, &mut self.step_corner]);
-        all.extend(self.pace.iter_mut().chain(&mut self.start).chain(&mut self.overlapped_start));
+        all.extend(self.pace.iter_mut().chain(&mut self.start).chain(&mut self.late_start));
         all.extend(&mut self.latency);
         all
     }

@@ -37,8 +37,8 @@ impl Tile {
         let busy = c.pace[self.form()] * clocks / hardware.megahertz + c.loading * 1e-6 * loaded;
         let reading = (task.tiles * task.layout.tile_bytes()) as f64 / hardware.bandwidth();
         let (start, exposed) = match fitted.overlaps() {
-            true => (c.overlapped_start[self.form()], c.overlapped_reading),
-            false => (c.start[self.form()], c.reading),
+            true => (c.start[self.form()], c.overlapped_reading),
+            false => (c.start[self.form()] + c.late_start[self.form()], c.reading),
         };
 
         let (sums, hops) = ((load * self.tokens * self.workers()) as f64, (cluster as f64).log2());

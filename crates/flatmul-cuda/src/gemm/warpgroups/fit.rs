@@ -64,6 +64,7 @@ impl Tile {
         // The overlap saves a fixed time, and a shallow ring loses some at every unit.
         let micros = |fitted: &Fitted| self.cost_as(task, hardware, fitted, &Constants::H100).micros;
         let pays = |halved: &Fitted| match halved.stages {
+            5.. if alone.load >= 3 && micros(halved) >= micros(&whole) => false,
             6.. => true,
             5 => alone.units <= 40,
             3 | 4 => alone.units <= 26 && micros(halved) < micros(&whole),
@@ -82,6 +83,7 @@ impl Tile {
         let shares = if self.walks { 1 } else { task.segments };
         let (cluster, units) = (shares / self.ways, task.layout.units / shares);
         let (steps, borrowed) = self.registers(task, resident).ok_or(Declined("too few registers"))?;
+        require(steps > 1 || self.groups < 3, "too few registers to decode ahead")?;
 
         let inboxes = self.groups * (self.tokens / 8).div_ceil(cluster) * (shares - 1) * PARCEL_BYTES;
         let stage = self.ways * (self.tokens * UNIT_K * 2 + self.groups * task.layout.unit_bytes);
@@ -113,7 +115,9 @@ impl Tile {
             // A shallow ring cannot cover memory's latency, so the L2 runs ahead of it.
             true if fitted.stages <= 4 && !few => (fitted.stages, 4, 4),
             true => (early, 0, if workers > 2 { 2 } else { (fitted.units as u32 / 7).max(4) }),
-            false if few && fitted.load > fitted.resident => (fitted.stages, 0, 8),
+            false if few && (fitted.load > fitted.resident || workers >= MAX_WORKERS) => {
+                (fitted.stages, 0, 8)
+            }
             false if few => (early.max(4), 0, 2),
             false => (2, 0, 4),
         };

@@ -39,7 +39,7 @@ impl Tile {
     pub fn all() -> impl Iterator<Item = Self> {
         let tiles = |tokens| FORMS.map(|(groups, ways, walks)| Self { tokens, groups, ways, walks });
         // A third group pays by sharing x, of which few rows have too little.
-        (8..=128).step_by(8).flat_map(tiles).filter(|tile| tile.groups < 3 || tile.tokens > 32)
+        (8..=128).step_by(8).flat_map(tiles).filter(|tile| tile.groups < 3 || tile.tokens >= 32)
     }
 
     /// Its place in [`FORMS`]. An unlisted tile counts as the first.
