@@ -56,12 +56,12 @@ impl Ceilings {
         const TURNS: usize = 1 << 14;
         let pool: Vec<Line> = vec![[1; LANES]; (8 * cache_bytes()).clamp(256 << 20, 2 << 30) / LINE];
         let (pieces, tasks) = (pool.len() / PIECE, 32 * threads.count());
-        let read = median_micros(threads, pieces, &|task, _| read(s, &pool[task * PIECE..][..PIECE]));
+        let read = least_micros(threads, pieces, &|task, _| read(s, &pool[task * PIECE..][..PIECE]));
         let products = (2 * tasks * TURNS * S::FLOAT_ROWS * LANES) as f64;
         Self {
             bytes: (pieces * PIECE * LINE) as f64 / read,
-            floats: products / median_micros(threads, tasks, &|_, _| multiply::<S, false>(s, TURNS)),
-            integers: 4.0 * products / median_micros(threads, tasks, &|_, _| multiply::<S, true>(s, TURNS)),
+            floats: products / least_micros(threads, tasks, &|_, _| multiply::<S, false>(s, TURNS)),
+            integers: 4.0 * products / least_micros(threads, tasks, &|_, _| multiply::<S, true>(s, TURNS)),
         }
     }
 
@@ -75,14 +75,13 @@ impl Ceilings {
     }
 }
 
-fn median_micros(threads: &Threads, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) -> f64 {
-    let mut times = [(); 7].map(|()| {
+fn least_micros(threads: &Threads, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) -> f64 {
+    let times = [(); 9].map(|()| {
         let start = Instant::now();
         threads.run(tasks, true, work);
         start.elapsed().as_secs_f64() * 1e6
     });
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
+    times.into_iter().fold(f64::INFINITY, f64::min)
 }
 
 fn read<S: Simd>(s: S, lines: &[Line]) {
@@ -91,6 +90,7 @@ fn read<S: Simd>(s: S, lines: &[Line]) {
         || {
             let mut sum = s.zero();
             for line in lines {
+                s.prefetch(line.as_ptr().addr() + 2048);
                 sum = s.add_integers(sum, s.load(line));
             }
             black_box(s.store(sum));

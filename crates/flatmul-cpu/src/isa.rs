@@ -43,7 +43,17 @@ fn detect(name: &'static str, threads: &Threads) -> Option<Arc<dyn Backend>> {
     })
 }
 
+/// Intel's processors multiply pairs of bf16 at half the rate of f32, and AMD's at twice.
+fn default_cap() -> Option<&'static str> {
+    #[cfg(target_arch = "x86_64")]
+    if raw_cpuid::CpuId::new().get_vendor_info().is_some_and(|vendor| vendor.as_str() == "GenuineIntel") {
+        return Some("avx512-no-bf16");
+    }
+    None
+}
+
 pub fn best(cap: Option<&str>, threads: Threads) -> Result<Arc<dyn Backend>> {
+    let cap = cap.or(default_cap());
     if let Some(cap) = cap {
         ensure!(
             INSTRUCTION_SETS.contains(&cap),

@@ -47,7 +47,7 @@ fn least_micros(hardware: &Hardware, packing: Packing, rows: usize) -> f64 {
 /// predicted time over a range of them.
 pub(crate) fn segments(hardware: &Hardware, encoding: Encoding, rows: usize, columns: usize) -> usize {
     /// What twice the segments must gain: the model is kind to merges with many rows.
-    const MARGIN: f64 = 1.04;
+    const MARGIN: f64 = 1.05;
     let score = |segments: usize| {
         let packing = Packing { encoding, rows, columns, magnitudes: Magnitudes::TYPICAL, segments };
         let times = [8, 16, 32, 64, 128, 512].map(|batch| least_micros(hardware, packing, batch).ln());

@@ -95,11 +95,11 @@ DEVICE void sum_segment(Sums& sums, const Product& p, const Place<DEPTH>& place,
     commit_copies();
   }
   Quarters quarters = {};
-  ROLLED for (int step = 0; step < count; step++) {
+  // The ways keep in step. racecheck reports races where each has a barrier of its own.
+  ROLLED for (int step = 0; step < divide_up(p.units, SEGMENTS); step++) {
     wait_for_copies<STAGES - 2>();
-    // racecheck loses track of a barrier whose number is in a register.
-    UNROLL for (int i = 0; i < WAYS; i++)
-      if (way == i) sync_some(1 + i, 128);
+    sync_block();  // the stage has arrived
+    if (step >= count) continue;
     if (step + STAGES - 1 < count)
       load_weights(step + STAGES - 1), load_x(step + STAGES - 1);
     else if (segment + WAYS >= SEGMENTS)

@@ -19,7 +19,7 @@ const CAPABILITIES: [u32; 3] = [80, 90, 120];
 /// Faults to plant: a name, the GPU, the cases to run, a text of the kernels, and what replaces it.
 const FAULTS: [(&str, u32, &str, [&str; 2]); 5] = [
     ("wait_count", 80, "edges mma-m8-", ["wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"]),
-    ("missing_barrier", 80, "edges mma-m8-", ["sync_some(1 + i, 128);", ";"]),
+    ("missing_barrier", 80, "edges mma-m8-", ["sync_block();  // the stage has arrived", ""]),
     (
         "tile_past_the_end",
         80,

@@ -59,12 +59,12 @@ impl Tile {
         };
         let whole = (2..=most).rev().filter_map(at).find(roomy).unwrap_or(alone);
         // Blocks drift apart over a long K. Then one ends before the next launch is placed, two of that launch
-        // take its multiprocessor, and they cost far more than the overlap saves.
-        let even = workers == 1 || workers <= MAX_WORKERS && alone.units <= 40;
+        // take its multiprocessor, and they cost far more than the overlap saves. Several blocks with
+        // three or more warpgroups between them are faster with deep rings.
+        let even = workers == 1 || (workers == 2 || alone.load == 1) && alone.units <= 40;
         // The overlap saves a fixed time, and a shallow ring loses some at every unit.
         let micros = |fitted: &Fitted| self.cost_as(task, hardware, fitted, &Constants::H100).micros;
         let pays = |halved: &Fitted| match halved.stages {
-            5.. if alone.load >= 3 && micros(halved) >= micros(&whole) => false,
             6.. => true,
             5 => alone.units <= 40,
             3 | 4 => alone.units <= 26 && micros(halved) < micros(&whole),
