@@ -125,7 +125,7 @@ def time_calls(calls: Sequence[Callable[[], Tensor]]) -> tuple[float, Tensor]:
     replays = min(15, max(3, int(5e3 / replay_micros(graph, 1)[0])))
     micros = replay_micros(graph, replays)
     # A rest keeps the card under its power limit, as in `flatmul bench`.
-    time.sleep(1.5e-6 * sum(micros))
+    time.sleep(3e-6 * sum(micros))
     return statistics.median(micros) / len(sequence), y
 
 

@@ -137,7 +137,7 @@ impl Rotation {
         })?;
         if !backend.is_host() {
             // Without a rest, a sweep reaches a GPU's power limit, and the clock moves from cell to cell.
-            std::thread::sleep(Duration::from_secs_f64(1.5e-6 * times.iter().sum::<f64>()));
+            std::thread::sleep(Duration::from_secs_f64(3e-6 * times.iter().sum::<f64>()));
         }
         times.sort_by(f64::total_cmp);
         Ok((times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0 / calls as f64)

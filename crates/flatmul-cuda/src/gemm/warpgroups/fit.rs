@@ -67,6 +67,7 @@ impl Tile {
         let pays = |halved: &Fitted| match halved.stages {
             6.. => true,
             5 => alone.units <= 40,
+            4 if alone.units <= 16 => true,
             3 | 4 => alone.units <= 26 && micros(halved) < micros(&whole),
             _ => false,
         };
