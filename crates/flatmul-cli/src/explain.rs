@@ -79,7 +79,7 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
         }
         Subject::Attention { heads, keys, queries } => {
             for (&kl, &ql) in keys.0.iter().flat_map(|kl| queries.0.iter().map(move |ql| (kl, ql))) {
-                let problem = heads.problem(ql, kl, dtype, common);
+                let problem = heads.problem(ql, kl, dtype, common)?;
                 problem.validate()?;
                 explainer.explain(problem, problem.work(), None)?;
             }

@@ -1,8 +1,8 @@
 //! The flags by which `bench` and `explain` describe a problem.
 
-use flatmul::{DType, Format, Mask};
+use flatmul::{CacheLayout, DType, Format, Mask};
 use flatmul_core::options::default_precision;
-use flatmul_core::problem::Attention;
+use flatmul_core::problem::{Attention, Cache};
 use flatmul_harness::time::MatmulShape;
 
 use crate::common::Common;
@@ -33,17 +33,44 @@ pub struct Heads {
     /// Elements in a head
     #[arg(long, value_name = "D", default_value = "128")]
     head_dim: usize,
-    /// none or causal
+    /// none, causal or additive
     #[arg(long, default_value = "none")]
     mask: Mask,
+    /// Hide the keys that are this far from a query, or farther
+    #[arg(long, value_name = "KEYS")]
+    window: Option<usize>,
+    /// Hold the cache in scattered pages of this many keys
+    #[arg(long, value_name = "KEYS")]
+    pub page_size: Option<usize>,
+    /// Quantize the cache to 4 or 8 bits
+    #[arg(long, value_name = "BITS", value_parser = crate::common::kv_bits)]
+    kv_bits: Option<u32>,
 }
 
 impl Heads {
-    pub fn problem(&self, queries: usize, keys: usize, dtype: DType, common: &Common) -> Attention {
-        let Self { heads: [heads, kv_heads], head_dim, mask } = *self;
+    pub fn problem(
+        &self,
+        queries: usize,
+        keys: usize,
+        dtype: DType,
+        common: &Common,
+    ) -> anyhow::Result<Attention> {
+        let Self { heads: [heads, kv_heads], head_dim, mask, window, page_size, kv_bits } = *self;
         let precision = common.precision.unwrap_or(default_precision(dtype));
-        let (head_size, value_size) = (head_dim, head_dim);
-        Attention { batch: 1, queries, keys, heads, kv_heads, head_size, value_size, mask, dtype, precision }
+        let layout = page_size.map_or(CacheLayout::Contiguous, |_| CacheLayout::Paged);
+        let cache = Cache {
+            layout,
+            format: kv_bits.map(|bits| flatmul_llm::cache_format(bits, head_dim)).transpose()?,
+        };
+        Ok(Attention {
+            queries,
+            keys,
+            mask,
+            window,
+            cache,
+            precision,
+            ..Attention::plain(dtype, heads, kv_heads, head_dim)
+        })
     }
 }
 

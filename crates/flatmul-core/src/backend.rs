@@ -92,6 +92,23 @@ pub trait Launch<P: Problem>: Send + Sync {
     unsafe fn run(&self, operands: &P::Operands, context: Context) -> Result<()>;
 }
 
+/// A stream that records the launches that are put on it, and runs none.
+pub trait Capture {
+    /// The value for [`Context::stream`].
+    fn stream(&self) -> usize;
+
+    fn finish(self: Box<Self>) -> Result<Box<dyn Replay>>;
+}
+
+/// Recorded launches. Dropping this waits for the device's own stream.
+pub trait Replay: Send + Sync {
+    /// Enqueues them on the device's own stream.
+    ///
+    /// # Safety
+    /// The conditions of [`Launch::run`] hold anew for each.
+    unsafe fn run(&self) -> Result<()>;
+}
+
 /// The work of a call, for [`Backend::floor_micros`].
 #[derive(Clone, Copy, Debug)]
 pub struct Work {
@@ -152,6 +169,11 @@ pub trait Backend: Send + Sync {
     /// Compiles several programs side by side, so that loading them afterwards is quick.
     fn compile(&self, _sources: &[Source]) -> Result<()> {
         Ok(())
+    }
+
+    /// Starts a recording, on a device that has streams.
+    fn capture(&self) -> Result<Box<dyn Capture>> {
+        Err(crate::error!(Unsupported, "this device runs each call at once, and records none"))
     }
 
     /// The size of the last cache, which benchmarks must outrun.

@@ -17,17 +17,19 @@ pub enum DType {
     BF16,
     /// Packed codes, token ids and positions.
     U32,
-    /// Raw bytes.
+    /// Raw bytes, and boolean masks.
     U8,
+    /// Indices that may be negative.
+    I32,
 }
 
-named!(DType, "dtype", F32 = "f32", F16 = "f16", BF16 = "bf16", U32 = "u32", U8 = "u8");
+named!(DType, "dtype", F32 = "f32", F16 = "f16", BF16 = "bf16", U32 = "u32", U8 = "u8", I32 = "i32");
 
 impl DType {
     /// Bytes per element.
     pub const fn size(self) -> usize {
         match self {
-            Self::F32 | Self::U32 => 4,
+            Self::F32 | Self::U32 | Self::I32 => 4,
             Self::F16 | Self::BF16 => 2,
             Self::U8 => 1,
         }
@@ -60,7 +62,7 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f32 = F32, f16 = F16, bf16 = BF16, u32 = U32, u8 = U8);
+elements!(f32 = F32, f16 = F16, bf16 = BF16, u32 = U32, u8 = U8, i32 = I32);
 
 /// The bytes of a slice of elements.
 pub fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
@@ -92,7 +94,7 @@ pub fn widen(dtype: DType, bytes: &[u8], out: &mut [f32]) {
                 aligned[..values.len()].convert_to_f32_slice(values);
             }
         }
-        DType::U32 | DType::U8 => unreachable!("{dtype} is not a float"),
+        _ => unreachable!("{dtype} is not a float"),
     }
 }
 
@@ -109,7 +111,7 @@ pub fn narrow(dtype: DType, values: &[f32], out: &mut [u8]) {
         DType::F32 => out.copy_from_slice(bytes_of(values)),
         DType::F16 => pairs(out, |value| f16::from_f32(value).to_le_bytes()),
         DType::BF16 => pairs(out, |value| bf16::from_f32(value).to_le_bytes()),
-        DType::U32 | DType::U8 => unreachable!("{dtype} is not a float"),
+        _ => unreachable!("{dtype} is not a float"),
     }
 }
 

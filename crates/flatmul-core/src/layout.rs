@@ -186,6 +186,14 @@ impl Operand {
         debug_assert_eq!(RANK, self.layout.rank);
         std::array::from_fn(|axis| self.layout.strides[axis])
     }
+
+    /// Its strides once it is broadcast from the right to rank `RANK`: 0 along an axis of one element.
+    #[inline]
+    pub fn broadcast_strides<const RANK: usize>(&self) -> [usize; RANK] {
+        let Layout { rank, shape, strides } = &self.layout;
+        let own = |axis: usize| (axis + rank).checked_sub(RANK).filter(|&own| shape[own] > 1);
+        std::array::from_fn(|axis| own(axis).map_or(0, |own| strides[own]))
+    }
 }
 
 #[cfg(test)]

@@ -19,7 +19,7 @@ pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use format::{Encoding, Format, Matrix};
 pub use layout::{Layout, Operand};
-pub use options::{Activation, Mask, Pairing, Precision};
+pub use options::{Activation, CacheLayout, Mask, Pairing, Precision};
 pub use packing::Packing;
 
 /// The largest row count, matrix side, batch or key count. Kernels hold these, padded, in 32 bits.

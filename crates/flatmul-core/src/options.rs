@@ -71,9 +71,40 @@ pub enum Mask {
     None,
     /// The keys up to the query's own position. The last query stands at the last key.
     Causal,
+    /// The keys at which an array of u8 is not zero.
+    Boolean,
+    /// An array of floats is added to the scores. Minus infinity hides a key.
+    Additive,
+    /// The queries are the last keys, and form a forest. Each sees the keys before those, its ancestors and itself.
+    /// For a window, it stands as far after the earlier keys as it is deep.
+    Tree,
 }
 
-named!(Mask, "mask", None = "none", Causal = "causal");
+named!(
+    Mask,
+    "mask",
+    None = "none",
+    Causal = "causal",
+    Boolean = "boolean",
+    Additive = "additive",
+    Tree = "tree"
+);
+
+/// Where a sequence's keys lie in an array `[B, heads, slots, ..]`. Values lie as their keys do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CacheLayout {
+    /// Key `j` is in slot `j`.
+    #[default]
+    Contiguous,
+    /// The key at position `p` is in slot `p % slots`.
+    Ring,
+    /// The first axis counts pages, of any size. Key `j` is in slot `j % slots` of the page that the sequence's
+    /// row of the page table has at `j / slots`.
+    Paged,
+}
+
+named!(CacheLayout, "cache layout", Contiguous = "contiguous", Ring = "ring", Paged = "paged");
 
 /// Which two of the `R` rotated elements of a head turn together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

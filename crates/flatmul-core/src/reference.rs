@@ -1,6 +1,5 @@
 //! Every operation in plain f64, on contiguous row-major arrays. This is what "right" means.
 
-use crate::problem::{Attention, visible_keys};
 use crate::{Activation, Matrix, Pairing};
 
 /// An exact result, with the size of what was summed to get it.
@@ -44,24 +43,40 @@ pub fn matmul(x: &[f32], weights: &Matrix<'_>, bias: Option<&[f32]>) -> Vec<Sum>
     y
 }
 
-/// Attention as `[B, H, Lq, Dv]`, at exactly the sizes that are the problem's bounds.
-pub fn attention(problem: &Attention, q: &[f32], k: &[f32], v: &[f32], scale: f32) -> Vec<Sum> {
-    let Attention { queries, keys, head_size, value_size, mask, .. } = *problem;
-    let mut out = Vec::with_capacity(q.len() / head_size * value_size);
-    for (row, q) in q.chunks(head_size).enumerate() {
-        let first = row / queries / problem.ratio() * keys;
-        let seen = first..first + visible_keys(mask, row % queries, queries, keys);
-        let score = |key: usize| f64::from(scale) * products(q, &k[key * head_size..]).sum::<f64>();
-        let scores: Vec<f64> = seen.clone().map(score).collect();
-        let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-        let weights: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
-        let total: f64 = weights.iter().sum();
-        for i in 0..value_size {
-            let term = |(key, weight): (usize, &f64)| weight / total * f64::from(v[key * value_size + i]);
-            out.push(sum(seen.clone().zip(&weights).map(term)));
-        }
-    }
-    out
+/// What shapes one query's scores, beside the keys.
+#[derive(Clone, Copy, Debug)]
+pub struct Scoring<'a> {
+    pub scale: f32,
+    pub cap: Option<f32>,
+    /// What is added to each key's score. Minus infinity hides the key.
+    pub biases: &'a [f32],
+    pub sink: Option<f32>,
+}
+
+/// One query's attention over as many rows of `k` and `v` as there are biases, and the log-sum-exp of its scores.
+pub fn attention(
+    q: &[f32],
+    k: &[f32],
+    (v, value_size): (&[f32], usize),
+    scoring: Scoring<'_>,
+) -> (Vec<Sum>, f64) {
+    let Scoring { scale, cap, biases, sink } = scoring;
+    let score = |key: usize| {
+        let score = f64::from(scale) * products(q, &k[key * q.len()..]).sum::<f64>();
+        cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()) + f64::from(biases[key])
+    };
+    let seen: Vec<_> = (0..biases.len()).filter(|&key| biases[key] > f32::NEG_INFINITY).collect();
+    let scores: Vec<f64> = seen.iter().map(|&key| score(key)).chain(sink.map(f64::from)).collect();
+    let largest = scores.iter().copied().fold(f64::MIN, f64::max);
+    let weights: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
+    let total: f64 = weights.iter().sum();
+    let column = |i| {
+        sum(seen
+            .iter()
+            .zip(&weights)
+            .map(|(key, weight)| weight / total * f64::from(v[key * value_size + i])))
+    };
+    ((0..value_size).map(column).collect(), largest + total.ln())
 }
 
 /// RMS norm of each row of `x`, a row being as long as `weight`.

@@ -38,7 +38,7 @@ impl<S: Simd> Cpu<S> {
             threads: threads.clone(),
             ceilings: OnceLock::new(),
             matmul: gemm::kernels(simd, threads),
-            attention: attention::kernels(Singles(simd), false, threads),
+            attention: attention::kernels(Singles(simd), false, threads, &status),
             layers: [Box::new(layers::RowWise { simd, threads: threads.clone(), status: status.clone() })],
             lookup: [Box::new(layers::Gather { simd, threads: threads.clone(), status: status.clone() })],
             status,
@@ -48,9 +48,10 @@ impl<S: Simd> Cpu<S> {
     /// A device that also multiplies pairs of bf16.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX-512 has such products"))]
     pub fn with_pairs(instruction_set: &'static str, pairs: impl Product<S = S>, threads: &Threads) -> Self {
-        let mut attention = attention::kernels(Singles(pairs.simd()), true, threads);
-        attention.extend(attention::kernels(pairs, true, threads));
-        Self { attention, ..Self::new(instruction_set, pairs.simd(), threads) }
+        let plain = Self::new(instruction_set, pairs.simd(), threads);
+        let mut attention = attention::kernels(Singles(pairs.simd()), true, threads, &plain.status);
+        attention.extend(attention::kernels(pairs, true, threads, &plain.status));
+        Self { attention, ..plain }
     }
 }
 

@@ -11,6 +11,7 @@ mod isa;
 mod layers;
 mod layout;
 mod memory;
+mod sequence;
 mod simd;
 mod threads;
 

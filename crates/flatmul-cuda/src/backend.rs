@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use flatmul_core::backend::{Backend, Kernel, Memory, Source, Work};
+use flatmul_core::backend::{Backend, Capture, Kernel, Memory, Source, Work};
 use flatmul_core::packing::Joined;
 use flatmul_core::problem::{Attention, Layers, Lookup, Matmul};
 use flatmul_core::{Encoding, Matrix, Packing, Precision, Result};
@@ -26,7 +26,7 @@ pub fn backend(machine: Arc<dyn Machine>) -> Result<Arc<dyn Backend>> {
     let reporting = Reporting { machine: machine.clone(), status: status.clone() };
     Ok(Arc::new(Cuda {
         matmul: gemm::kernels(&machine),
-        attention: attention::kernels(&machine),
+        attention: attention::kernels(&reporting),
         layers: [Box::new(layers::Rowwise(reporting.clone()))],
         lookup: [Box::new(layers::Gather(reporting))],
         machine,
@@ -106,6 +106,10 @@ impl Backend for Cuda {
 
     fn compile(&self, sources: &[Source]) -> Result<()> {
         self.machine.compile(sources)
+    }
+
+    fn capture(&self) -> Result<Box<dyn Capture>> {
+        self.machine.capture()
     }
 
     fn cache_bytes(&self) -> usize {

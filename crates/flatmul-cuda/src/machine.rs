@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 
 use flatmul_core::Result;
-use flatmul_core::backend::{Memory, Source};
+use flatmul_core::backend::{Capture, Memory, Source};
 
 use crate::Hardware;
 
@@ -74,6 +74,8 @@ pub trait Machine: Send + Sync {
     fn function(&self, source: &Source, name: &CStr) -> Result<Box<dyn Function>>;
 
     fn tensor_map(&self, slabs: Slabs) -> Result<TensorMap>;
+
+    fn capture(&self) -> Result<Box<dyn Capture>>;
 
     fn time(&self, replays: usize, calls: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>>;
 }

@@ -11,6 +11,7 @@ enum Type { F32, F16, BF16 };
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_BY_4 _Pragma("unroll 4")
 #define ROLLED _Pragma("unroll 1")
 #define KERNEL(name, Parameters, threads, blocks) \
   extern "C" __global__ __launch_bounds__(threads, blocks) void name(const __grid_constant__ Parameters p)
@@ -34,6 +35,15 @@ DEVICE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+DEVICE float logarithm(float x) {  // to base 2
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float nearest(float x) { return rintf(x); }
 DEVICE float f16_to_float(u32 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(bits)));
@@ -79,7 +89,9 @@ DEVICE u32 pick_bytes(u32 a, u32 b, u32 order) { return __byte_perm(a, b, order)
 template <int BYTES>
 DEVICE u32 load_global(u64 address) {
   u32 bits;
-  if constexpr (BYTES == 2)
+  if constexpr (BYTES == 1)
+    asm volatile("ld.global.cg.u8 %0, [%1];" : "=r"(bits) : "l"(address));
+  else if constexpr (BYTES == 2)
     asm volatile("ld.global.cg.u16 %0, [%1];" : "=r"(bits) : "l"(address));
   else
     asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(bits) : "l"(address));
@@ -95,6 +107,9 @@ DEVICE void store_global(bool present, u64 address, u32 bits, u32 next_bits = 0)
     asm volatile(IF_PRESENT("st.global.u32 [%1], %2;"), "r"(bits));
   else
     asm volatile(IF_PRESENT("st.global.v2.u32 [%1], {%2, %3};"), "r"(bits), "r"(next_bits));
+}
+DEVICE void store_global_four(u64 address, float a, float b, float c, float d) {
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(a), "f"(b), "f"(c), "f"(d));
 }
 DEVICE void set_bits_global(u64 address, u32 bits) {
   asm volatile("red.global.or.b32 [%0], %1;" ::"l"(address), "r"(bits));
@@ -132,6 +147,31 @@ template <int PENDING>
 DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// ---- Barriers in shared memory
+
+DEVICE void barrier_init(u32 barrier, u32 count) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(count));
+}
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+// Arrives once this thread's asynchronous copies so far have landed.
+DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+// Waits for the end of the phase of this parity. A new barrier has just ended an odd one.
+DEVICE void barrier_wait(u32 barrier, u32 parity) {
+#if __CUDA_ARCH__ >= 900
+#define POLL "try_wait"
+#else
+#define POLL "test_wait"
+#endif
+  asm volatile("{.reg .pred p; again: mbarrier." POLL ".parity.shared.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
+}
 
 // ---- Warps, blocks and launches
 
@@ -140,6 +180,11 @@ DEVICE void sync_block() { __syncthreads(); }
 // Waits for `threads` threads at the barrier numbered `id`, from 1 to 15.
 DEVICE void sync_some(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEVICE float exchange(float value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
+template <class Word>
+DEVICE Word from_lane(Word value, int lane) {
+  return __shfl_sync(~0u, value, lane);
+}
+DEVICE u32 lanes_with(bool condition) { return __ballot_sync(~0u, condition); }
 // Tells the compiler that a value is the same throughout the warp.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
@@ -184,14 +229,9 @@ DEVICE void warp_mma(float* d, const u32* a, const u32* b) {
     WARP_MMA("bf16.bf16");
 }
 
-// ---- Hopper: sm_90a only. The host defines WGMMA_SHAPE, with the matching operand lists.
-#ifdef WGMMA_SHAPE
+// ---- Hopper: sm_90a only. The host defines WGMMA_SHAPE and SCORE_SHAPE, with the matching operand lists.
+// Other programs may name these first few, in code that they discard.
 
-DEVICE bool elect_one() {
-  u32 elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
-  return elected;
-}
 template <int REGISTERS>
 DEVICE void lend_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
@@ -201,22 +241,63 @@ DEVICE void borrow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-DEVICE void barrier_init(u32 barrier, u32 count) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(count));
+DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+DEVICE void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+// Keeps the compiler from moving uses of an accumulator across a fence or a wait.
+template <int COUNT>
+DEVICE void pin(float (&d)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i])::"memory");
+}
+// Orders ordinary writes to shared memory before wgmma's reads.
+DEVICE void show_to_tensor_cores() {
+#ifdef WGMMA_SHAPE
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// Rows of 128 bytes with their pieces swizzled, from 16 times `start` on.
+DEVICE u64 describe_rows(u32 start, u32 panel_bytes = 16) {
+  return start + (panel_bytes >> 4 << 16) | u64(1024 >> 4) << 32 | u64(1) << 62;
+}
+// d[64 x N] = a[64 x 16] * b[N x 16]', plus d if it `adds`. Both are addresses in shared memory, over 16.
+template <Type KIND, int COUNT>
+DEVICE void warpgroup_scores(float (&d)[COUNT], u32 a, u32 b, bool adds) {
+#ifdef SCORE_SHAPE
+  if (adds)
+    asm volatile("wgmma.mma_async.sync.aligned." SCORE_SHAPE ", 1, 1, 1, 0, 0;"
+                 : SCORE_SUMS("+f")
+                 : "l"(describe_rows(a)), "l"(describe_rows(b)));
+  else
+    asm volatile("wgmma.mma_async.sync.aligned." SCORE_SHAPE ", 0, 1, 1, 0, 0;"
+                 : SCORE_SUMS("=f")
+                 : "l"(describe_rows(a)), "l"(describe_rows(b)));
+#endif
+}
+// d[64 x N] = a[64 x 16] * b[16 x N], plus d if it `adds`. Each 64 columns of b are a panel.
+template <Type KIND, int COUNT>
+DEVICE void warpgroup_values(float (&d)[COUNT], const u32* a, u32 b, u32 panel_bytes, bool adds) {
+#ifdef SCORE_SHAPE
+  asm volatile("{.reg .pred p; setp.ne.u32 p, " WGMMA_ADDS ", 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE ", p, 1, 1, 1;}"
+               : WGMMA_SUMS("+f")
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe_rows(b, panel_bytes)), "r"(u32(adds)));
+#endif
+}
+
+#ifdef WGMMA_SHAPE
+
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
 }
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-DEVICE void barrier_arrive(u32 barrier) {
-  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
 // Arrives, and makes the phase wait for `bytes` more bytes.
 DEVICE void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-}
-// Waits for the end of the phase of this parity. A new barrier has just ended an odd one.
-DEVICE void barrier_wait(u32 barrier, u32 parity) {
-  asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier),
-               "r"(parity)
-               : "memory");
 }
 
 // The cluster's barrier orders no memory: the default form would fence the whole GPU's.
@@ -258,26 +339,14 @@ DEVICE void copy_box(u32 to, const void* map, int row, int slab, u32 barrier) {
       : "memory");
 }
 
-DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING>
-DEVICE void mma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
-// Keeps the compiler from moving uses of an accumulator across a fence or a wait.
-template <int SUMS>
-DEVICE void pin(float (&d)[SUMS]) {
-  UNROLL for (int i = 0; i < SUMS; i++) asm volatile("" : "+f"(d[i])::"memory");
-}
 // d[64 x N] += a[64 x 16] * b[N x 16]'. The rows of b are 128 bytes apart and swizzled, as `copy_box` leaves
 // them; `b` is the address of its first element over 16. The swizzle is a function of the address, so b may
 // start at any row of a box whose own start is a multiple of 1024.
 template <Type KIND, int SUMS>
 DEVICE void warpgroup_mma(float (&d)[SUMS], const u32* a, u32 b) {
-  const u64 descriptor = b + (1u << 16) | u64(1024 >> 4) << 32 | u64(1) << 62;
   asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE ", 1, 1, 1, 0;"
-               : WGMMA_SUMS
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+               : WGMMA_SUMS("+f")
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe_rows(b)));
 }
 
 #endif

@@ -22,6 +22,25 @@ impl Settings {
         self.set(name, dtype.to_string().to_uppercase())
     }
 
+    /// The text of a `wgmma` of this many columns, whose first operand takes `first` registers, and its list of sums.
+    /// `NAME_ADDS` is the place of one more input after the second operand.
+    pub(crate) fn set_wgmma(self, name: &str, dtype: DType, columns: usize, first: usize) -> Self {
+        let list = |items: std::ops::Range<usize>, item: fn(usize) -> String| {
+            items.map(item).collect::<Vec<_>>().join(", ")
+        };
+        let (sums, slots) = (columns / 2, |items| list(items, |i| format!("%{i}")));
+        let a = slots(sums..sums + first);
+        let a = if first > 1 { format!("{{{a}}}") } else { a };
+        let shape = format!(
+            "\"m64n{columns}k16.f32.{dtype}.{dtype} {{{}}}, {a}, %{}\"",
+            slots(0..sums),
+            sums + first
+        );
+        self.set(&format!("{name}_SHAPE"), shape)
+            .set(&format!("{name}_SUMS(how)"), list(0..sums, |i| format!("how(d[{i}])")))
+            .set(&format!("{name}_ADDS"), format!("\"%{}\"", sums + first + 1))
+    }
+
     pub(crate) fn over(self, files: &'static [&'static str]) -> Source {
         Source { settings: self.0, files }
     }

@@ -28,7 +28,7 @@ fn cpu(set: &str) -> Result<Device, Failed> {
 
 /// The suite leaves out calls that the API cannot express, and must leave out no other.
 fn every_vector_that_applies_runs() -> Result<(), Failed> {
-    let (quantizers, products, attention) = (63, 95, 15);
+    let (quantizers, products, attention) = (63, 95, 47);
     let report = passes(&Device::open(DeviceId::Cpu)?, "vectors", Depth::Pairwise)?;
     assert_eq!(report.cases(), quantizers + products + attention);
     Ok(())

@@ -15,5 +15,5 @@ mod text;
 
 pub use checkpoint::Checkpoint;
 pub use decode::{Draft, Generation, MAX_DRAFT_TOKENS, Sampling, Settings};
-pub use model::{Bounds, LoadOptions, Model, Session};
+pub use model::{Bounds, LoadOptions, Model, Session, cache_format};
 pub use text::{TextStream, Tokenizer};

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::sync::Arc;
 
 use flatmul_core::backend::Memory;
 use flatmul_core::{DType, Layout, Operand, Result};
@@ -12,7 +13,7 @@ use crate::{Device, View, ViewMut};
 /// A contiguous array in a device's memory. Dropping it waits for the work on the device's own stream.
 pub struct Buffer {
     /// `None` where the memory is the caller's.
-    _memory: Option<Box<dyn Memory>>,
+    memory: Option<Arc<dyn Memory>>,
     pub(crate) operand: Operand,
     pub(crate) device: Device,
 }
@@ -23,7 +24,7 @@ impl Device {
         let layout = Layout::contiguous(shape)?;
         let memory = self.backend().allocate(layout.count() * dtype.size())?;
         let operand = Operand { address: memory.address(), dtype, layout };
-        Ok(Buffer { _memory: Some(memory), operand, device: self.clone() })
+        Ok(Buffer { memory: Some(memory.into()), operand, device: self.clone() })
     }
 
     /// A new buffer with the type, shape and values of `source`, which may be anywhere.
@@ -48,7 +49,7 @@ impl Buffer {
     ) -> Result<Self> {
         let operand =
             Operand { address: address.expose_provenance(), dtype, layout: Layout::contiguous(shape)? };
-        Ok(Self { _memory: None, operand, device: device.clone() })
+        Ok(Self { memory: None, operand, device: device.clone() })
     }
 
     /// The element type.
@@ -63,12 +64,18 @@ impl Buffer {
 
     /// The whole buffer, as an input.
     pub fn view(&self) -> View<'_> {
-        View(Raw::on(&self.device, self.operand))
+        View(self.raw())
     }
 
     /// The whole buffer, as an output.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
-        ViewMut(Raw::on(&self.device, self.operand))
+        ViewMut(self.raw())
+    }
+
+    fn raw(&self) -> Raw<'_> {
+        let mut raw = Raw::on(&self.device, self.operand);
+        raw.owner = self.memory.as_ref();
+        raw
     }
 }
 

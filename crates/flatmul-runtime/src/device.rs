@@ -107,7 +107,7 @@ impl Status {
         self.0 == 0
     }
 
-    /// A token id or a position was out of range.
+    /// A token id, a position, a length, a page number or a parent was out of range.
     pub fn bad_index(self) -> bool {
         self.0 & BAD_INDEX != 0
     }

@@ -22,9 +22,12 @@ pub fn problem<O: Operation>(device: &Device, operation: &O) -> Result<O::Proble
     operation.problem(device)
 }
 
+/// The soft cap that [`attention`] gives a capped problem. It is low, so that normal scores feel it.
+pub const SOFT_CAP: f32 = 2.5;
+
 /// The operation that poses this problem.
 pub fn attention(problem: problem::Attention) -> Attention {
-    Attention(problem)
+    Attention(problem, SOFT_CAP)
 }
 
 /// A plan that uses `kernel`, one of the device's, at every size up to the operation's bounds.
@@ -61,8 +64,8 @@ pub fn copies(weights: &Weights, count: usize) -> Result<Vec<Weights>> {
 /// The same call on one of the [`copies`] of its plan's weights.
 pub fn with_weights<'a>(call: Call<'a, Matmul>, copy: &'a Weights) -> Call<'a, Matmul> {
     let planned = call.plan.schedule.problem.weights;
-    call.amend(|operands, device| {
-        let mut part = copy.part_on(device)?;
+    call.amend(|operands, binder| {
+        let mut part = copy.part_on(binder.device)?;
         part.packing.segments = planned.packing.segments;
         ensure!(part == planned, Argument, "{copy:?} is no copy of the plan's weights");
         operands.weights = copy.buffer.operand.address;

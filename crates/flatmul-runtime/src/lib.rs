@@ -3,12 +3,14 @@
 //! It is internal to flatmul and may change in any release. Use the `flatmul` crate, which re-exports the
 //! types at this crate's root: their inherent methods are all for users, and the rest is in [`inspect`].
 
+mod binder;
 mod buffer;
 mod device;
 mod device_id;
 pub mod inspect;
 mod ops;
 mod plan;
+mod recording;
 mod schedule;
 mod stored;
 mod view;
@@ -17,8 +19,9 @@ mod weights;
 pub use buffer::Buffer;
 pub use device::{Device, DeviceBuilder, Status};
 pub use device_id::DeviceId;
-pub use ops::{Attention, Layers, Lookup, Matmul};
+pub use ops::{Append, Attention, Layers, Lookup, Matmul, Sequences};
 pub use plan::{Call, Operation, Plan};
+pub use recording::{Recorder, Recording};
 pub use stored::{Stored, quantize};
 pub use view::{View, ViewMut};
 pub use weights::Weights;

@@ -6,8 +6,9 @@ use std::sync::{Arc, PoisonError};
 
 use flatmul_core::backend::{ALIGNMENT, Context};
 use flatmul_core::problem::Problem;
-use flatmul_core::{DType, Result, ensure};
+use flatmul_core::{DType, Operand, Result, ensure};
 
+use crate::binder::Binder;
 use crate::device::Arena;
 use crate::schedule::Schedule;
 use crate::{Device, ViewMut};
@@ -15,7 +16,7 @@ use crate::{Device, ViewMut};
 pub(crate) mod sealed {
     use super::*;
 
-    pub trait Describe: Clone + fmt::Debug + Send + Sync {
+    pub trait Describe: Clone + fmt::Debug + Send + Sync + 'static {
         type Problem: Problem;
 
         fn problem(&self, device: &Device) -> Result<Self::Problem>;
@@ -35,7 +36,7 @@ pub struct Plan<O: Operation> {
     pub(crate) operation: O,
     pub(crate) device: Device,
     pub(crate) schedule: Schedule<O::Problem>,
-    arena: Option<Arc<Arena>>,
+    pub(crate) arena: Option<Arc<Arena>>,
 }
 
 impl Device {
@@ -61,8 +62,12 @@ impl<O: Operation> Plan<O> {
     }
 
     /// A call whose operands `operands` finds, or refuses, in the plan's device.
-    pub(crate) fn call_with(&self, operands: impl FnOnce(&Device) -> Result<Operands<O>>) -> Call<'_, O> {
-        Call { plan: self, operands: operands(&self.device), scratch: None }
+    pub(crate) fn call_with<'a>(
+        &'a self,
+        operands: impl FnOnce(&mut Binder<'a>) -> Result<Operands<O>>,
+    ) -> Call<'a, O> {
+        let mut binder = Binder::new(&self.device);
+        Call { plan: self, operands: operands(&mut binder), binder, scratch: None }
     }
 }
 
@@ -77,22 +82,31 @@ impl<O: Operation> fmt::Debug for Plan<O> {
 pub struct Call<'a, O: Operation> {
     pub(crate) plan: &'a Plan<O>,
     operands: Result<Operands<O>>,
-    scratch: Option<ViewMut<'a>>,
+    pub(crate) binder: Binder<'a>,
+    scratch: Option<Operand>,
 }
 
 impl<'a, O: Operation> Call<'a, O> {
     /// Changes the operands, unless they are already refused.
-    pub(crate) fn amend(self, change: impl FnOnce(&mut Operands<O>, &Device) -> Result<()>) -> Self {
-        let operands = self
-            .operands
-            .and_then(|mut operands| change(&mut operands, &self.plan.device).map(|()| operands));
-        Self { operands, ..self }
+    pub(crate) fn amend(
+        mut self,
+        change: impl FnOnce(&mut Operands<O>, &mut Binder<'a>) -> Result<()>,
+    ) -> Self {
+        if let Ok(operands) = &mut self.operands
+            && let Err(error) = change(operands, &mut self.binder)
+        {
+            self.operands = Err(error);
+        }
+        self
     }
 
     /// Uses the caller's scratch memory: contiguous u8, at least [`Plan::scratch_bytes`] long. Without it, a run
     /// uses memory that the device's plans share.
     pub fn scratch(self, scratch: ViewMut<'a>) -> Self {
-        Self { scratch: Some(scratch), ..self }
+        let mut bound = None;
+        let call =
+            self.amend(|_, binder| binder.bind(scratch.0, "scratch").map(|operand| bound = Some(operand)));
+        Self { scratch: bound, ..call }
     }
 
     /// Checks the operands, and runs the operation or puts it on the device's own stream. A refused call
@@ -117,18 +131,18 @@ impl<'a, O: Operation> Call<'a, O> {
 
     /// # Safety
     /// The operands and the scratch are not used or freed while the work on `stream` is under way.
-    unsafe fn launch(self, stream: Option<usize>) -> Result<()> {
+    pub(crate) unsafe fn launch(self, stream: Option<usize>) -> Result<()> {
         let (plan, operands) = (self.plan, self.operands?);
         let Some(sizes) = plan.schedule.problem.check(&operands)? else { return Ok(()) };
         let shared = plan.arena.as_ref().filter(|_| self.scratch.is_none());
         let shared = shared.map(|arena| arena.memory.lock().unwrap_or_else(PoisonError::into_inner));
         let scratch = match &self.scratch {
             None => shared.as_ref().map_or(0, |memory| memory.address()),
-            Some(view) => {
-                let (operand, bytes) = (view.0.for_device(&plan.device, "scratch")?, plan.scratch_bytes());
+            Some(operand) => {
+                let (shape, bytes) = (operand.layout.shape(), plan.scratch_bytes());
                 ensure!(operand.dtype == DType::U8, DType, "scratch must be u8, not {}", operand.dtype);
                 let fits = operand.layout.is_contiguous() && operand.layout.count() >= bytes;
-                ensure!(fits, Shape, "scratch must be {bytes} contiguous bytes or more, not {view:?}");
+                ensure!(fits, Shape, "scratch must be {bytes} contiguous bytes or more, not shape {shape:?}");
                 operand.address.next_multiple_of(ALIGNMENT)
             }
         };

@@ -5,7 +5,9 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ops::Range;
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::sync::Arc;
 
+use flatmul_core::backend::Memory;
 use flatmul_core::dtype::{bytes_of, bytes_of_mut};
 use flatmul_core::{DType, Element, Layout, Operand, Result, ensure};
 
@@ -17,11 +19,13 @@ pub(crate) struct Raw<'a> {
     pub(crate) operand: Operand,
     /// `None` for the host's memory, which every CPU device can use.
     device: Option<&'a Device>,
+    /// `None` for memory that is the caller's.
+    pub(crate) owner: Option<&'a Arc<dyn Memory>>,
 }
 
 impl<'a> Raw<'a> {
     pub(crate) fn on(device: &'a Device, operand: Operand) -> Self {
-        Self { operand, device: Some(device).filter(|device| !device.backend().is_host()) }
+        Self { operand, device: Some(device).filter(|device| !device.backend().is_host()), owner: None }
     }
 
     fn on_host(address: usize, bytes: usize, dtype: DType, shape: &[usize]) -> Result<Self> {
@@ -32,7 +36,7 @@ impl<'a> Raw<'a> {
             Shape,
             "{dtype} of shape {shape:?} takes {wanted} bytes, and the slice has {bytes}"
         );
-        Ok(Self { operand: Operand { address, dtype, layout }, device: None })
+        Ok(Self { operand: Operand { address, dtype, layout }, device: None, owner: None })
     }
 
     fn moved(self, (layout, offset): (Layout, usize)) -> Self {

@@ -23,7 +23,7 @@
 //! # Ok::<(), flatmul::Error>(())
 //! ```
 //!
-//! The operations are [`Matmul`], [`Attention`], [`Lookup`] and [`Layers`]. Their operands are strided
+//! The operations are [`Matmul`], [`Attention`], [`Append`], [`Lookup`] and [`Layers`]. Their operands are strided
 //! [`View`]s of slices, of [`Buffer`]s or, with `unsafe`, of memory that the caller allocated.
 //!
 //! A program written against this crate keeps working in later releases. Results keep their bits for one
@@ -33,10 +33,10 @@
 
 pub use flatmul_core::backend::ThreadPool;
 pub use flatmul_core::{
-    Activation, DType, Element, Error, ErrorKind, Format, Mask, Pairing, Precision, Result,
+    Activation, CacheLayout, DType, Element, Error, ErrorKind, Format, Mask, Pairing, Precision, Result,
 };
 pub use flatmul_runtime::{
-    Attention, Buffer, Call, Device, DeviceBuilder, DeviceId, Layers, Lookup, Matmul, Operation, Plan,
-    Status, Stored, View, ViewMut, Weights, quantize,
+    Append, Attention, Buffer, Call, Device, DeviceBuilder, DeviceId, Layers, Lookup, Matmul, Operation,
+    Plan, Recorder, Recording, Sequences, Status, Stored, View, ViewMut, Weights, quantize,
 };
 pub use half::{bf16, f16};

@@ -26,8 +26,8 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, device: &Device, dtype: DType, common: &Common) -> Result<()> {
     let Arguments { heads, keys, queries, all_kernels } = arguments;
     let problem = |keys| heads.problem(queries.largest(), keys, dtype, common);
-    let largest = problem(keys.largest());
-    AttentionBench::check(&largest)?;
+    let largest = problem(keys.largest())?;
+    keys.0.iter().try_for_each(|&keys| AttentionBench::check(&problem(keys)?, heads.page_size))?;
     let (mask, size, precision) = (largest.mask, largest.head_size, largest.precision);
     eprintln!(
         "{}/{} heads of {size}, {dtype}, {precision}, on {}",
@@ -36,12 +36,12 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: DType, common: &Common
         device.name()
     );
     for &kl in &keys.0 {
-        let mut bench = AttentionBench::new(device, problem(kl))?;
+        let mut bench = AttentionBench::new(device, problem(kl)?, heads.page_size)?;
         for entry in super::entries(device, queries.0.iter().map(|&ql| bench.problem(ql)), *all_kernels)? {
             let (ql, timing) = (entry.choice.problem().queries, bench.time(&entry.choice)?);
             let object =
                 json!({ "device": device.id().to_string(), "mask": mask.to_string(), "kl": kl, "ql": ql });
-            let text = format!("{mask:<6} keys={kl:<7} queries={ql:<5}");
+            let text = format!("{mask:<8} keys={kl:<7} queries={ql:<5}");
             super::print(common, object, &text, &timing, all_kernels.then_some(entry.picked))?;
         }
     }

@@ -30,6 +30,9 @@ pub struct Arguments {
     /// What a float checkpoint is quantized to [default: affine4-g64]
     #[arg(long)]
     format: Option<Format>,
+    /// Quantize the KV cache to 4 or 8 bits
+    #[arg(long, value_name = "BITS", value_parser = crate::common::kv_bits)]
+    kv_bits: Option<u32>,
     /// Tokens in the cache before the step
     #[arg(long, value_name = "N", default_value_t = 400)]
     context: usize,
@@ -49,7 +52,13 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: Option<DType>, common:
         "{context} cached tokens and {rows} rows do not fit the model's context of {room}"
     );
     let threads = common.threads.map(usize::from);
-    let options = LoadOptions { format: arguments.format, precision: common.precision, dtype, threads };
+    let options = LoadOptions {
+        format: arguments.format,
+        precision: common.precision,
+        dtype,
+        kv_bits: arguments.kv_bits,
+        threads,
+    };
     let model = Model::load(&checkpoint, device, options)?;
 
     let mut random = Random::new(0);

@@ -27,6 +27,9 @@ pub struct Arguments {
     /// What a float checkpoint is quantized to [default: affine4-g64]
     #[arg(long)]
     format: Option<Format>,
+    /// Quantize the KV cache to 4 or 8 bits
+    #[arg(long, value_name = "BITS", value_parser = crate::common::kv_bits)]
+    kv_bits: Option<u32>,
     /// Draft tokens with a smaller model, or by lookup in the text so far. The output stays the same
     #[arg(long, value_name = "MODEL|ngram")]
     draft: Option<PathBuf>,
@@ -78,16 +81,16 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
 
     let clock = Instant::now();
     let threads = common.threads.map(usize::from);
-    let load = |checkpoint: Checkpoint, format| {
+    let load = |checkpoint: Checkpoint, format, kv_bits| {
         Model::load(
             &checkpoint,
             &device,
-            LoadOptions { format, precision: common.precision, dtype: None, threads },
+            LoadOptions { format, precision: common.precision, dtype: None, kv_bits, threads },
         )
     };
-    let model = load(checkpoint, arguments.format)?;
+    let model = load(checkpoint, arguments.format, arguments.kv_bits)?;
     let draft_model =
-        draft_checkpoint.map(|checkpoint| load(checkpoint, None)).transpose().context("--draft")?;
+        draft_checkpoint.map(|checkpoint| load(checkpoint, None, None)).transpose().context("--draft")?;
     let draft = arguments.draft.as_ref().map(|_| draft_model.as_ref().map_or(Draft::Ngram, Draft::Model));
     let settings = Settings {
         sampling,

@@ -1,6 +1,6 @@
 //! Weight formats as data, and matrices in their stored layout.
 
-mod affine;
+pub mod affine;
 pub mod bits;
 mod matrix;
 

@@ -2,12 +2,17 @@
 
 use std::fmt;
 
-use super::{Problem, Sizes, check_bound, check_float, expect, shape_of};
+use super::cache::index_shape;
+use super::{Cache, Planes, Problem, Sequences, Sizes, check_bound, check_float, expect, shape_of};
 use crate::backend::{Backend, Kernel, Work};
-use crate::{DType, Mask, Operand, Precision, Result, ensure};
+use crate::options::default_precision;
+use crate::{DType, Mask, Operand, Precision, Result, ensure, error};
 
 /// The most elements in a head of queries, keys or values.
-pub const MAX_HEAD_SIZE: usize = 256;
+pub const MAX_HEAD_SIZE: usize = 576;
+
+/// The most queries under a tree mask. A kernel holds a query's ancestors as the bits of one word.
+pub const MAX_TREE_QUERIES: usize = 64;
 
 /// Attention of up to `queries` queries over up to `keys` keys, for up to `batch` sequences.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,7 +27,12 @@ pub struct Attention {
     /// Elements in a head of values and of the output.
     pub value_size: usize,
     pub mask: Mask,
-    /// The type of all four arrays.
+    /// A query sees only the keys that are less than this far from it.
+    pub window: Option<usize>,
+    /// Whether scores have a soft cap.
+    pub capped: bool,
+    pub cache: Cache,
+    /// The type of the queries, the output and the cache's floats.
     pub dtype: DType,
     pub precision: Precision,
 }
@@ -32,14 +42,23 @@ pub struct AttentionOperands {
     /// `[B, H, Lq, D]`.
     pub q: Operand,
     /// `[B, Hkv, Lk, D]`. `Lk` may be 0.
-    pub k: Operand,
+    pub k: Planes,
     /// `[B, Hkv, Lk, Dv]`.
-    pub v: Operand,
+    pub v: Planes,
     /// `[B, H, Lq, Dv]`.
     pub out: Operand,
     /// Finite; it may be zero or negative.
     pub scale: f32,
-    /// Keys and values before this position are not being written by any earlier launch.
+    /// Positive. It is used if the problem is `capped`.
+    pub cap: f32,
+    /// An array that broadcasts to `[B, H, Lq, Lk]`, or a tree's parents `[B or 1, Lq]`.
+    pub mask: Option<Operand>,
+    /// `[H]`.
+    pub sinks: Option<Operand>,
+    /// An output: f32 `[B, H, Lq]`, with any strides.
+    pub log_sum_exp: Option<Operand>,
+    pub sequences: Sequences,
+    /// No earlier launch is writing the keys and values before this one, nor, unless it is 0, `sequences`.
     pub settled_keys: usize,
 }
 
@@ -56,33 +75,107 @@ pub struct AttentionEdges {
 }
 
 impl Attention {
+    /// Unmasked attention of one query over one key of a contiguous cache, at the default precision.
+    pub fn plain(dtype: DType, heads: usize, kv_heads: usize, head_size: usize) -> Self {
+        Self {
+            batch: 1,
+            queries: 1,
+            keys: 1,
+            heads,
+            kv_heads,
+            head_size,
+            value_size: head_size,
+            mask: Mask::None,
+            window: None,
+            capped: false,
+            cache: Cache::default(),
+            dtype,
+            precision: default_precision(dtype),
+        }
+    }
+
+    /// The same at the sizes of a call that passed [`Problem::check`].
+    pub fn sized(&self, operands: &AttentionOperands) -> Self {
+        let [batch, _, queries, _] = operands.q.shape();
+        Self { batch, queries, keys: operands.sequences.capacity(&operands.k), ..*self }
+    }
+
     /// Query heads for each KV head.
     pub fn ratio(&self) -> usize {
         self.heads / self.kv_heads
     }
 
+    /// The most neighbouring keys that `queries` neighbouring queries see between them.
+    pub fn span(&self, queries: usize) -> usize {
+        let sides = if matches!(self.mask, Mask::Causal | Mask::Tree) { 1 } else { 2 };
+        let queries = if self.mask == Mask::Tree { self.queries } else { queries };
+        self.window.map_or(self.keys, |window| self.keys.min(queries + sides * (window - 1)))
+    }
+
     /// The least that any kernel must do.
     pub fn work(&self) -> Work {
-        let (queries, keys) = (self.queries as f64, self.keys as f64);
-        let last = queries.min(keys);
-        let scores =
-            if self.mask == Mask::Causal { last * (keys - (last - 1.0) / 2.0) } else { queries * keys };
-        let width = (self.batch * (self.head_size + self.value_size)) as f64;
+        let (queries, keys, seen) = (self.queries as f64, self.keys as f64, self.span(1) as f64);
+        // Under a causal mask, this many queries stand too early to see as many keys as the last.
+        let early = if self.mask == Mask::Causal { (seen - 1.0 - keys + queries).max(0.0) } else { 0.0 };
+        let short = early.min(seen);
+        let scores = queries * seen - short * (short + 1.0) / 2.0 - (early - short) * seen;
+        let bytes = [self.head_size, self.value_size].map(|width| self.cache.row_bytes(self.dtype, width));
         Work {
-            bytes: keys * width * (self.kv_heads * self.dtype.size()) as f64,
-            operations: 2.0 * scores * width * self.heads as f64,
+            bytes: self.span(self.queries) as f64
+                * (self.batch * self.kv_heads) as f64
+                * (bytes[0] + bytes[1]) as f64,
+            operations: 2.0 * scores * (self.batch * self.heads * (self.head_size + self.value_size)) as f64,
             dtype: self.dtype,
             precision: self.precision,
         }
     }
-}
 
-/// How many of `keys` keys the query numbered `query` of `queries` sees. They are the first ones.
-#[inline]
-pub fn visible_keys(mask: Mask, query: usize, queries: usize, keys: usize) -> usize {
-    match mask {
-        Mask::None => keys,
-        Mask::Causal => (keys + query + 1).saturating_sub(queries),
+    /// A mask or the sinks must be no wider than the output.
+    fn check_logits(&self, name: &str, dtype: DType) -> Result<()> {
+        let fits = dtype == self.dtype || (dtype.is_float() && self.dtype == DType::F32);
+        ensure!(fits, DType, "attention: {name} must be floats that {} holds, not {dtype}", self.dtype);
+        Ok(())
+    }
+
+    fn check_mask(&self, array: Option<&Operand>, scores @ [batch, _, queries, _]: [usize; 4]) -> Result<()> {
+        let mask = self.mask;
+        let Some(array) = array else {
+            let plain = matches!(mask, Mask::None | Mask::Causal);
+            ensure!(
+                plain,
+                Argument,
+                "attention: the plan's mask is `{mask}`, and the call has no array for it"
+            );
+            return Ok(());
+        };
+        let (shape, dtype) = (array.layout.shape(), array.dtype);
+        match mask {
+            Mask::None | Mask::Causal => {
+                return Err(error!(Argument, "attention: the plan's mask is `{mask}`, which takes no array"));
+            }
+            Mask::Tree => {
+                let [trees, nodes] = index_shape("attention", "the parents", array)?;
+                ensure!(
+                    nodes == queries && (trees == batch || trees == 1),
+                    Shape,
+                    "attention: the parents must have shape [{batch}, {queries}] or [1, {queries}], not {shape:?}"
+                );
+                return Ok(());
+            }
+            Mask::Boolean => {
+                ensure!(dtype == DType::U8, DType, "attention: a boolean mask must be u8, not {dtype}")
+            }
+            Mask::Additive => self.check_logits("an additive mask", dtype)?,
+        }
+        let fits = |(&size, &wanted): (&usize, &usize)| size == wanted || size == 1;
+        ensure!(
+            shape.len() <= 4 && shape.iter().rev().zip(scores.iter().rev()).all(fits),
+            Shape,
+            "attention: a mask of shape {shape:?} does not broadcast to {scores:?}"
+        );
+        let [.., stride] = array.broadcast_strides::<4>();
+        ensure!(stride <= 1, Shape, "attention: the last axis of the mask must have stride 1, not {stride}");
+        Ok(())
     }
 }
 
@@ -109,7 +202,16 @@ impl Problem for Attention {
                 Unsupported,
                 "attention: heads have at most {MAX_HEAD_SIZE} elements, not {size}"
             );
+            self.cache.validate("attention", size)?;
         }
+        ensure!(self.window != Some(0), Argument, "attention: a window cannot be 0 keys wide");
+        check_bound("attention", "keys in a window", self.window.unwrap_or(0))?;
+        ensure!(
+            self.mask != Mask::Tree || self.queries <= MAX_TREE_QUERIES,
+            Unsupported,
+            "attention: a tree has at most {MAX_TREE_QUERIES} queries, not {}",
+            self.queries
+        );
         check_bound("attention", "keys", self.keys)?;
         let rows = self.batch.max(1).saturating_mul(heads).saturating_mul(self.queries.max(1));
         check_bound("attention", "rows (batch x heads x queries)", rows)
@@ -124,13 +226,43 @@ impl Problem for Attention {
     }
 
     fn check(&self, operands: &AttentionOperands) -> Result<Option<Sizes>> {
-        let AttentionOperands { q, k, v, out, scale, settled_keys } = operands;
+        let AttentionOperands { q, k, v, out, scale, cap, mask, sinks, log_sum_exp, sequences, settled_keys } =
+            operands;
         let [batch, _, queries, _] = shape_of("attention", "q", q, self.dtype)?;
-        let [_, _, keys, _] = shape_of("attention", "k", k, self.dtype)?;
         expect("attention", "q", q, self.dtype, [batch, self.heads, queries, self.head_size])?;
-        expect("attention", "k", k, self.dtype, [batch, self.kv_heads, keys, self.head_size])?;
-        expect("attention", "v", v, self.dtype, [batch, self.kv_heads, keys, self.value_size])?;
+        sequences.check("attention", self.cache.layout, batch)?;
+        let planes = |name, planes, width| {
+            self.cache.check(
+                ("attention", name),
+                planes,
+                sequences,
+                self.dtype,
+                [batch, self.kv_heads, width],
+            )
+        };
+        let alike = planes("k", k, self.head_size)? == planes("v", v, self.value_size)?;
+        let (keys, [of_k, of_v]) =
+            (sequences.capacity(k), [k, v].map(|planes| planes.elements.layout.shape()));
+        ensure!(
+            alike,
+            Shape,
+            "attention: k is {of_k:?} and v is {of_v:?}, which may differ in the last axis only"
+        );
         expect("attention", "out", out, self.dtype, [batch, self.heads, queries, self.value_size])?;
+        self.check_mask(mask.as_ref(), [batch, self.heads, queries, keys])?;
+        if let Some(sinks) = sinks {
+            self.check_logits("the sinks", sinks.dtype)?;
+            expect("attention", "the sinks", sinks, sinks.dtype, [self.heads])?;
+        }
+        if let Some(Operand { dtype, layout, .. }) = log_sum_exp {
+            let (shape, wanted) = (layout.shape(), [batch, self.heads, queries]);
+            ensure!(*dtype == DType::F32, DType, "attention: the log-sum-exp must be f32, not {dtype}");
+            ensure!(
+                shape == wanted,
+                Shape,
+                "attention: the log-sum-exp must have shape {wanted:?}, not {shape:?}"
+            );
+        }
         let sizes = [queries, keys, batch];
         for ((size, bound), what) in
             sizes.into_iter().zip(self.bounds()).zip(["queries", "keys", "sequences"])
@@ -143,6 +275,11 @@ impl Problem for Attention {
         }
         ensure!(scale.is_finite(), Argument, "attention: the scale is {scale}");
         ensure!(
+            !self.capped || (cap.is_normal() && *cap > 0.0),
+            Argument,
+            "attention: the soft cap is {cap}"
+        );
+        ensure!(
             *settled_keys <= keys,
             Argument,
             "attention: {settled_keys} keys are settled, of only {keys}"
@@ -153,9 +290,33 @@ impl Problem for Attention {
 
 impl fmt::Display for Attention {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { batch, queries, keys, heads, kv_heads, head_size, value_size, mask, dtype, precision } =
-            self;
+        let Self {
+            batch, queries, keys, heads, kv_heads, head_size, value_size, mask, dtype, precision, ..
+        } = self;
         write!(f, "attention B={batch} Lq={queries} Lk={keys}, {heads}/{kv_heads} heads, ")?;
-        write!(f, "D={head_size} Dv={value_size}, mask {mask}, {dtype}, {precision}")
+        write!(f, "D={head_size} Dv={value_size}, mask {mask}, ")?;
+        self.window.map_or(Ok(()), |window| write!(f, "window {window}, "))?;
+        f.write_str(if self.capped { "soft cap, " } else { "" })?;
+        if self.cache != Cache::default() {
+            self.cache.format.map_or(Ok(()), |format| write!(f, "{format} "))?;
+            write!(f, "{} cache, ", self.cache.layout)?;
+        }
+        write!(f, "{dtype}, {precision}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_work_of_a_causal_mask_is_that_of_its_visible_scores() {
+        for (queries, keys, window) in [(1, 9, 99), (9, 9, 99), (12, 5, 99), (4, 9, 3), (8, 9, 3), (12, 5, 2)]
+        {
+            let plain = Attention::plain(DType::F32, 1, 1, 1);
+            let problem = Attention { queries, keys, window: Some(window), mask: Mask::Causal, ..plain };
+            let scores: usize = (1..=queries).map(|i| (keys + i).saturating_sub(queries).min(window)).sum();
+            assert_eq!(problem.work().operations, 4.0 * scores as f64, "{problem}");
+        }
     }
 }

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::{Problem, Sizes, check_bound, check_float, expect, shape_of};
+use super::cache::index_shape;
+use super::{Cache, Planes, Problem, Sequences, Sizes, check_bound, check_float, expect, shape_of};
 use crate::backend::{Backend, Kernel};
 use crate::{Activation, DType, Operand, Pairing, Result, ensure};
 
@@ -17,20 +18,59 @@ pub struct Layers {
 
 /// One layer operation. Arrays have the problem's type unless another is given.
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a call does not allocate")]
 pub enum LayerOperands {
     /// `y = x / sqrt(mean(x²) + epsilon) * weight`, over `[M, C]`. `weight` is `[C]`, of any float type.
-    RmsNorm { x: Operand, weight: Operand, epsilon: f32, y: Operand },
+    RmsNorm {
+        x: Operand,
+        weight: Operand,
+        epsilon: f32,
+        y: Operand,
+    },
     /// Rotates the first `R` elements of each head of `x` `[M, H, D]` in place: `(a, b)` becomes
     /// `(a cos - b sin, b cos + a sin)`. `table` is f32 `[P, R]`, a row being `R/2` cosines and then `R/2` sines.
     /// A value of u32 `positions` `[M]` that is not below `P` makes those `R` elements zero and sets
     /// [`crate::backend::BAD_INDEX`].
-    Rope { x: Operand, positions: Operand, table: Operand, pairing: Pairing },
+    Rope {
+        x: Operand,
+        positions: Operand,
+        table: Operand,
+        pairing: Pairing,
+    },
     /// `y = activation(gate) * up`, over `[M, C]`.
-    Gate { gate: Operand, up: Operand, activation: Activation, y: Operand },
+    Gate {
+        gate: Operand,
+        up: Operand,
+        activation: Activation,
+        y: Operand,
+    },
     /// `y += x`, over `[M, C]`.
-    Add { x: Operand, y: Operand },
+    Add {
+        x: Operand,
+        y: Operand,
+    },
     /// `y = x`, for equal shapes of up to [`COPY_RANK`] axes, with any strides and any two float types.
-    Copy { x: Operand, y: Operand },
+    Copy {
+        x: Operand,
+        y: Operand,
+    },
+    /// For each row of `x` `[M, C]`, of any float type: the first of its largest elements to u32 or i32
+    /// `indices` `[M]`, and that element's natural-log softmax to f32 `log_probabilities` `[M]`.
+    Argmax {
+        x: Operand,
+        indices: Operand,
+        log_probabilities: Operand,
+    },
+    Append(AppendOperands),
+}
+
+/// Stores each sequence's rows of `x` `[B, H, T, D]` as its last keys.
+#[derive(Clone, Copy, Debug)]
+pub struct AppendOperands {
+    pub x: Operand,
+    pub cache: Cache,
+    pub planes: Planes,
+    pub sequences: Sequences,
 }
 
 impl Problem for Layers {
@@ -86,6 +126,28 @@ impl Problem for Layers {
                 ensure!(from.len() <= COPY_RANK, Shape, "copy: {from:?} has more than {COPY_RANK} axes");
                 from.iter().try_for_each(|&size| check_bound("copy", "elements along an axis", size))?;
                 y
+            }
+            LayerOperands::Argmax { x, indices, log_probabilities } => {
+                check_float("argmax", "x", x.dtype)?;
+                let [m, columns] = shape_of("argmax", "x", x, x.dtype)?;
+                ensure!(columns > 0, Shape, "argmax: a row cannot have 0 elements");
+                index_shape::<1>("argmax", "the indices", indices)?;
+                expect("argmax", "the indices", indices, indices.dtype, [m])?;
+                expect("argmax", "the log-probabilities", log_probabilities, DType::F32, [m])?;
+                indices
+            }
+            LayerOperands::Append(AppendOperands { x, cache, planes, sequences }) => {
+                let [batch, heads, rows, width] = shape_of("append", "x", x, dtype)?;
+                cache.validate("append", width)?;
+                sequences.check("append", cache.layout, batch)?;
+                cache.check(("append", "the cache"), planes, sequences, dtype, [batch, heads, width])?;
+                let capacity = sequences.capacity(planes);
+                ensure!(
+                    rows <= capacity || sequences.query_counts.is_some(),
+                    Shape,
+                    "append: {rows} rows do not fit a cache for {capacity}"
+                );
+                x
             }
         };
         Ok((output.layout.count() > 0).then_some([1; 3]))

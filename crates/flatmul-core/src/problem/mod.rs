@@ -1,14 +1,16 @@
 //! Operations with their upper bounds, and the checks that every call passes before a back end sees it.
 
 mod attention;
+mod cache;
 mod layers;
 mod lookup;
 mod matmul;
 
 use std::fmt;
 
-pub use attention::{Attention, AttentionEdges, AttentionOperands, MAX_HEAD_SIZE, visible_keys};
-pub use layers::{COPY_RANK, LayerOperands, Layers};
+pub use attention::{Attention, AttentionEdges, AttentionOperands, MAX_HEAD_SIZE, MAX_TREE_QUERIES};
+pub use cache::{Cache, Planes, Sequences};
+pub use layers::{AppendOperands, COPY_RANK, LayerOperands, Layers};
 pub use lookup::{Lookup, LookupOperands};
 pub use matmul::{Matmul, MatmulEdges, MatmulOperands};
 

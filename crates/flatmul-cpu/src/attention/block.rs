@@ -2,7 +2,7 @@
 
 use super::BLOCK;
 use super::state::EXTRA;
-use crate::simd::math::exp;
+use crate::simd::math::{exp, tanh};
 use crate::simd::product::{Product, tile};
 use crate::simd::{LANES, Line, MAX_ROWS, Simd, unroll, with_rows};
 
@@ -41,25 +41,44 @@ pub fn score<P: Product, const WIDTH: usize>(
     }));
 }
 
-/// Turns one row's scores into weights. It sees the first `visible` keys, and `largest` is its running score.
+/// What makes one row's products with a block into its scores.
+#[derive(Clone, Copy)]
+pub struct Scoring<'a> {
+    pub scale: f32,
+    pub cap: Option<f32>,
+    pub biases: Option<&'a [Line; VECTORS]>,
+    /// A bit for each key that the row sees.
+    pub seen: u64,
+}
+
+/// Turns one row's products into weights. `largest` is its running score.
 #[inline(always)]
 pub fn weigh<P: Product>(
     p: P,
-    scale: f32,
-    visible: usize,
+    Scoring { scale, cap, biases, seen }: Scoring<'_>,
     largest: &mut Line,
     row: &mut [Line; SCORE_LINES],
 ) {
-    const POSITIONS: Line = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
     let s = p.simd();
     let mut scores = [s.zero(); VECTORS];
     unroll!(v < VECTORS, of 4, {
         scores[v] = s.mul(s.load(&row[v]), s.splat(scale));
     });
-    if visible < BLOCK {
+    if let Some(cap) = cap {
         unroll!(v < VECTORS, of 4, {
-            let limit = s.splat_bits(visible.saturating_sub(v * LANES) as u32);
-            scores[v] = s.select_less(s.load(&POSITIONS), limit, scores[v], s.splat(f32::NEG_INFINITY));
+            scores[v] = s.mul(tanh(s, s.mul(scores[v], s.splat(cap.recip()))), s.splat(cap));
+        });
+    }
+    if let Some(biases) = biases {
+        unroll!(v < VECTORS, of 4, {
+            scores[v] = s.add(scores[v], s.load(&biases[v]));
+        });
+    }
+    if seen != u64::MAX {
+        let lane_bits = s.load(&std::array::from_fn(|lane| 1 << lane));
+        unroll!(v < VECTORS, of 4, {
+            let own = s.and(s.splat_bits((seen >> (v * LANES)) as u32), lane_bits);
+            scores[v] = s.select_less(s.zero(), own, scores[v], s.splat(f32::NEG_INFINITY));
         });
     }
     let before = s.load(largest);

@@ -7,8 +7,14 @@
 
 mod block;
 mod pack;
+mod sight;
+mod source;
 mod state;
 mod unit;
+mod workspace;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use flatmul_core::backend::{Context, Kernel, Launch};
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
@@ -20,7 +26,8 @@ use crate::memory::{exclusive, shared};
 use crate::simd::product::Product;
 use crate::simd::{LINE, Simd};
 use crate::threads::{Cut, Threads};
-use unit::{Sizes, Unit, Workspace};
+use unit::Unit;
+use workspace::{Sizes, Workspace};
 
 /// Keys in one step of the online softmax.
 const BLOCK: usize = 64;
@@ -38,8 +45,11 @@ pub fn kernels<P: Product>(
     product: P,
     has_pairs: bool,
     threads: &Threads,
+    status: &Arc<AtomicU32>,
 ) -> Vec<Box<dyn Kernel<Attention>>> {
-    let kernel = |split| Box::new(Lanes { product, has_pairs, split, threads: threads.clone() }) as _;
+    let kernel = |split| {
+        Box::new(Lanes { product, has_pairs, split, threads: threads.clone(), status: status.clone() }) as _
+    };
     vec![kernel(false), kernel(true)]
 }
 
@@ -50,25 +60,27 @@ struct Lanes<P> {
     /// Whether each lane is a task.
     split: bool,
     threads: Threads,
+    status: Arc<AtomicU32>,
 }
 
 fn units(problem: &Attention) -> usize {
     problem.batch * problem.kv_heads * (problem.queries * problem.ratio()).div_ceil(UNIT_ROWS)
 }
 
-/// The lanes that get any of `keys` keys, or one.
-fn lanes(keys: usize) -> usize {
-    keys.div_ceil(RUN).clamp(1, KEY_LANES)
+/// The first lanes, outside which sequences that start at position 0 have no keys; at least one.
+fn lanes(problem: &Attention) -> usize {
+    problem.keys.div_ceil(RUN).clamp(1, KEY_LANES)
 }
 
 impl<P: Product> Lanes<P> {
     fn tasks(&self, problem: &Attention) -> usize {
-        units(problem) * if self.split { lanes(problem.keys) } else { 1 }
+        units(problem) * if self.split { lanes(problem) } else { 1 }
     }
 
     /// Lines of scratch for the workers. The states of split lanes follow them.
     fn workspaces(&self, problem: &Attention) -> usize {
-        self.threads.count().min(self.tasks(problem)) * Sizes::new::<P>(problem).workspace()
+        let tasks = units(problem) * if self.split { KEY_LANES } else { 1 };
+        self.threads.count().min(tasks) * Sizes::new::<P>(problem).workspace()
     }
 }
 
@@ -112,7 +124,8 @@ impl<P: Product> Kernel<Attention> for Lanes<P> {
     }
 
     fn scratch_bytes(&self, problem: &Attention) -> usize {
-        let states = if self.split { self.tasks(problem) * Sizes::new::<P>(problem).states() } else { 0 };
+        let states =
+            if self.split { units(problem) * KEY_LANES * Sizes::new::<P>(problem).states() } else { 0 };
         (self.workspaces(problem) + states) * LINE
     }
 
@@ -128,16 +141,16 @@ struct Loaded<P> {
 
 impl<P: Product> Launch<Attention> for Loaded<P> {
     unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
-        let Lanes { product, split, ref threads, .. } = self.kernel;
-        let ([batch, _, queries, _], [_, _, keys, _]) = (operands.q.shape(), operands.k.shape());
-        let problem = Attention { batch, queries, keys, ..self.bounds };
-        let (sizes, units, lanes) = (Sizes::new::<P>(&problem), units(&problem), lanes(keys));
+        let Lanes { product, split, ref threads, ref status, .. } = self.kernel;
+        let problem @ Attention { batch, queries, keys, .. } = self.bounds.sized(operands);
+        let lanes = if operands.sequences.first_positions.is_some() { KEY_LANES } else { lanes(&problem) };
+        let (sizes, units) = (Sizes::new::<P>(&problem), units(&problem));
         let rows = Cut::at_most(queries * problem.ratio(), UNIT_ROWS);
         // Under a causal mask later rows see more keys. They go first, so that the last tasks are short.
         let unit = |index: usize| {
             let (head, piece) = (index / rows.count(), rows.count() - 1 - index % rows.count());
             // SAFETY: these are the running launch's operands.
-            unsafe { Unit::new(product, &problem, operands, head, rows.piece(piece)) }
+            unsafe { Unit::new(product, (&problem, operands), head, rows.piece(piece), status) }
         };
         let workspace = |worker: usize| {
             let lines = sizes.workspace();
@@ -152,7 +165,7 @@ impl<P: Product> Launch<Attention> for Loaded<P> {
                 let (unit, mut workspace) = (unit(index), workspace(worker));
                 unit.stage_queries(&mut workspace.blocks);
                 unit.run_lane(0, &mut workspace.blocks, workspace.total);
-                for lane in 1..self::lanes(unit.keys()) {
+                for lane in (1..lanes).filter(|&lane| unit.blocks_of(lane).next().is_some()) {
                     unit.run_lane(lane, &mut workspace.blocks, workspace.lane);
                     unit.fold(workspace.total, workspace.lane);
                 }

@@ -1,6 +1,6 @@
 //! Queries, keys and values in the order that the register tile reads them.
 //!
-//! A *word* is one f32, or two neighbouring bf16. A *strip* is `WIDTH` vectors wide. Rows past the last key are
+//! A *word* is one f32, or two neighbouring bf16. A *strip* is `WIDTH` vectors wide. Rows that no query sees are
 //! zeros, and are never read.
 
 use flatmul_core::DType;
@@ -10,7 +10,7 @@ use crate::simd::math::{load_floats, transpose, with_dtype};
 use crate::simd::product::{Product, Vector};
 use crate::simd::{LANES, LINE, Line, Simd};
 
-/// The rows of one block of keys or values. Those past the last key are empty.
+/// The rows of one block of keys or values. Those that are not to be read are empty.
 pub type BlockRows<'a> = [&'a [u8]; BLOCK];
 
 /// Sixteen words of a row.
@@ -46,7 +46,7 @@ pub fn keys<P: Product, const WIDTH: usize>(
                     let strip = to[vector / WIDTH * words..][..words].as_chunks_mut::<LANES>().0;
                     for (line, to) in strip.iter_mut().enumerate() {
                         let mut square = [s.zero(); LANES];
-                        if !rows[0].is_empty() {
+                        if rows.iter().any(|row| !row.is_empty()) {
                             for (v, row) in square.iter_mut().zip(rows) {
                                 request(s, row, line * LANES * DTYPE.size(), distance);
                                 *v = load_floats(s, DTYPE, row, line * LANES);

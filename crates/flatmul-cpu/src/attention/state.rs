@@ -30,10 +30,25 @@ pub fn fold<S: Simd>(s: S, total: &mut [Line], other: &[Line]) {
     }
 }
 
-/// Divides by the sum of the weights. A row that saw no key is zeros.
+/// The sum of the weights, and the score that they are relative to.
 #[inline(always)]
-pub fn write<S: Simd>(s: S, state: &[Line], dtype: DType, out: &mut [u8]) {
-    let weights = s.sum(s.load(&state[state.len() - EXTRA]));
+fn summary<S: Simd>(s: S, state: &[Line]) -> (f32, f32) {
+    (s.sum(s.load(&state[state.len() - EXTRA])), f32::from_bits(state[state.len() - 1][0]))
+}
+
+/// Without a sink, `sink` is minus infinity.
+#[inline(always)]
+pub fn log_sum_exp<S: Simd>(s: S, state: &[Line], sink: f32) -> f32 {
+    let (weights, score) = summary(s, state);
+    let top = score.max(sink);
+    top + (weights * (score - top).exp() + (sink - top).exp()).ln()
+}
+
+/// Divides by the sum of the weights, the sink's included. A row that saw no key is zeros.
+#[inline(always)]
+pub fn write<S: Simd>(s: S, state: &[Line], sink: f32, dtype: DType, out: &mut [u8]) {
+    let (weights, score) = summary(s, state);
+    let weights = weights + (sink - score).exp();
     let weights = s.splat(if weights == 0.0 { 1.0 } else { weights });
     for (line, first) in state.iter().zip((0..out.len() / dtype.size()).step_by(LANES)) {
         // Hidden keys add zeros, which can change the sign of a zero. Adding one more makes it positive.

@@ -1,92 +1,40 @@
 //! The rows that share one KV head's packed blocks, and their walk along one lane.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU32;
 
-use flatmul_core::problem::{Attention, AttentionOperands, visible_keys};
+use flatmul_core::Mask;
+use flatmul_core::dtype::widen;
+use flatmul_core::problem::{Attention, AttentionOperands};
 
-use super::block::{self, SCORE_LINES, VECTORS, tile_rows, tile_width};
-use super::pack::{self, BlockRows};
-use super::{BLOCK, KEY_LANES, RUN, UNIT_ROWS, state};
-use crate::memory::Rows;
+use super::block::{self, Scoring, VECTORS, tile_rows, tile_width};
+use super::sight::{Sight, apply_array, extent};
+use super::source::{Places, Source};
+use super::workspace::{Blocks, Sizes};
+use super::{BLOCK, KEY_LANES, RUN, UNIT_ROWS, pack, state};
+use crate::memory::{Rows, exclusive};
+use crate::sequence::{Sequence, report_bad_index};
 use crate::simd::product::Product;
-use crate::simd::{LANES, LINE, Line, Simd};
+use crate::simd::{Line, Simd};
 use crate::threads::Cut;
 
 /// From this many rows on, the next block is requested during the arithmetic, and not while packing.
 const BUSY_ROWS: usize = 12;
-
-/// The sizes of a unit's arrays, in lines.
-pub struct Sizes {
-    /// The most rows in a unit.
-    rows: usize,
-    query: usize,
-    keys: usize,
-    values: usize,
-    state: usize,
-}
-
-impl Sizes {
-    #[inline]
-    pub fn new<P: Product>(problem: &Attention) -> Self {
-        let per_word = if P::PAIRS { 2 } else { 1 };
-        let query = problem.head_size.div_ceil(per_word * LANES);
-        let columns = problem.value_size.div_ceil(LANES).next_multiple_of(tile_width::<P::S>());
-        Self {
-            rows: UNIT_ROWS.min(problem.queries * problem.ratio()),
-            query,
-            keys: query * LANES * VECTORS,
-            values: columns * BLOCK / per_word,
-            state: columns + state::EXTRA,
-        }
-    }
-
-    /// The states of one lane of a unit.
-    pub fn states(&self) -> usize {
-        self.rows * self.state
-    }
-
-    pub fn workspace(&self) -> usize {
-        self.rows * (self.query + SCORE_LINES) + self.keys + self.values + 2 * self.states()
-    }
-}
-
-/// One worker's scratch.
-pub struct Workspace<'a> {
-    pub blocks: Blocks<'a>,
-    pub total: &'a mut [Line],
-    pub lane: &'a mut [Line],
-}
-
-/// The operands of the register tiles.
-pub struct Blocks<'a> {
-    queries: &'a mut [Line],
-    keys: &'a mut [Line],
-    values: &'a mut [Line],
-    scores: &'a mut [[Line; SCORE_LINES]],
-}
-
-impl<'a> Workspace<'a> {
-    pub fn new(sizes: &Sizes, lines: &'a mut [Line]) -> Self {
-        let (queries, lines) = lines.split_at_mut(sizes.rows * sizes.query);
-        let (keys, lines) = lines.split_at_mut(sizes.keys);
-        let (values, lines) = lines.split_at_mut(sizes.values);
-        let (scores, lines) = lines.split_at_mut(sizes.rows * SCORE_LINES);
-        let (total, lane) = lines.split_at_mut(sizes.states());
-        Self { blocks: Blocks { queries, keys, values, scores: scores.as_chunks_mut().0 }, total, lane }
-    }
-}
 
 pub struct Unit<'a, P> {
     p: P,
     problem: &'a Attention,
     operands: &'a AttentionOperands,
     sizes: Sizes,
-    sequence: usize,
+    sequence: Sequence<'a>,
     kv_head: usize,
     /// Among the KV head's rows, which run through its query heads for each query in turn.
     rows: Range<usize>,
-    k: Rows,
-    v: Rows,
+    sights: [Sight; UNIT_ROWS],
+    /// The keys that any row sees.
+    keys: Range<usize>,
+    k: Source,
+    v: Source,
 }
 
 impl<'a, P: Product> Unit<'a, P> {
@@ -96,14 +44,31 @@ impl<'a, P: Product> Unit<'a, P> {
     /// The operands are those of the launch that is running, and `problem` has their sizes.
     pub unsafe fn new(
         p: P,
-        problem: &'a Attention,
-        operands: &'a AttentionOperands,
+        (problem, operands): (&'a Attention, &'a AttentionOperands),
         head: usize,
         rows: Range<usize>,
+        status: &AtomicU32,
     ) -> Self {
-        let (sequence, kv_head) = (head / problem.kv_heads, head % problem.kv_heads);
-        let [k, v] = [&operands.k, &operands.v].map(|operand| Rows::of(operand, &[sequence, kv_head]));
-        Self { p, problem, operands, sizes: Sizes::new::<P>(problem), sequence, kv_head, rows, k, v }
+        let (index, kv_head) = (head / problem.kv_heads, head % problem.kv_heads);
+        let cache = (&operands.sequences, problem.cache.layout, &operands.k);
+        // SAFETY: the caller's conditions.
+        let sequence = unsafe { Sequence::new(cache, [index, problem.queries], status) };
+        let mut sights = [Sight::default(); UNIT_ROWS];
+        for (sight, row) in sights.iter_mut().zip(rows.clone()) {
+            // SAFETY: the caller's conditions.
+            match unsafe { Sight::of(problem, &sequence, operands.mask.as_ref(), row / problem.ratio()) } {
+                Some(found) => *sight = found,
+                None => report_bad_index(status),
+            }
+        }
+        let mut keys = Sight::hull(&sights[..rows.len()]);
+        if !sequence.has_pages(keys.clone()) {
+            report_bad_index(status);
+            keys = 0..0;
+        }
+        let ([k, v], sizes) =
+            ([&operands.k, &operands.v].map(|planes| Source::of(planes, kv_head)), Sizes::new::<P>(problem));
+        Self { p, problem, operands, sizes, sequence, kv_head, rows, sights, keys, k, v }
     }
 
     /// The head and the query of each row.
@@ -111,15 +76,6 @@ impl<'a, P: Product> Unit<'a, P> {
     fn places(&self) -> impl Iterator<Item = (usize, usize)> {
         let ratio = self.problem.ratio();
         self.rows.clone().map(move |row| (self.kv_head * ratio + row % ratio, row / ratio))
-    }
-
-    fn visible(&self, query: usize) -> usize {
-        visible_keys(self.problem.mask, query, self.problem.queries, self.problem.keys)
-    }
-
-    /// The keys that any row sees.
-    pub fn keys(&self) -> usize {
-        self.visible((self.rows.end - 1) / self.problem.ratio())
     }
 
     pub fn stage_queries(&self, blocks: &mut Blocks<'_>) {
@@ -131,7 +87,7 @@ impl<'a, P: Product> Unit<'a, P> {
                     self.places().zip(blocks.queries.chunks_exact_mut(self.sizes.query))
                 {
                     // SAFETY: `q` is an input.
-                    let row = unsafe { Rows::of(q, &[self.sequence, head]).row(query) };
+                    let row = unsafe { Rows::of(q, &[self.sequence.index, head]).row(query) };
                     for (line, to) in to.iter_mut().enumerate() {
                         *to = p.simd().store(pack::load_words(p, q.dtype, row, line));
                     }
@@ -140,63 +96,115 @@ impl<'a, P: Product> Unit<'a, P> {
         );
     }
 
+    /// The first key of each block of a lane that meets the unit's keys. Blocks lie by position, so it may be negative.
+    pub fn blocks_of(&self, lane: usize) -> impl Iterator<Item = isize> + use<P> {
+        const DEAL: isize = (KEY_LANES * RUN) as isize;
+        let (start, end) = (self.keys.start as isize, self.keys.end as isize);
+        let first_run = start - (self.sequence.first + start - (lane * RUN) as isize).rem_euclid(DEAL);
+        let blocks =
+            (first_run..end).step_by(DEAL as usize).flat_map(|run| (run..run + RUN as isize).step_by(BLOCK));
+        blocks.filter(move |&block| block.max(start) < end.min(block + BLOCK as isize))
+    }
+
     /// Leaves in `states` each row's state after the keys of one lane.
     pub fn run_lane(&self, lane: usize, blocks: &mut Blocks<'_>, states: &mut [Line]) {
         let states = &mut states[..self.rows.len() * self.sizes.state];
         states.chunks_exact_mut(self.sizes.state).for_each(state::clear);
-        let (keys, mut visible) = (self.keys(), [0; UNIT_ROWS]);
-        visible.iter_mut().zip(self.places()).for_each(|(keys, (_, query))| *keys = self.visible(query));
-        let runs = (lane * RUN..keys).step_by(KEY_LANES * RUN);
-        let mut starts = runs.flat_map(|run| (run..keys.min(run + RUN)).step_by(BLOCK)).peekable();
+        let mut starts = self.blocks_of(lane).peekable();
         while let Some(start) = starts.next() {
             // After its last block a worker usually goes on to the next lane.
-            let next = starts.peek().copied().or(Some((lane + 1) * RUN).filter(|&next| next < keys));
-            let step =
-                Step { keys: start..keys.min(start + BLOCK), next, visible: &visible[..self.rows.len()] };
+            let next = starts
+                .peek()
+                .copied()
+                .or_else(|| self.blocks_of(lane + 1).next())
+                .map(|next| next.max(0) as usize);
             if const { tile_width::<P::S>() == VECTORS } {
-                self.step::<VECTORS>(&step, blocks, states);
+                self.step::<VECTORS>(start, next, blocks, states);
             } else {
-                self.step::<1>(&step, blocks, states);
+                self.step::<1>(start, next, blocks, states);
             }
         }
     }
 
-    fn block_rows(from: &Rows, keys: &Range<usize>) -> BlockRows<'a> {
-        // SAFETY: keys and values are inputs.
-        std::array::from_fn(|i| if i < keys.len() { unsafe { from.row(keys.start + i) } } else { &[] })
+    /// For each row, a bit for each key that it sees of the block that starts at key `start`.
+    fn seen(&self, start: isize, biases: &mut [[Line; VECTORS]]) -> [u64; UNIT_ROWS] {
+        let mut seen = [0; UNIT_ROWS];
+        for (bits, sight) in seen.iter_mut().zip(&self.sights[..self.rows.len()]) {
+            *bits = sight.bits(&self.sequence, start);
+        }
+        if let Some(mask) = self.operands.mask.as_ref().filter(|_| self.problem.mask != Mask::Tree) {
+            for ((bits, biases), (head, query)) in seen.iter_mut().zip(biases).zip(self.places()) {
+                if *bits != 0 {
+                    // SAFETY: the mask is an input, and these keys are within the capacity.
+                    *bits = unsafe {
+                        apply_array(mask, [self.sequence.index, head, query], start, *bits, biases)
+                    };
+                }
+            }
+        }
+        seen
     }
 
-    fn step<const WIDTH: usize>(&self, step: &Step<'_>, blocks: &mut Blocks<'_>, states: &mut [Line]) {
+    /// Takes the block that starts at key `start`, and prefetches the one at `next`.
+    fn step<const WIDTH: usize>(
+        &self,
+        start: isize,
+        next: Option<usize>,
+        blocks: &mut Blocks<'_>,
+        states: &mut [Line],
+    ) {
         let (p, Sizes { query, state, .. }, dtype) = (self.p, &self.sizes, self.problem.dtype);
-        let (keys, values) =
-            (blocks.keys.as_chunks_mut::<WIDTH>().0, blocks.values.as_chunks_mut::<WIDTH>().0);
-        // Rows that see nothing of this block come first, and their states would not change.
-        let skipped = step.visible.partition_point(|&visible| visible <= step.keys.start);
-        let rows = step.visible.len() - skipped;
+        let seen = &self.seen(start, blocks.biases)[..self.rows.len()];
+        // A row that sees nothing of this block keeps its state, whether it is taken along or not.
+        let Some(last) = seen.iter().rposition(|&bits| bits != 0) else { return };
+        let (skipped, live) =
+            (seen.iter().take_while(|&&bits| bits == 0).count(), extent(seen.iter().fold(0, |a, b| a | b)));
+        let mut places: Places = [None; BLOCK];
+        live.clone().for_each(|i| places[i] = self.sequence.place((start + i as isize) as usize));
+
+        let rows = last + 1 - skipped;
         let tiles = Cut::at_most(rows, tile_rows::<P::S>());
         let tiles = || tiles.pieces().map(|tile| skipped + tile.start..skipped + tile.end);
-        let (early, late) = if rows < BUSY_ROWS { (step.next, None) } else { (None, step.next) };
-        let distance =
-            |from: &Rows| early.map(|next| from.address(next).wrapping_sub(from.address(step.keys.start)));
+        let busy = rows >= BUSY_ROWS || self.problem.cache.format.is_some();
+        let (early, late) = if busy { (None, next) } else { (next, None) };
+        let leap = early.and_then(|next| self.sequence.place(next)).zip(places[live.start]);
+        let distance = |from: &Source| {
+            leap.map(|(to, here)| from.elements.address(to).wrapping_sub(from.elements.address(here)))
+        };
         let (mut wanted, share) = (late.map_or(0..0, |next| next..next + BLOCK), BLOCK.div_ceil(rows));
+        let (keys, values) =
+            (blocks.keys.as_chunks_mut::<WIDTH>().0, blocks.values.as_chunks_mut::<WIDTH>().0);
 
-        pack::keys(p, dtype, &Self::block_rows(&self.k, &step.keys), distance(&self.k), keys);
+        // SAFETY: the keys are an input, and the places are the sequence's.
+        pack::keys(
+            p,
+            dtype,
+            &unsafe { self.k.rows(p.simd(), self.problem, &places, blocks.decoded) },
+            distance(&self.k),
+            keys,
+        );
+        let (scale, cap) = (self.operands.scale, self.problem.capped.then_some(self.operands.cap));
         for tile in tiles() {
             block::score(p, &blocks.queries[tile.start * query..], keys, &mut blocks.scores[tile.clone()]);
             p.enter(
                 #[inline(always)]
                 || {
                     for row in tile {
-                        wanted.by_ref().take(share).for_each(|key| self.request(key));
-                        let (visible, largest) =
-                            (step.visible[row] - step.keys.start, &mut states[(row + 1) * state - 1]);
-                        block::weigh(p, self.operands.scale, visible, largest, &mut blocks.scores[row]);
+                        for place in wanted.by_ref().take(share).filter_map(|key| self.sequence.place(key)) {
+                            self.k.request(p.simd(), place);
+                            self.v.request(p.simd(), place);
+                        }
+                        let biases = (self.problem.mask == Mask::Additive).then(|| &blocks.biases[row]);
+                        let scoring = Scoring { scale, cap, biases, seen: seen[row] };
+                        block::weigh(p, scoring, &mut states[(row + 1) * state - 1], &mut blocks.scores[row]);
                     }
                 },
             );
         }
-        let depth = step.keys.len().div_ceil(if P::PAIRS { 2 } else { 1 });
-        pack::values(p, dtype, &Self::block_rows(&self.v, &step.keys), (depth, distance(&self.v)), values);
+        let depth = live.end.div_ceil(if P::PAIRS { 2 } else { 1 });
+        // SAFETY: as for the keys.
+        let rows = unsafe { self.v.rows(p.simd(), self.problem, &places, blocks.decoded) };
+        pack::values(p, dtype, &rows, (depth, distance(&self.v)), values);
         for tile in tiles() {
             block::gather(
                 p,
@@ -204,16 +212,6 @@ impl<'a, P: Product> Unit<'a, P> {
                 (values, depth),
                 &mut states[tile.start * state..],
             );
-        }
-    }
-
-    /// Prefetches one key and its value.
-    #[inline(always)]
-    fn request(&self, key: usize) {
-        for rows in [&self.k, &self.v] {
-            for offset in (0..rows.columns * rows.dtype.size()).step_by(LINE) {
-                self.p.simd().prefetch(rows.address(key).wrapping_add(offset));
-            }
         }
     }
 
@@ -232,28 +230,35 @@ impl<'a, P: Product> Unit<'a, P> {
     }
 
     /// # Safety
-    /// Nothing else reaches the unit's rows of the output.
+    /// Nothing else reaches the unit's rows of the outputs.
     pub unsafe fn write(&self, total: &[Line]) {
-        let (s, out) = (self.p.simd(), &self.operands.out);
+        let (s, AttentionOperands { out, sinks, log_sum_exp, .. }) = (self.p.simd(), self.operands);
         s.enter(
             #[inline(always)]
             || {
                 for ((head, query), total) in self.places().zip(total.chunks_exact(self.sizes.state)) {
+                    let mut sink = [f32::NEG_INFINITY];
+                    if let Some(sinks) = sinks {
+                        // SAFETY: the sinks are an input.
+                        widen(
+                            sinks.dtype,
+                            &unsafe { Rows::of(sinks, &[]).row(0) }[head * sinks.dtype.size()..],
+                            &mut sink,
+                        );
+                    }
                     // SAFETY: the caller's condition.
-                    state::write(s, total, out.dtype, unsafe {
-                        Rows::of(out, &[self.sequence, head]).row_mut(query)
-                    });
+                    let row = unsafe { Rows::of(out, &[self.sequence.index, head]).row_mut(query) };
+                    state::write(s, total, sink[0], out.dtype, row);
+                    if let Some(array) = log_sum_exp {
+                        let [sequences, heads, queries] = array.strides();
+                        let at = self.sequence.index * sequences + head * heads + query * queries;
+                        // SAFETY: the caller's condition.
+                        unsafe {
+                            exclusive(array.address, at..at + 1)[0] = state::log_sum_exp(s, total, sink[0])
+                        };
+                    }
                 }
             },
         );
     }
-}
-
-/// One block of a lane.
-struct Step<'a> {
-    keys: Range<usize>,
-    /// The first key of the block to prefetch.
-    next: Option<usize>,
-    /// How many keys each row sees, in all.
-    visible: &'a [usize],
 }

@@ -1,5 +1,6 @@
 //! The row-wise operations between products, and the lookup of weight rows.
 
+mod append;
 mod lookup;
 mod rows;
 
@@ -123,6 +124,17 @@ impl<S: Simd> Launch<Layers> for RowWise<S> {
                     rows::convert(s, (x.dtype, from), (y.dtype, to));
                 });
             }
+            LayerOperands::Argmax { x, indices, log_probabilities } => {
+                let x = of(x);
+                // SAFETY: `x` is an input, and one task has each element of the outputs.
+                for_rows(threads, x.count, x.columns, |row| unsafe {
+                    let (index, log_probability) = rows::argmax(s, x.dtype, x.row(row));
+                    exclusive(indices.address, row..row + 1)[0] = index as u32;
+                    exclusive(log_probabilities.address, row..row + 1)[0] = log_probability;
+                });
+            }
+            // SAFETY: these are the running launch's operands.
+            LayerOperands::Append(operands) => unsafe { append::append(operands, &self.status) },
         }
         Ok(())
     }

@@ -121,6 +121,20 @@ pub fn exp<S: Simd, const DEGREE: usize>(s: S, x: S::V) -> S::V {
     s.mul(sum, s.shift_left(biased, 23))
 }
 
+/// The hyperbolic tangent, within a relative 1e-6.
+#[inline(always)]
+pub fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
+    let (size, square, one) = (abs(s, x), s.mul(x, x), s.splat(1.0));
+    // Near zero the quotient would cancel, so the Taylor series takes over.
+    let mut series = s.splat(62.0 / 2835.0);
+    for coefficient in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+        series = s.mul_add(series, square, s.splat(coefficient));
+    }
+    let power = exp::<S, 6>(s, s.mul(size, s.splat(-2.0)));
+    let far = s.or(s.div(s.sub(one, power), s.add(one, power)), s.and(x, s.splat(-0.0)));
+    s.select_less(size, s.splat(0.25), s.mul(x, series), far)
+}
+
 /// Undoes [`Simd::zip`], which returns 32 lanes to their places when it is applied five times.
 #[inline(always)]
 pub fn unzip<S: Simd>(s: S, mut pair: [S::V; 2]) -> [S::V; 2] {

@@ -1,6 +1,7 @@
 //! A real GPU, through NVIDIA's driver. The driver is opened at run time, so that nothing links against it.
 
 pub(crate) mod api;
+mod capture;
 mod context;
 mod function;
 mod timing;
@@ -9,7 +10,7 @@ use std::collections::HashMap;
 use std::ffi::CStr;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use flatmul_core::backend::{Memory, Source};
+use flatmul_core::backend::{Capture, Memory, Source};
 use flatmul_core::{Result, ensure};
 
 use self::api::{Api, attribute, call};
@@ -201,6 +202,10 @@ impl Machine for Gpu {
             )
         })?;
         Ok(map.0)
+    }
+
+    fn capture(&self) -> Result<Box<dyn Capture>> {
+        Ok(Box::new(capture::Capturing::begin(&self.context)?))
     }
 
     fn time(&self, replays: usize, calls: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {

@@ -115,3 +115,49 @@ KERNEL(copy, Layer, THREADS, 1) {
     store_float(p.y.type, p.y.address, to, load_float(p.a.type, p.a.address, from));
   });
 }
+
+// The largest of some elements, the first index that has it, and the sum of e^(element - largest).
+struct Peak {
+  float top, sum;
+  u32 index;
+
+  DEVICE void join(const Peak& other) {
+    const float both = larger(top, other.top), base = both == minus_infinity() ? 0 : both;
+    sum = sum * power_of_two((top - base) * LOG2_E) + other.sum * power_of_two((other.top - base) * LOG2_E);
+    if (other.top > top || (other.top == top && other.index < index)) index = other.index;
+    top = both;
+  }
+
+  DEVICE void join_warp() {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2)
+      join({exchange(top, distance), exchange(sum, distance), as_bits(exchange(as_float(index), distance))});
+  }
+};
+
+// One block of 32 warps a row: a is x, y the indices and b the log-probabilities.
+KERNEL(argmax, Layer, 1024, 1) {
+  start();
+  constexpr int BATCH = 16;
+  Peak peak = {minus_infinity(), 0, 0};
+  for (int first = thread_index(); first < p.shape[3]; first += BATCH * 1024) {
+    float values[BATCH];
+    UNROLL for (int i = 0; i < BATCH; i++)
+      values[i] = first + i * 1024 < p.shape[3] ? load_float(p.a.type, p.a.row(block_index()), first + i * 1024) : minus_infinity();
+    Peak own = {minus_infinity(), 0, 0};
+    UNROLL for (int i = 0; i < BATCH; i++)
+      if (values[i] > own.top) own.top = values[i], own.index = first + i * 1024;
+    UNROLL for (int i = 0; i < BATCH; i++) own.sum += power_of_two((values[i] - (own.top == minus_infinity() ? 0 : own.top)) * LOG2_E);
+    peak.join(own);
+  }
+  peak.join_warp();
+  float words[4] = {peak.top, peak.sum, as_float(peak.index)};
+  if (thread_index() % 32 == 0) store_shared_four(shared_base() + thread_index() / 32 * 16, words);
+  sync_block();
+  u32 bits[4];
+  load_shared<4>(bits, shared_base() + thread_index() % 32 * 16);
+  peak = {as_float(bits[0]), as_float(bits[1]), bits[2]};
+  peak.join_warp();
+  store_global<4>(thread_index() == 0, p.y.address + 4 * u64(block_index()), peak.index);
+  // The difference is NaN for an infinite maximum, and otherwise 0.
+  store_float(F32, p.b.address, block_index(), (peak.top - peak.top) - logarithm(peak.sum) * 0.693147182f, thread_index() == 0);
+}

@@ -1,5 +1,6 @@
 //! The host's side of layers.cu.
 
+mod append;
 mod lookup;
 
 use std::ptr;
@@ -71,12 +72,12 @@ impl Kernel<Layers> for Rowwise {
     }
 
     fn sources(&self, problem: &Layers) -> Vec<Source> {
-        vec![Settings::default().set_type("TYPE", problem.dtype).over(&FILES)]
+        vec![Settings::default().set_type("TYPE", problem.dtype).over(&FILES), append::source(problem.dtype)]
     }
 
     fn load(&self, problem: Accepted<'_, Layers>) -> Result<Box<dyn Launch<Layers>>> {
-        let source = &self.sources(&problem)[0];
-        let function = |name| self.0.machine.function(source, name);
+        let sources = self.sources(&problem);
+        let function = |name| self.0.machine.function(&sources[0], name);
         Ok(Box::new(Ready {
             device: self.0.clone(),
             rms_norm: function(c"rms_norm")?,
@@ -84,6 +85,8 @@ impl Kernel<Layers> for Rowwise {
             gate: function(c"gate")?,
             add: function(c"add")?,
             copy: function(c"copy")?,
+            argmax: function(c"argmax")?,
+            append: self.0.machine.function(&sources[1], c"append")?,
         }))
     }
 }
@@ -95,6 +98,8 @@ struct Ready {
     gate: Box<dyn Function>,
     add: Box<dyn Function>,
     copy: Box<dyn Function>,
+    argmax: Box<dyn Function>,
+    append: Box<dyn Function>,
 }
 
 impl Launch<Layers> for Ready {
@@ -136,6 +141,22 @@ impl Launch<Layers> for Ready {
             }
             LayerOperands::Add { x, y } => (&self.add, covering(y.layout.count()), layer(x, y, y)),
             LayerOperands::Copy { x, y } => (&self.copy, covering(y.layout.count()), layer(x, x, y)),
+            LayerOperands::Argmax { x, indices, log_probabilities } => {
+                let [blocks, columns] = x.shape();
+                let grid = Grid { blocks, threads: 1024, cluster: 1, shared_bytes: 32 * 16 };
+                (
+                    &self.argmax,
+                    grid,
+                    Layer { shape: [1, 1, 1, columns as i32], ..layer(x, log_probabilities, indices) },
+                )
+            }
+            LayerOperands::Append(operands) => {
+                let append = append::Append::new(operands, self.device.status.address());
+                // SAFETY: as below.
+                return unsafe {
+                    self.append.launch(covering(append.pieces), ptr::from_ref(&append).cast(), context.stream)
+                };
+            }
         };
         // SAFETY: the parameter mirrors the kernel's, and describes the operands that the caller vouches for.
         unsafe { function.launch(grid, ptr::from_ref(&layer).cast(), context.stream) }

@@ -7,8 +7,9 @@ use flatmul_core::backend::{Backend, Source};
 use flatmul_core::dtype::FLOATS;
 use flatmul_core::options::default_precision;
 use flatmul_core::packing::{Magnitudes, Part};
-use flatmul_core::problem::{Attention, Layers, Lookup, Matmul, Problem};
-use flatmul_core::{DType, Encoding, Format, Mask, Packing, Precision, Result};
+use flatmul_core::planner::Choice;
+use flatmul_core::problem::{Attention, Cache, Layers, Lookup, Matmul, Problem};
+use flatmul_core::{DType, Encoding, Format, Mask, Packing, Result};
 use flatmul_cuda::compiler::{Compiler, in_parallel};
 
 fn weights(encoding: Encoding, segments: usize) -> Part {
@@ -56,25 +57,36 @@ fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>>
     let others = others.enumerate().map(|(i, (encoding, dtype))| matmul(encoding, dtype, 1 << (i / 3 % 4)));
     list.add(backend, others, step);
 
-    let kinds = [
-        (DType::BF16, Precision::High, 64),
-        (DType::F16, Precision::High, 128),
-        (DType::BF16, Precision::High, 256),
-        (DType::F32, Precision::Exact, 128),
-    ];
-    let attention = kinds.map(|(dtype, precision, size)| Attention {
-        batch: 1,
+    let base = |dtype, size| Attention {
         queries: 16,
         keys: 1024,
-        heads: 24,
-        kv_heads: 4,
-        head_size: size,
-        value_size: size,
         mask: Mask::Causal,
-        dtype,
-        precision,
-    });
+        ..Attention::plain(dtype, 24, 4, size)
+    };
+    let usual = base(DType::BF16, 128);
+    let quantized = |problem: Attention, bits, group| {
+        Ok(Attention {
+            cache: Cache { format: Some(Format::affine(bits, group)?), ..problem.cache },
+            ..problem
+        })
+    };
+    let masks = [Mask::Causal, Mask::Boolean, Mask::Additive, Mask::Tree];
+    let mut attention = masks.map(|mask| Attention { mask, ..usual }).to_vec();
+    attention.extend([64, 80, 96, 256].map(|size| base(DType::F16, size)));
+    attention.extend([base(DType::F32, 128), Attention { capped: true, ..usual }]);
+    attention.extend([quantized(usual, 8, 64)?, quantized(usual, 4, 32)?]);
     list.add(backend, attention, 1);
+    let mut others = Vec::new();
+    for (dtype, size) in FLOATS.into_iter().flat_map(|dtype| [64, 128, 256, 576].map(|size| (dtype, size))) {
+        for (mask, capped) in masks.into_iter().flat_map(|mask| [(mask, false), (mask, true)]) {
+            let problem = Attention { mask, capped, ..base(dtype, size) };
+            others.extend([problem, quantized(problem, 8, 32)?]);
+        }
+    }
+    for problem in &others {
+        Choice::cheapest(backend.attention_kernels(), *problem)?;
+    }
+    list.add(backend, others, step);
     list.add(backend, FLOATS.map(|dtype| Layers { dtype }), 1);
     let lookup = |encoding: Encoding| Lookup { weights: weights(encoding, 1), dtype: encoding.dtype() };
     list.add(backend, Encoding::all().into_iter().step_by(7).map(lookup), 1);

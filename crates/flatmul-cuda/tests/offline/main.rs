@@ -1,6 +1,7 @@
 //! The kernels without a GPU: compiled by NVRTC, and run by the host twin.
 
 mod compile;
+mod runner;
 mod twin;
 
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use self::twin::{Programs, Twin};
 const CAPABILITIES: [u32; 3] = [80, 90, 120];
 
 /// Faults to plant: a name, the GPU, the cases to run, a text of the kernels, and what replaces it.
-const FAULTS: [(&str, u32, &str, [&str; 2]); 5] = [
+const FAULTS: [(&str, u32, &str, [&str; 2]); 8] = [
     ("wait_count", 80, "edges mma-m8-", ["wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"]),
     ("missing_barrier", 80, "edges mma-m8-", ["sync_block();  // the stage has arrived", ""]),
     (
@@ -28,6 +29,14 @@ const FAULTS: [(&str, u32, &str, [&str; 2]); 5] = [
     ),
     ("unguarded_columns", 80, "edges mma-m8-", ["u32(column + i) < u32(p.n)", "column + i >= 0"]),
     ("early_release", 90, "edges wgmma-m128-", ["mma_wait<1>();", "mma_wait<3>();"]),
+    ("unused_slots_are_read", 80, "edges attend-mma-q64-split", [" || deal.key + row >= deal.end", ""]),
+    ("pages_are_trusted", 80, "indices attend-mma-q64-walk", ["page < u32(batch.pages)", "true"]),
+    (
+        "unawaited_values",
+        90,
+        "edges attend-wgmma-q64-walk",
+        ["barrier_wait(shared.full(ring.stage, 1), ring.parity);", ""],
+    ),
 ];
 
 /// A GPU of this generation, with few multiprocessors, so that small problems take several waves.
@@ -75,9 +84,18 @@ fn main() {
     }
     // An sm_120 runs the kernels of an sm_80, in less shared memory.
     for (capability, filter) in [(120, ""), (90, "wgmma,chain")] {
-        let run = move || none_of(failures(backend(capability, None)?, filter)?);
+        let run = move || {
+            none_of(failures(backend(capability, None)?, &std::env::var("TF").unwrap_or(filter.into()))?)
+        };
         trials.push(Trial::test(format!("twin_sm_{capability}"), run).with_ignored_flag(no_twin));
     }
+    let run = || {
+        Ok(runner::recorded_steps_give_the_bits_of_a_prompt(&inspect::device(
+            DeviceId::Cuda(0),
+            backend(90, None)?,
+        ))?)
+    };
+    trials.push(Trial::test("twin_runs_a_model", run).with_ignored_flag(no_twin));
     for (name, capability, filter, edit) in FAULTS {
         let run = move || catches(capability, filter, edit);
         trials.push(Trial::test(format!("twin_catches_{name}"), run).with_ignored_flag(no_twin));

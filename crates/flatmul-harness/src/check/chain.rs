@@ -5,7 +5,8 @@
 
 use anyhow::{Context, Result, ensure};
 use flatmul::{
-    Activation, Buffer, Call, DType, Device, Layers, Lookup, Matmul, Operation, Pairing, Plan, View,
+    Activation, Buffer, Call, DType, Device, ErrorKind, Layers, Lookup, Matmul, Operation, Pairing, Plan,
+    Recorder, View,
 };
 use flatmul_core::dtype::{bytes_of, to_bytes, to_floats};
 use flatmul_core::random::Random;
@@ -51,6 +52,13 @@ struct State {
     wide: Buffer,
     /// Keys, then values.
     cache: Buffer,
+}
+
+/// What becomes of each call.
+enum Pace<'a> {
+    Waiting(&'a Device),
+    Eager,
+    Recorded(&'a mut Recorder),
 }
 
 fn upload(device: &Device, dtype: DType, shape: &[usize], deviation: f32) -> Result<Buffer> {
@@ -112,37 +120,40 @@ impl Block {
         })
     }
 
-    /// One step. With a device in `wait`, every call is followed by a wait for it.
-    fn step(&self, state: &mut State, wait: Option<&Device>) -> flatmul::Result<()> {
-        fn run<O: Operation>(call: Call<'_, O>, wait: Option<&Device>) -> flatmul::Result<()> {
-            call.run().and_then(|()| wait.map_or(Ok(()), Device::synchronize))
+    fn step(&self, state: &mut State, pace: &mut Pace<'_>) -> flatmul::Result<()> {
+        fn run<O: Operation>(call: Call<'_, O>, pace: &mut Pace<'_>) -> flatmul::Result<()> {
+            match pace {
+                Pace::Waiting(device) => call.run().and_then(|()| device.synchronize()),
+                Pace::Eager => call.run(),
+                Pace::Recorded(recorder) => call.record(recorder),
+            }
         }
         let (Sizes { heads, kv_heads, rows, context, blocks, .. }, layers) = (self.sizes, &self.layers);
         let (State { hidden, narrow, wide, cache }, [qkv, merge, expand, down]) = (state, &self.products);
         let (width, turned, all) = (heads * HEAD, heads + kv_heads, heads + 2 * kv_heads);
-        run(self.lookup.call(self.ids.view(), hidden.view_mut()), wait)?;
+        run(self.lookup.call(self.ids.view(), hidden.view_mut()), pace)?;
         for _ in 0..blocks {
-            run(layers.rms_norm(hidden.view(), self.norm.view(), 1e-5, narrow.view_mut()), wait)?;
-            run(qkv.call(narrow.view(), wide.view_mut().narrow(1, 0..all * HEAD)?), wait)?;
+            run(layers.rms_norm(hidden.view(), self.norm.view(), 1e-5, narrow.view_mut()), pace)?;
+            run(qkv.call(narrow.view(), wide.view_mut().narrow(1, 0..all * HEAD)?), pace)?;
             let qk = wide.view_mut().narrow(1, 0..turned * HEAD)?.reshape(&[rows, turned, HEAD])?;
-            run(layers.rope(qk, self.positions.view(), self.table.view(), Pairing::Halves), wait)?;
+            run(layers.rope(qk, self.positions.view(), self.table.view(), Pairing::Halves), pace)?;
             let by_head =
                 wide.view().narrow(1, 0..all * HEAD)?.reshape(&[1, rows, all, HEAD])?.transpose(1, 2)?;
             let kv = by_head.narrow(1, heads..all)?.reshape(&[2, kv_heads, rows, HEAD])?;
-            run(layers.copy(kv, cache.view_mut().narrow(2, context..context + rows)?), wait)?;
+            run(layers.copy(kv, cache.view_mut().narrow(2, context..context + rows)?), pace)?;
             let (k, v) = (cache.view().narrow(0, 0..1)?, cache.view().narrow(0, 1..2)?);
             let out = narrow.view_mut().reshape(&[1, rows, heads, HEAD])?.transpose(1, 2)?;
-            run(self.attention.call(by_head.narrow(1, 0..heads)?, k, v, out).settled_keys(context), wait)?;
-            run(merge.call(narrow.view(), wide.view_mut().narrow(1, 0..width)?), wait)?;
-            run(layers.add(wide.view().narrow(1, 0..width)?, hidden.view_mut()), wait)?;
-            run(layers.rms_norm(hidden.view(), self.norm.view(), 1e-5, narrow.view_mut()), wait)?;
-            run(expand.call(narrow.view(), wide.view_mut()), wait)?;
+            run(self.attention.call(by_head.narrow(1, 0..heads)?, k, v, out).settled_keys(context), pace)?;
+            run(merge.call(narrow.view(), wide.view_mut().narrow(1, 0..width)?), pace)?;
+            run(layers.add(wide.view().narrow(1, 0..width)?, hidden.view_mut()), pace)?;
+            run(layers.rms_norm(hidden.view(), self.norm.view(), 1e-5, narrow.view_mut()), pace)?;
+            run(expand.call(narrow.view(), wide.view_mut()), pace)?;
             let (gate, up) = (wide.view().narrow(1, 0..width)?, wide.view().narrow(1, width..2 * width)?);
-            run(layers.gate(gate, up, Activation::Silu, narrow.view_mut()), wait)?;
+            run(layers.gate(gate, up, Activation::Silu, narrow.view_mut()), pace)?;
             // Two products in a row, the second writing what the first read.
-            run(down.call(narrow.view(), wide.view_mut().narrow(1, 0..width)?), wait)?;
-            run(merge.call(wide.view().narrow(1, 0..width)?, narrow.view_mut()), wait)?;
-            run(layers.add(narrow.view(), hidden.view_mut()), wait)?;
+            run(down.call(narrow.view(), wide.view_mut().narrow(1, 0..width)?), pace)?;
+            run(merge.call(wide.view().narrow(1, 0..width)?, narrow.view_mut()), pace)?;
+            run(layers.add(narrow.view(), hidden.view_mut()), pace)?;
         }
         Ok(())
     }
@@ -151,25 +162,32 @@ impl Block {
 fn check(device: &Device, sizes: Sizes, repeats: usize) -> Result<()> {
     let block = Block::new(device, sizes)?;
     let mut state = block.state(device)?;
-    block.step(&mut state, Some(device))?;
+    block.step(&mut state, &mut Pace::Waiting(device))?;
     let wanted = state.hidden.view().bytes()?.into_owned();
     ensure!(
         to_floats(sizes.dtype, &wanted).iter().all(|value| value.is_finite()),
         "the result is not finite"
     );
-    let compare = |state: &State| {
+    let compare = |hidden: &Buffer| {
         let place = in_matrix(sizes.heads * HEAD);
-        same_bits(sizes.dtype, &state.hidden.view().bytes()?, &wanted, "with a wait after every call", place)
+        same_bits(sizes.dtype, &hidden.view().bytes()?, &wanted, "with a wait after every call", place)
     };
-    for name in ["eager", "recorded"] {
-        let mut state = block.state(device)?;
-        for repeat in 0..repeats {
-            match name {
-                "eager" => block.step(&mut state, None)?,
-                _ => drop(inspect::backend(device).time(1, &mut || block.step(&mut state, None))?),
-            }
-            compare(&state).with_context(|| format!("{name} run {repeat}"))?;
-        }
+    let mut state = block.state(device)?;
+    for repeat in 0..repeats {
+        block.step(&mut state, &mut Pace::Eager)?;
+        compare(&state.hidden).with_context(|| format!("eager run {repeat}"))?;
+    }
+    let (mut state, mut recorder) = match device.recorder() {
+        Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(()),
+        recorder => (block.state(device)?, recorder?),
+    };
+    block.step(&mut state, &mut Pace::Recorded(&mut recorder))?;
+    // The recording must keep all else that it uses.
+    let (recording, hidden) = (recorder.finish()?, state.hidden);
+    drop((block, state.narrow, state.wide, state.cache));
+    for repeat in 0..repeats {
+        recording.run()?;
+        compare(&hidden).with_context(|| format!("recorded run {repeat}"))?;
     }
     Ok(())
 }

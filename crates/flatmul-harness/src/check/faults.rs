@@ -1,7 +1,7 @@
 //! The suite `faults`: small inputs for the kinds of fault that other kernel libraries have shipped.
 
 use anyhow::{Result, ensure};
-use flatmul::{DType, Device, Matmul, Precision, View};
+use flatmul::{Append, CacheLayout, DType, Device, Mask, Matmul, Precision, Sequences, View};
 use flatmul_core::dtype::{to_bytes, to_floats};
 use flatmul_core::options::{PRECISIONS, error_ceiling};
 use flatmul_core::packing::Magnitudes;
@@ -11,6 +11,7 @@ use flatmul_core::random::Random;
 use flatmul_runtime::inspect;
 
 use super::attention::causal;
+use super::attention::scene::Twists;
 use super::cases::Cases;
 use super::matmul::segment_counts;
 use super::product::{Inputs, Setup, Variant};
@@ -85,7 +86,7 @@ fn add_attention(cases: &mut Cases<'_>) {
     let large = cases.depth > Depth::Light;
     let mut add = |title, problem: Attention| {
         let all = 0..problem.queries;
-        attention::add_planned(cases, SUITE, title, problem, &[all.clone(), all]);
+        attention::add_planned(cases, [SUITE, title], problem, Twists::default(), &[all.clone(), all]);
     };
     add("one query sees every key", causal(F16, [4, 4], 64, 1, 16));
     add("queries that see no key", causal(F16, [1, 1], 64, 4, 2));
@@ -99,6 +100,35 @@ fn add_attention(cases: &mut Cases<'_>) {
             "more sequences than a grid's side",
             Attention { batch: 65_536, ..causal(BF16, [1, 1], 64, 1, 2) },
         );
+        // A scene's mask hides all of query 1.
+        for size in [2, 64] {
+            add("a fully masked row", Attention { mask: Mask::Boolean, ..causal(F16, [1, 1], size, 4, 4) });
+        }
+        let window = Some(8);
+        let (block, steps) =
+            (Attention { window, ..causal(BF16, [2, 1], 64, 4, 40) }, [0..1, 1..2, 2..3, 3..4]);
+        attention::add_planned(
+            cases,
+            [SUITE, "each query has its own window"],
+            block,
+            Twists::default(),
+            &steps,
+        );
+        let tree = Attention { batch: 2, mask: Mask::Tree, window, ..causal(BF16, [2, 1], 64, 5, 25) };
+        let twists = Twists { ragged: true, parents: &[-1, 0, 0, 1, 2], ..Twists::default() };
+        attention::add_planned(cases, [SUITE, "a tree under a window"], tree, twists, &[0..3, 0..5]);
+        let (ragged, all) = (Attention { batch: 4, ..causal(BF16, [8, 8], 64, 1, 96) }, 0..1);
+        attention::add_planned(
+            cases,
+            [SUITE, "NaN past ragged lengths"],
+            ragged,
+            Twists { parents: &[], ..twists },
+            &[all],
+        );
+        let device = cases.device;
+        cases.add(SUITE, None, "a rejected draft in a ring that has wrapped", Vec::new(), move || {
+            rollback(device)
+        });
     }
 }
 
@@ -142,11 +172,77 @@ fn huge_stride(device: &Device) -> Result<()> {
     cache.view_mut().strided(0, &shape, &strides)?.write_bytes(&data.repeat(2))?;
     let (kv, mut out) = (cache.view().strided(0, &shape, &strides)?, device.zeros(dtype, &[2, 1, 1, size])?);
     plan.run(kv.narrow(2, 3..4)?, kv, kv, out.view_mut())?;
-    let out = out.view().bytes()?;
+    let out = out.view().bytes()?.into_owned();
     let (near, far) = out.split_at(out.len() / 2);
     ensure!(
         to_floats(dtype, near).iter().all(|value| value.is_normal()),
         "the first sequence's output is not written"
     );
-    same_bits(dtype, far, near, "for the first sequence", in_matrix(size))
+    same_bits(dtype, far, near, "for the first sequence", in_matrix(size))?;
+
+    let paged = device.plan(
+        flatmul::Attention::new(dtype, 1, 1, size)
+            .mask(Mask::Causal)
+            .max_queries(1)
+            .max_keys(keys)
+            .cache_layout(CacheLayout::Paged),
+    )?;
+    let pool = cache.view().strided(0, &[7769, 1, keys, size], &[276_480, 0, size, 1])?;
+    let (table, mut out) =
+        (device.upload(View::from_slice(&[7768u32], &[1, 1])?)?, device.zeros(dtype, &[1, 1, 1, size])?);
+    let call = paged.call(kv.narrow(0, 0..1)?.narrow(2, 3..4)?, pool, pool, out.view_mut());
+    call.sequences(Sequences::new().page_table(table.view())).run()?;
+    same_bits(dtype, &out.view().bytes()?, near, "at page 0", in_matrix(size))
+}
+
+/// Decodes through a ring with room for a window of 8 and a draft of 4, once plainly and once with a draft of
+/// which one token is accepted.
+fn rollback(device: &Device) -> Result<()> {
+    let (dtype, size, window, slots) = (DType::BF16, 64, 8, 11);
+    let operation = flatmul::Attention::new(dtype, 1, 1, size)
+        .mask(Mask::Causal)
+        .window(window)
+        .max_queries(4)
+        .max_keys(slots);
+    let attention = device.plan(operation.cache_layout(CacheLayout::Ring))?;
+    let append = device.plan(Append::new(dtype).cache_layout(CacheLayout::Ring))?;
+    // A token is its own query, key and value. Each step gives its first row.
+    let decode = |steps: &[(usize, &[u64])]| -> Result<Vec<u8>> {
+        let (mut ring, mut rows) = (device.zeros(dtype, &[1, 1, slots, size])?, Vec::new());
+        for &(position, tokens) in steps {
+            let values: Vec<_> =
+                tokens.iter().flat_map(|&token| Random::new(token).normals(size, 0.3)).collect();
+            let (shape, end) = ([1, 1, tokens.len(), size], position + tokens.len());
+            let x = device.upload(View::from_bytes(&to_bytes(dtype, &values), dtype, &shape)?)?;
+            let numbers = device.upload(View::from_slice(
+                &[end.min(slots) as u32, end.saturating_sub(slots) as u32],
+                &[2],
+            )?)?;
+            let sequences = Sequences::new()
+                .key_counts(numbers.view().narrow(0, 0..1)?)
+                .first_positions(numbers.view().narrow(0, 1..2)?);
+            let mut out = device.zeros(dtype, &shape)?;
+            append.call(x.view(), ring.view_mut()).sequences(sequences).run()?;
+            attention.call(x.view(), ring.view(), ring.view(), out.view_mut()).sequences(sequences).run()?;
+            rows.extend(&out.view().bytes()?[..size * dtype.size()]);
+        }
+        Ok(rows)
+    };
+    let steps = |draft| {
+        [
+            (0, &[0, 1, 2, 3][..]),
+            (4, &[4, 5, 6, 7]),
+            (8, &[8, 9, 10, 11]),
+            (12, draft),
+            (13, &[13]),
+            (14, &[14]),
+        ]
+    };
+    same_bits(
+        dtype,
+        &decode(&steps(&[12, 97, 98, 99]))?,
+        &decode(&steps(&[12]))?,
+        "in plain decoding",
+        in_matrix(size),
+    )
 }

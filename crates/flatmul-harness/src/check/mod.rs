@@ -1,5 +1,6 @@
 //! Checks that every kernel of a device is right and gives the same bits. `docs/testing.md` lists the suites.
 
+mod argmax;
 mod attention;
 mod cases;
 mod chain;
@@ -11,7 +12,6 @@ mod layers;
 mod matmul;
 mod prepared;
 mod product;
-mod scene;
 mod stress;
 mod threads;
 mod vectors;
@@ -85,7 +85,8 @@ impl Report {
 fn list<'d>(device: &'d Device, options: &'d Options) -> Result<(Vec<String>, Vec<Case<'d>>)> {
     let mut cases = Cases::new(device, options);
     let homes = matmul::add(&mut cases)?;
-    attention::add(&mut cases);
+    attention::add(&mut cases)?;
+    argmax::add(&mut cases);
     layers::add(&mut cases);
     prepared::add(&mut cases);
     faults::add(&mut cases)?;

@@ -8,10 +8,11 @@ use flatmul_core::options::PRECISIONS;
 use flatmul_core::problem::Attention;
 
 use super::attention::causal;
+use super::attention::runs::Runs;
+use super::attention::scene::Twists;
 use super::cases::Cases;
 use super::guarded::Spacing;
 use super::product::{Product, Setup, Variant};
-use super::scene::{Scene, Scores, run_planned};
 
 /// A pool that claims five threads, and makes this many calls.
 struct Lent(usize);
@@ -52,8 +53,8 @@ pub fn add(cases: &mut Cases<'_>) {
         });
         let problem = Attention { precision, ..causal(DType::F32, [6, 2], 64, 20, 3000) };
         cases.add("threads", None, problem, Vec::new(), move || {
-            let mut scene = Scene::new(problem, Scores::Normal);
-            on_each(|device| run_planned(device, &mut scene, &[19..20, 2..11]))
+            let mut runs = Runs::new(problem, Twists::default())?;
+            on_each(|device| runs.run_planned(device, &[19..20, 2..11]))
         });
     }
 }

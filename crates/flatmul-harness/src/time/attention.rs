@@ -1,13 +1,13 @@
 //! Timing of attention.
 
 use anyhow::{Context, Result, ensure};
-use flatmul::{Buffer, DType, Device, Mask, View};
-use flatmul_core::dtype::{narrow, to_floats};
+use flatmul::{Buffer, CacheLayout, DType, Device, Mask, Sequences, View, quantize};
+use flatmul_core::dtype::{narrow, round, to_floats};
 use flatmul_core::options::error_ceiling;
 use flatmul_core::planner::Choice;
-use flatmul_core::problem::{Attention, Problem, visible_keys};
+use flatmul_core::problem::{Attention, Problem};
 use flatmul_core::random::Random;
-use flatmul_core::reference;
+use flatmul_core::reference::{self, Scoring};
 use flatmul_runtime::inspect;
 use rayon::prelude::*;
 
@@ -23,10 +23,14 @@ pub struct AttentionBench {
     rotation: Rotation,
     q: Buffer,
     out: Buffer,
-    /// `[2 * copies, Hkv, Lk, D]`: keys and values in turn.
-    caches: Buffer,
-    /// One copy of keys and values on the host.
-    cache: Vec<u8>,
+    /// `[Lq, Lk]`, for all heads.
+    mask: Option<Buffer>,
+    /// The pages in a scattered order, for a paged cache.
+    table: Vec<u32>,
+    /// The elements, and then any scales and biases, each `[2 * copies * pages, Hkv, slots, ..]`: keys and values in turn.
+    planes: Vec<Buffer>,
+    /// What one copy of keys and values stands for.
+    floats: Vec<f32>,
 }
 
 fn normal_bytes(dtype: DType, count: usize, seed: u64) -> Vec<u8> {
@@ -40,35 +44,69 @@ fn normal_bytes(dtype: DType, count: usize, seed: u64) -> Vec<u8> {
 
 impl AttentionBench {
     /// Refuses what [`Self::new`] would refuse, at once.
-    pub fn check(largest: &Attention) -> Result<()> {
-        let Attention { batch, queries, keys, heads, kv_heads, head_size, value_size, dtype, .. } = *largest;
+    pub fn check(largest: &Attention, page_size: Option<usize>) -> Result<()> {
+        let Attention { batch, queries, keys, heads, kv_heads, head_size, value_size, dtype, mask, .. } =
+            *largest;
         largest.validate()?;
         ensure!(batch == 1 && value_size == head_size, "a bench has one sequence and one head size");
         ensure!(queries > 0 && keys > 0, "there is nothing to time in empty attention");
+        ensure!(!matches!(mask, Mask::Boolean | Mask::Tree), "a bench's mask is none, causal or additive");
+        ensure!(
+            page_size.is_some() == (largest.cache.layout == CacheLayout::Paged),
+            "only a paged cache has a page size"
+        );
+        ensure!(page_size.is_none_or(|size| keys.is_multiple_of(size)), "{keys} keys are not whole pages");
         check_size("the queries", &[heads, queries, head_size, dtype.size()])?;
+        check_size("the mask", &[usize::from(mask == Mask::Additive), queries, keys, dtype.size()])?;
         check_size("the keys and values", &[2, kv_heads, keys, head_size, dtype.size()])
     }
 
     /// Makes operands for exactly the keys of `largest`, and for up to its queries.
-    pub fn new(device: &Device, largest: Attention) -> Result<Self> {
-        Self::check(&largest)?;
+    pub fn new(device: &Device, largest: Attention, page_size: Option<usize>) -> Result<Self> {
+        Self::check(&largest, page_size)?;
         let Attention { queries, keys, heads, kv_heads, head_size, dtype, .. } = largest;
-        let (backend, count) = (inspect::backend(device), heads * queries * head_size);
-        let cache = normal_bytes(dtype, 2 * kv_heads * keys * head_size, 1);
-        let copies = copies_needed(backend, cache.len());
-        let mut caches = device.zeros(dtype, &[2 * copies, kv_heads, keys, head_size])?;
-        for copy in 0..copies {
-            caches.view_mut().narrow(0, 2 * copy..2 * copy + 2)?.write_bytes(&cache)?;
-        }
+        let (backend, count, rows) =
+            (inspect::backend(device), heads * queries * head_size, 2 * kv_heads * keys);
+        let (slots, cache) = (page_size.unwrap_or(keys), normal_bytes(dtype, rows * head_size, 1));
+        let dense = View::from_bytes(&cache, dtype, &[rows, head_size])?;
+        let stored = largest.cache.format.map(|format| quantize(dense, format)).transpose()?;
+        let (views, floats) = match &stored {
+            Some(stored) => {
+                let row = |row| reference::weight_row(inspect::matrix(stored), row);
+                let floats =
+                    (0..rows).into_par_iter().flat_map_iter(row).map(|value| round(dtype, value as f32));
+                ([Some(stored.codes()), stored.scales(), stored.biases()], floats.collect())
+            }
+            None => ([Some(dense), None, None], to_floats(dtype, &cache)),
+        };
+        // A window is read from a cache of which the rest stays cold, so the copies are counted by what is read.
+        let read = Attention { queries: 1, ..largest }.work().bytes as usize;
+        let (copies, pages) =
+            (copies_needed(backend, read).min((16 << 30) / cache.len()).max(2), 2 * keys / slots);
+        let plane = |view: View<'_>| -> Result<Buffer> {
+            let mut plane =
+                device.zeros(view.dtype(), &[copies * pages, kv_heads, slots, view.shape()[1]])?;
+            for copy in 0..copies {
+                plane.view_mut().narrow(0, copy * pages..(copy + 1) * pages)?.write_bytes(&view.bytes()?)?;
+            }
+            Ok(plane)
+        };
+        let mut table: Vec<u32> = (0..page_size.map_or(0, |_| keys / slots) as u32).collect();
+        table.sort_by_key(|&page| Random::new(page.into()).below(1 << 30));
+        let upload = |shape: &[usize], seed| {
+            device.upload(View::from_bytes(&normal_bytes(dtype, shape.iter().product(), seed), dtype, shape)?)
+        };
         Ok(Self {
             budget_micros: default_budget(backend),
             device: device.clone(),
             largest,
             rotation: Rotation { copies, next: 0 },
-            q: device.upload(View::from_bytes(&normal_bytes(dtype, count, 2), dtype, &[count])?)?,
+            q: upload(&[count], 2)?,
             out: device.zeros(dtype, &[count])?,
-            caches,
-            cache,
+            mask: (largest.mask == Mask::Additive).then(|| upload(&[queries, keys], 3)).transpose()?,
+            table,
+            planes: views.into_iter().flatten().map(plane).collect::<Result<_>>()?,
+            floats,
         })
     }
 
@@ -88,35 +126,72 @@ impl AttentionBench {
         let q = self.q.view().narrow(0, 0..count)?.reshape(&shape)?;
         let mut out = self.out.view_mut().narrow(0, 0..count)?.reshape(&shape)?;
         out.write_bytes(&vec![0xFF; count * dtype.size()])?;
+        let (table, pages) = (
+            self.device.upload(View::from_slice(&self.table, &[1, self.table.len()])?)?,
+            self.table.len().max(1),
+        );
 
         let (floor_micros, predicted_micros) = (backend.floor_micros(problem.work()), choice.cost().micros);
-        let plane = |index: usize| self.caches.view().narrow(0, index..index + 1);
         let call = |copy: usize| {
-            let call = plan.call(q, plane(2 * copy)?, plane(2 * copy + 1)?, out.view_mut());
+            let [k, v] = [2 * copy, 2 * copy + 1].map(|side| {
+                let planes = &self.planes;
+                move |plane: usize| planes[plane].view().narrow(0, side * pages..(side + 1) * pages)
+            });
+            let mut call = plan.call(q, k(0)?, v(0)?, out.view_mut());
+            if problem.cache.format.is_some() {
+                call = call.key_groups(k(1)?, k(2)?).value_groups(v(1)?, v(2)?);
+            }
+            if !self.table.is_empty() {
+                call = call.sequences(Sequences::new().page_table(table.view()));
+            }
+            if let Some(mask) = &self.mask {
+                call = call.mask(mask.view().narrow(0, 0..queries)?);
+            }
             call.settled_keys(keys.saturating_sub(queries)).run()
         };
         let estimate = floor_micros.max(predicted_micros);
         let micros = self.rotation.median(backend, estimate, self.budget_micros, call)?;
 
         for [head, query] in [[0, 0], [heads - 1, queries - 1]] {
-            let row = |view: View<'_>| -> Result<_> {
-                Ok(view.narrow(1, head..head + 1)?.narrow(2, query..query + 1)?.bytes()?.into_owned())
-            };
-            judge(&problem, &self.cache, [head, query], &row(q)?, &row(out.view())?)
+            let first = (head * queries + query) * head_size;
+            let [q, out] =
+                [&self.q, &self.out].map(|buffer| buffer.view().narrow(0, first..first + head_size)?.bytes());
+            self.judge(&problem, [head, query], &q?, &out?)
                 .with_context(|| format!("{} gave a wrong result for {problem}", kernel.name()))?;
         }
         Ok(Timing { kernel: kernel.name(), micros, floor_micros, predicted_micros })
     }
-}
 
-fn judge(problem: &Attention, cache: &[u8], [head, query]: [usize; 2], q: &[u8], out: &[u8]) -> Result<()> {
-    let Attention { queries, keys, kv_heads, head_size, dtype, mask, precision, .. } = *problem;
-    let (bytes, own) = (keys * head_size * dtype.size(), head / problem.ratio());
-    let [k, v] = [own, kv_heads + own].map(|plane| to_floats(dtype, &cache[plane * bytes..][..bytes]));
-    let keys = visible_keys(mask, query, queries, keys);
-    let single = Attention { queries: 1, keys, mask: Mask::None, ..*problem };
-    let scale = (head_size as f64).sqrt().recip() as f32;
-    let wanted = reference::attention(&single, &to_floats(dtype, q), &k, &v, scale);
-    let tolerance = Tolerance { ceiling: error_ceiling(precision, dtype), samples: keys.min(head_size) / 2 };
-    tolerance.judge(dtype, out, &wanted, |element| format!("out[0, {head}, {query}, {element}]"))
+    fn judge(&self, problem: &Attention, [head, query]: [usize; 2], q: &[u8], out: &[u8]) -> Result<()> {
+        let Attention { queries, keys, kv_heads, head_size, dtype, mask, window, capped, precision, .. } =
+            *problem;
+        let (pages, own) =
+            (if self.table.is_empty() { &[0][..] } else { &self.table }, head / problem.ratio());
+        let [k, v] = [0, pages.len()].map(|first| {
+            let length = keys / pages.len() * head_size;
+            let page =
+                |&page: &u32| &self.floats[((first + page as usize) * kv_heads + own) * length..][..length];
+            pages.iter().map(page).collect::<Vec<_>>().concat()
+        });
+        let mut biases = match &self.mask {
+            Some(mask) => to_floats(dtype, &mask.view().narrow(0, query..query + 1)?.bytes()?),
+            None => vec![0.0; keys],
+        };
+        for (key, bias) in biases.iter_mut().enumerate() {
+            let (key, position) = (key + queries, keys + query);
+            if (mask == Mask::Causal && key > position)
+                || window.is_some_and(|window| key.abs_diff(position) >= window)
+            {
+                *bias = f32::NEG_INFINITY;
+            }
+        }
+        let (scale, cap) = ((head_size as f64).sqrt().recip() as f32, capped.then_some(inspect::SOFT_CAP));
+        let scoring = Scoring { scale, cap, biases: &biases, sink: None };
+        let (wanted, _) = reference::attention(&to_floats(dtype, q), &k, (&v, head_size), scoring);
+        let tolerance = Tolerance {
+            ceiling: error_ceiling(precision, dtype),
+            samples: problem.span(1).min(head_size) / 2,
+        };
+        tolerance.judge(dtype, out, &wanted, |element| format!("out[0, {head}, {query}, {element}]"))
+    }
 }

@@ -3,18 +3,18 @@
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::Ordering;
 
-use flatmul::{DType, Mask};
+use flatmul::DType;
 use flatmul_core::backend::{BAD_INDEX, Context};
 use flatmul_core::dtype::{narrow, round, widen};
 use flatmul_core::packing::Part;
 use flatmul_core::problem::{
-    Attention, AttentionEdges, AttentionOperands, LayerOperands, Layers, Lookup, LookupOperands, Matmul,
-    MatmulEdges, MatmulOperands, Problem, visible_keys,
+    LayerOperands, Layers, Lookup, LookupOperands, Matmul, MatmulEdges, MatmulOperands, Problem,
 };
 use flatmul_core::reference::{self, Sum};
 use flatmul_core::{Matrix, Operand};
 
 use crate::Fault::*;
+use crate::borrowed::on_cpu;
 use crate::device::{Loops, matrix};
 
 const TILE_N: usize = 8;
@@ -29,12 +29,12 @@ pub trait Compute: Problem {
 }
 
 /// Loads and stores by address, for the length of one `compute`.
-struct Bus(());
+pub struct Bus(());
 
 impl Bus {
     /// # Safety
     /// Every address that it is given is valid for that use.
-    unsafe fn new() -> Self {
+    pub unsafe fn new() -> Self {
         Self(())
     }
 
@@ -57,7 +57,7 @@ impl Bus {
     }
 
     /// All elements, in row-major order.
-    fn read(&self, from: &Operand) -> Vec<f32> {
+    pub fn read(&self, from: &Operand) -> Vec<f32> {
         (0..from.layout.count()).map(|i| self.load(at(from, from.layout.offset(i)), from.dtype)).collect()
     }
 
@@ -66,7 +66,7 @@ impl Bus {
         words.iter().map(|&word| u32::from_le_bytes(word) as usize).collect()
     }
 
-    fn write(&self, to: &Operand, values: impl IntoIterator<Item = f32>) {
+    pub fn write(&self, to: &Operand, values: impl IntoIterator<Item = f32>) {
         (values.into_iter().enumerate())
             .for_each(|(i, value)| self.store(at(to, to.layout.offset(i)), to.dtype, value));
     }
@@ -141,43 +141,6 @@ impl Compute for Matmul {
     }
 }
 
-impl Compute for Attention {
-    fn edges(kernel: &Loops) -> AttentionEdges {
-        AttentionEdges { rows: kernel.rows, block: 8, run: 16, lanes: 4 }
-    }
-
-    unsafe fn compute(&self, kernel: &Loops, operands: &AttentionOperands, _context: Context) {
-        // SAFETY: only the operands and the guards around them are reached.
-        let bus = unsafe { Bus::new() };
-        let AttentionOperands { q, mut k, v, out, scale, .. } = *operands;
-        let ([_, heads, queries, size], [_, kv_heads, keys, value_size]) = (q.shape(), v.shape());
-        if kernel.has(LiveLengthIsTheHeadStride) {
-            k.layout = flatmul_core::Layout::contiguous(k.layout.shape()).unwrap();
-        }
-        let scale = if kernel.has(ScaleIsIgnored) { 1.0 } else { scale };
-        let (q, k, v) = (bus.read(&q), bus.read(&k), bus.read(&v));
-        let row = |(row, q): (usize, &[f32])| {
-            let (query, head, sequence) = (row % queries, row / queries % heads, row / queries / heads);
-            let own = if kernel.has(KvHeadIsARemainder) { head % kv_heads } else { head / self.ratio() };
-            let (first, seen) =
-                ((sequence * kv_heads + own) * keys, visible_keys(self.mask, query, queries, keys));
-            let seen = match kernel.state.fault {
-                Some(CausalCornerIsTopLeft) if self.mask == Mask::Causal => keys.min(query + 1),
-                Some(LastLaneIsDropped) => seen.min(48),
-                _ => seen,
-            };
-            let single = Attention { queries: 1, keys: seen, mask: Mask::None, ..*self };
-            let sums = reference::attention(&single, q, &k[first * size..], &v[first * value_size..], scale);
-            values(sums).map(move |value| match kernel.state.fault {
-                Some(EmptyRowIsNan) if seen == 0 => f32::NAN,
-                Some(BitsFollowQueries) if queries > 1 => value.next_up(),
-                _ => value,
-            })
-        };
-        bus.write(&out, q.chunks(size).enumerate().flat_map(row));
-    }
-}
-
 impl Compute for Layers {
     fn edges(_kernel: &Loops) {}
 
@@ -209,6 +172,10 @@ impl Compute for Layers {
             }
             LayerOperands::Add { x, y } => bus.write(y, pairs(x, y).map(|(x, y)| x + y)),
             LayerOperands::Copy { x, y } => bus.write(y, bus.read(x)),
+            // SAFETY: the caller's conditions are the same.
+            LayerOperands::Argmax { .. } | LayerOperands::Append(_) => unsafe {
+                on_cpu(kernel, *self, operands)
+            },
         }
     }
 }

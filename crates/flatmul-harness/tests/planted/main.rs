@@ -1,9 +1,10 @@
 //! The harness can fail: it passes a sound back end, and catches each fault that is planted in it.
 
+mod borrowed;
 mod device;
 mod kernels;
 
-use flatmul::{DType, ErrorKind, Mask, Matmul, Precision, Stored, View};
+use flatmul::{DType, ErrorKind, Mask, Matmul, Stored, View};
 use flatmul_core::problem::Attention;
 use flatmul_harness::check::{self, Depth, Options, Report};
 use flatmul_harness::time::{self, AttentionBench, MatmulBench, MatmulShape};
@@ -48,11 +49,16 @@ faults! {
     LoadsBeforeTheWait: "chain", "with a wait after every call";
     PackingLosesABit: "prepare", "changed";
     LiveLengthIsTheHeadStride: "attention-edges", "is NaN";
-    KvHeadIsARemainder: "attention-edges", "elements are wrong";
+    AllHeadsReadTheFirst: "attention-edges", "elements are wrong";
     CausalCornerIsTopLeft: "faults", "one query sees every key";
-    LastLaneIsDropped: "attention-edges", "elements are wrong";
+    LastLaneIsDropped: "attention-queries", "elements are wrong";
     EmptyRowIsNan: "faults", "queries that see no key";
     BitsFollowQueries: "attention-edges", "bits differ";
+    SinksAreDropped: "attention-edges", "sinks: true";
+    WindowIsOneTooWide: "attention-edges", "window";
+    FirstPositionIsIgnored: "attention-edges", "Ring";
+    TreeIsAChain: "attention-edges", "mask tree";
+    CapIsIgnored: "attention-edges", "soft cap";
     ScaleIsIgnored: "vectors", "attention/";
     CodesAreOffByOne: "vectors", "qmm/";
     EpsilonIsDropped: "layers", "Norm";
@@ -102,22 +108,9 @@ fn a_bench_gives_no_time_for_a_wrong_product() {
 #[test]
 fn a_bench_gives_no_time_for_wrong_attention() {
     let time = |fault| {
-        let (device, mask, dtype, precision) =
-            (device::open(fault), Mask::Causal, DType::F32, Precision::Exact);
-        let (heads, kv_heads, head_size, value_size) = (2, 1, 64, 64);
-        let problem = Attention {
-            batch: 1,
-            queries: 2,
-            keys: 400,
-            heads,
-            kv_heads,
-            head_size,
-            value_size,
-            mask,
-            dtype,
-            precision,
-        };
-        AttentionBench::new(&device, problem)?.time(&time::named(&device, problem, "attend16")?)
+        let (device, plain) = (device::open(fault), Attention::plain(DType::F32, 2, 1, 64));
+        let problem = Attention { queries: 2, keys: 400, mask: Mask::Causal, ..plain };
+        AttentionBench::new(&device, problem, None)?.time(&time::named(&device, problem, "attend16")?)
     };
     assert_eq!(time(None).unwrap().kernel, "attend16");
     assert!(time(Some(Fault::LastLaneIsDropped)).unwrap_err().to_string().contains("wrong result"));

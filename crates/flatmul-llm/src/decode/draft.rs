@@ -31,11 +31,13 @@ impl<'a> Drafter<'a> {
         let Draft::Model(model) = draft else { return Ok(Self::Ngram) };
         let context = bounds.tokens.min(model.config().context);
         let rows = bounds.rows.max(bounds.logit_rows);
-        let session = Session::new(model, Bounds { tokens: context, rows, logit_rows: 1 });
+        let vocabulary = model.config().vocabulary.min(target.config().vocabulary);
+        let session =
+            Session::choosing_among(model, Bounds { tokens: context, rows, logit_rows: 1 }, vocabulary);
         Ok(Self::Model(Box::new(DraftModel {
             session: session.context("the draft model")?,
             context,
-            vocabulary: model.config().vocabulary.min(target.config().vocabulary),
+            vocabulary,
             unread: Vec::with_capacity(context),
         })))
     }
@@ -85,7 +87,7 @@ impl DraftModel<'_> {
     /// The draft samples with the very noise that the model will use, so like logits give the same token.
     fn guess(&mut self, sequence: &[u32], sampling: Sampling) -> Result<Guess> {
         self.read(sequence, 1)?;
-        let choice = sampling.choose(&self.session.logits(0)?[..self.vocabulary], sequence.len())?;
+        let choice = sampling.choose_from(&mut self.session, 0, sequence.len())?;
         Ok(Guess { token: choice.token, confidence: choice.logprob.exp().into() })
     }
 }

@@ -38,7 +38,7 @@ pub struct Settings<'a> {
     pub draft_tokens: Option<usize>,
 }
 
-/// One answer in the making. Once it is made, nothing allocates.
+/// One answer in the making. Once it is made, only a GPU's recordings allocate.
 pub struct Generation<'a> {
     session: Session<'a>,
     drafter: Option<Drafter<'a>>,
@@ -135,7 +135,7 @@ impl<'a> Generation<'a> {
         self.session.feed(&self.sequence[self.session.cached()..], rows)?;
         let mut position = start;
         loop {
-            let choice = self.settings.sampling.choose(self.session.logits(position - start)?, position)?;
+            let choice = self.settings.sampling.choose_from(&mut self.session, position - start, position)?;
             self.logprobs.push(choice.logprob);
             if self.sequence.get(position) != Some(&choice.token) {
                 self.sequence.truncate(position);

@@ -4,7 +4,8 @@ use std::f64::consts::LN_2;
 
 use anyhow::{Result, ensure};
 
-use super::softmax::{argmax, mass};
+use super::softmax::{largest, mass};
+use crate::Session;
 use crate::noise::Noise;
 
 /// The rule that picks a token from a position's logits. It has no state.
@@ -24,6 +25,14 @@ pub(super) struct Choice {
     pub logprob: f32,
 }
 
+fn check_finite(is_finite: bool, position: usize) -> Result<()> {
+    ensure!(
+        is_finite,
+        "the logits at position {position} are not finite: a weight is not, or an activation overflowed"
+    );
+    Ok(())
+}
+
 impl Sampling {
     pub const GREEDY: Self = Self { temperature: 0.0, top_p: 1.0, seed: 0 };
 
@@ -37,15 +46,26 @@ impl Sampling {
     }
 
     /// The token at `position` of the sequence, given the logits after the tokens before it.
-    pub(super) fn choose(self, logits: &[f32], position: usize) -> Result<Choice> {
-        let likeliest = argmax(logits);
-        let top = logits[likeliest];
+    pub(super) fn choose_from(
+        self,
+        session: &mut Session<'_>,
+        row: usize,
+        position: usize,
+    ) -> Result<Choice> {
+        if self.temperature > 0.0 {
+            return self.choose(session.logits(row)?, position);
+        }
+        // The device has found it, so the logits stay there.
+        let (token, logprob) = session.likeliest(row)?;
+        check_finite(!logprob.is_nan(), position)?;
+        Ok(Choice { token, logprob })
+    }
+
+    fn choose(self, logits: &[f32], position: usize) -> Result<Choice> {
+        let top = largest(logits);
         let total = mass(logits, top, 1.0, f32::NEG_INFINITY);
-        ensure!(
-            top.is_finite() && total.is_finite(),
-            "the logits at position {position} are not finite: a weight is not, or an activation overflowed"
-        );
-        let token = if self.temperature > 0.0 { self.draw(logits, top, position) } else { likeliest };
+        check_finite(top.is_finite() && total.is_finite(), position)?;
+        let token = self.draw(logits, top, position);
         Ok(Choice { token: token as u32, logprob: (f64::from(logits[token] - top) - total.ln()) as f32 })
     }
 
@@ -140,7 +160,7 @@ mod tests {
     #[test]
     fn logits_that_are_not_finite_are_an_error() {
         for logits in [[0.0, f32::NAN], [f32::NAN; 2], [f32::INFINITY, 0.0], [f32::NEG_INFINITY; 2]] {
-            assert!(Sampling::GREEDY.choose(&logits, 0).is_err(), "{logits:?}");
+            assert!(Sampling::new(1.0, 1.0, 0).unwrap().choose(&logits, 0).is_err(), "{logits:?}");
         }
     }
 }

@@ -22,8 +22,8 @@ fn exp(x: f32) -> f32 {
     series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
 }
 
-/// The first of the largest logits, passing over NaNs.
-pub fn argmax(logits: &[f32]) -> usize {
+/// The largest logit, passing over NaNs.
+pub fn largest(logits: &[f32]) -> f32 {
     let (chunks, tail) = logits.as_chunks::<LANES>();
     let mut lanes = [f32::NEG_INFINITY; LANES];
     for chunk in chunks {
@@ -31,10 +31,7 @@ pub fn argmax(logits: &[f32]) -> usize {
             *lane = if logit > *lane { logit } else { *lane };
         }
     }
-    let top = lanes.iter().chain(tail).copied().fold(f32::NEG_INFINITY, f32::max);
-    let has_top = |chunk: &[f32; LANES]| chunk.iter().fold(false, |found, &logit| found | (logit == top));
-    let start = chunks.iter().position(has_top).unwrap_or(chunks.len()) * LANES;
-    logits[start..].iter().position(|&logit| logit == top).map_or(0, |index| start + index)
+    lanes.iter().chain(tail).copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
 /// The sum of `e^((logit - top) * scale)` over the logits above `floor`. `top` is the largest, and a NaN shows.
@@ -75,7 +72,7 @@ mod tests {
             for place in 0..length {
                 let mut logits = vec![-1.0; length];
                 logits[place..].fill(2.0);
-                assert_eq!(argmax(&logits), place);
+                assert_eq!(largest(&logits), 2.0);
                 let (low, high) = (place as f64 * (-1.5f64).exp(), (length - place) as f64);
                 assert!((mass(&logits, 2.0, 0.5, f32::NEG_INFINITY) / (low + high) - 1.0).abs() < 1e-6);
                 assert_eq!(mass(&logits, 2.0, 0.5, -1.0), high);

@@ -5,6 +5,8 @@ use std::ops::Range;
 use anyhow::Result;
 use flatmul::{Buffer, Device, Matmul, Plan, View, ViewMut, Weights};
 
+use super::forward::Sink;
+
 /// Neighbouring layers of one format are one part, and so one launch. Most checkpoints give a single part.
 pub struct Linear {
     pub parts: Vec<Weights>,
@@ -31,12 +33,12 @@ pub struct Product<'m> {
 }
 
 impl Product<'_> {
-    pub fn run(&self, x: View<'_>, mut y: ViewMut<'_>) -> flatmul::Result<()> {
+    pub fn run(&self, x: View<'_>, mut y: ViewMut<'_>, sink: &mut Sink<'_>) -> flatmul::Result<()> {
         for (plan, columns) in &self.parts {
             let call = plan.call(x, y.view_mut().narrow(1, columns.clone())?);
             match self.bias {
-                Some(bias) => call.bias(bias.view().narrow(0, columns.clone())?).run()?,
-                None => call.run()?,
+                Some(bias) => sink.take(call.bias(bias.view().narrow(0, columns.clone())?))?,
+                None => sink.take(call)?,
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use flatmul::{Buffer, DType, Device, Format, Precision, Stored, View, quantize};
 use rayon::prelude::*;
 
-use super::{Block, Linear, Model};
+use super::{Block, Linear, Model, cache_format};
 use crate::checkpoint::{Checkpoint, Matrix, paths};
 
 /// Blocks are loaded in this many waves. However many threads there are, only one wave's weights are held twice.
@@ -23,6 +23,8 @@ pub struct LoadOptions {
     pub precision: Option<Precision>,
     /// The activations' type. `None` means f32 at `Exact`, and else f16 for an f16 checkpoint and bf16 for others.
     pub dtype: Option<DType>,
+    /// Quantizes the KV cache to 4 or 8 bits.
+    pub kv_bits: Option<u32>,
     /// Threads that quantize and pack. `None` means one for each core.
     pub threads: Option<usize>,
 }
@@ -39,6 +41,7 @@ impl Model {
         let loader =
             Loader { checkpoint, device, format: options.format, quantizes: !checkpoint.is_quantized() };
         let config = checkpoint.config();
+        let cache_format = options.kv_bits.map(|bits| cache_format(bits, config.head_size)).transpose()?;
         on_threads(options.threads, || {
             // The largest matrices go first, while there is the most room for their second copies.
             let end = |path: &str| loader.linear(&[(path.to_owned(), [config.vocabulary, config.hidden])]);
@@ -63,6 +66,7 @@ impl Model {
                 config: config.clone(),
                 dtype,
                 precision: options.precision.unwrap_or(default_precision),
+                cache_format,
                 embedding,
                 blocks,
                 norm: loader.norm(paths::NORM)?,

@@ -1,11 +1,14 @@
 //! A transformer's weights on a device, and running it.
 
+mod cache;
+mod forward;
 mod linear;
 mod load;
 mod session;
 
-use flatmul::{Buffer, DType, Device, Precision, Weights};
+use flatmul::{Buffer, DType, Device, Format, Precision, Weights};
 
+pub use cache::cache_format;
 pub use load::LoadOptions;
 pub use session::{Bounds, Session};
 
@@ -25,6 +28,8 @@ pub struct Model {
     config: Config,
     dtype: DType,
     precision: Precision,
+    /// Of the KV cache, if it is quantized.
+    cache_format: Option<Format>,
     embedding: Weights,
     blocks: Vec<Block>,
     norm: Buffer,
@@ -37,7 +42,7 @@ impl Model {
         &self.config
     }
 
-    /// The type of the activations and of the KV cache.
+    /// The type of the activations, and of the KV cache's floats.
     pub fn dtype(&self) -> DType {
         self.dtype
     }

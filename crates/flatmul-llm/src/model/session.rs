@@ -1,15 +1,17 @@
-//! One sequence's state, and the forward step.
+//! One sequence's state.
 
-use std::ops::Range;
-
-use anyhow::{Context, Result, ensure};
-use flatmul::{Attention, Buffer, DType, Layers, Lookup, Mask, Matmul, Plan, View, ViewMut};
+use anyhow::{Result, ensure};
+use flatmul::{DeviceId, Recording};
 
 use super::Model;
-use super::linear::Product;
+use super::forward::{Forward, Sink, Step};
 
 /// The most rows in one step. A longer prompt is fed in pieces, which changes no bit.
 const MAX_STEP_ROWS: usize = 256;
+/// A step that follows others and has logits is taken for a step of decoding, and recorded, up to this many rows.
+const MAX_RECORDED_ROWS: usize = 128;
+/// A recording serves a stretch of lengths: this many, or an eighth to a quarter of the length if that is more.
+const STRETCH: usize = 256;
 
 /// What a [`Session`] has room for.
 #[derive(Clone, Copy, Debug)]
@@ -22,89 +24,43 @@ pub struct Bounds {
     pub logit_rows: usize,
 }
 
-/// The plans, KV cache and activations of one sequence. Once it is made, nothing allocates.
+/// The plans, KV cache and activations of one sequence. Once it is made, only a GPU's recordings allocate.
 ///
 /// A token's logits have the same bits however the tokens up to it were cut into feeds.
 pub struct Session<'m> {
     model: &'m Model,
     bounds: Bounds,
-    lookup: Plan<Lookup>,
-    layers: Plan<Layers>,
-    attention: Plan<Attention>,
-    products: Vec<[Product<'m>; 4]>,
-    head: Product<'m>,
-    /// `0, 1, 2, ..`, of which a step takes its part.
-    positions: Buffer,
-    angles: Buffer,
-    /// For each block `[2 * KV heads, tokens, head size]`: the heads of keys, then those of values.
-    caches: Vec<Buffer>,
-    ids: Buffer,
-    residual: Buffer,
-    /// A block's normed input, and what it adds to the residual.
-    branch: Buffer,
-    /// Q, K and V side by side, and later gate and up.
-    wide: Buffer,
-    /// The attention's output, and later the gated activation.
-    mixed: Buffer,
-    logits: Buffer,
-    host_logits: Vec<f32>,
+    forward: Forward<'m>,
+    /// Those of the present stretch.
+    recordings: Vec<(Step, Recording)>,
+    inputs: Vec<u32>,
+    logits: Vec<f32>,
+    likeliest: (Vec<u32>, Vec<f32>),
     length: usize,
-    /// Rows of `logits` that the last feed wrote.
+    /// Rows of logits that the last feed wrote.
     logit_rows: usize,
-    /// Cached tokens whose steps are known to have ended.
-    settled: usize,
 }
 
 impl<'m> Session<'m> {
     pub fn new(model: &'m Model, bounds: Bounds) -> Result<Self> {
-        let Model { device, config, dtype, precision, .. } = model;
-        let Bounds { tokens, logit_rows, .. } = bounds;
-        ensure!(
-            tokens <= config.context,
-            "{tokens} tokens are more than the model's context of {}",
-            config.context
-        );
-        let rows = bounds.rows.min(MAX_STEP_ROWS).max(logit_rows).max(1);
-        let matmul = |weights: &_, rows| Matmul::new(weights, *dtype).precision(*precision).max_rows(rows);
-        let products = model.blocks.iter().map(|block| {
-            let [a, b, c, d] =
-                block.products.each_ref().map(|linear| linear.plan(device, |w| matmul(w, rows)));
-            Ok([a?, b?, c?, d?])
-        });
-        let attention = Attention::new(*dtype, config.heads, config.kv_heads, config.head_size)
-            .mask(Mask::Causal)
-            .precision(*precision)
-            .max_queries(rows)
-            .max_keys(tokens);
-        let cache = |_| device.zeros(*dtype, &[2 * config.kv_heads, tokens, config.head_size]);
-        let caches = (0..config.blocks).map(cache).collect::<Result<_, _>>();
-        let caches = caches.with_context(|| format!("a KV cache for {tokens} tokens does not fit"))?;
-        let activations = |width: usize| device.zeros(*dtype, &[rows * width]);
-        let (positions, angles): (Vec<u32>, _) =
-            ((0..tokens as u32).collect(), config.rope.table(tokens, config.head_size));
+        Self::choosing_among(model, bounds, model.config.vocabulary)
+    }
+
+    /// A session whose logits and likeliest tokens are those of the first `candidates` tokens.
+    pub(crate) fn choosing_among(model: &'m Model, bounds: Bounds, candidates: usize) -> Result<Self> {
+        let (Bounds { tokens, logit_rows, .. }, context) = (bounds, model.config.context);
+        ensure!(tokens <= context, "{tokens} tokens are more than the model's context of {context}");
+        let bounds = Bounds { rows: bounds.rows.min(MAX_STEP_ROWS).max(logit_rows).max(1), ..bounds };
         Ok(Self {
             model,
-            bounds: Bounds { rows, ..bounds },
-            lookup: device.plan(Lookup::new(&model.embedding, *dtype))?,
-            layers: device.plan(Layers::new(*dtype))?,
-            attention: device.plan(attention)?,
-            products: products.collect::<Result<_>>()?,
-            head: model.head.plan(device, |weights| matmul(weights, logit_rows).output(DType::F32))?,
-            positions: device.upload(View::from_slice(&positions, &[tokens])?)?,
-            angles: device.upload(View::from_slice(&angles, &[tokens, config.head_size])?)?,
-            caches,
-            ids: device.zeros(DType::U32, &[rows])?,
-            residual: activations(config.hidden)?,
-            branch: activations(config.hidden)?,
-            wide: activations(
-                ((config.heads + 2 * config.kv_heads) * config.head_size).max(2 * config.intermediate),
-            )?,
-            mixed: activations((config.heads * config.head_size).max(config.intermediate))?,
-            logits: device.zeros(DType::F32, &[logit_rows, config.vocabulary])?,
-            host_logits: vec![0.0; config.vocabulary],
+            bounds,
+            forward: Forward::new(model, bounds, candidates)?,
+            recordings: Vec::new(),
+            inputs: Vec::with_capacity(1 + 2 * bounds.rows),
+            logits: vec![0.0; candidates],
+            likeliest: (Vec::with_capacity(logit_rows), Vec::with_capacity(logit_rows)),
             length: 0,
             logit_rows: 0,
-            settled: 0,
         })
     }
 
@@ -116,13 +72,13 @@ impl<'m> Session<'m> {
     /// Forgets all but the first `length` tokens. The others leave no trace.
     pub fn truncate(&mut self, length: usize) {
         self.length = self.length.min(length);
-        self.settled = self.settled.min(length);
     }
 
     /// Appends `tokens` to the sequence, and computes the logits after each of the last `logit_rows`. On a GPU
     /// it returns before the work has ended.
     pub fn feed(&mut self, tokens: &[u32], logit_rows: usize) -> Result<()> {
-        let (bounds, total, vocabulary) = (self.bounds, self.length + tokens.len(), self.host_logits.len());
+        let (bounds, total, vocabulary) =
+            (self.bounds, self.length + tokens.len(), self.model.config.vocabulary);
         ensure!(total <= bounds.tokens, "{total} tokens do not fit a cache for {}", bounds.tokens);
         let most = bounds.logit_rows.min(tokens.len());
         ensure!(logit_rows <= most, "this feed gives at most {most} rows of logits, not {logit_rows}");
@@ -132,103 +88,69 @@ impl<'m> Session<'m> {
         // Cut from the end, so that the last piece holds every row that needs logits.
         for piece in tokens.rchunks(bounds.rows).rev() {
             self.step(piece, if self.length + piece.len() == total { logit_rows } else { 0 })?;
+            self.length += piece.len();
         }
         self.logit_rows = logit_rows;
+        self.likeliest.0.clear();
+        Ok(())
+    }
+
+    fn check_row(&self, row: usize) -> Result<()> {
+        ensure!(row < self.logit_rows, "there is no row {row} among {} rows of logits", self.logit_rows);
         Ok(())
     }
 
     /// One of the last feed's rows of logits, once the device has it.
     pub fn logits(&mut self, row: usize) -> Result<&[f32]> {
-        ensure!(row < self.logit_rows, "there is no row {row} among {} rows of logits", self.logit_rows);
-        self.logits.view().narrow(0, row..row + 1)?.read(&mut self.host_logits)?;
-        self.settled = self.length;
-        Ok(&self.host_logits)
+        self.check_row(row)?;
+        self.forward
+            .logits
+            .view()
+            .narrow(0, row..row + 1)?
+            .narrow(1, 0..self.logits.len())?
+            .read(&mut self.logits)?;
+        Ok(&self.logits)
+    }
+
+    /// That row's likeliest token and its log-probability, which is NaN if the logits have no softmax.
+    pub fn likeliest(&mut self, row: usize) -> Result<(u32, f32)> {
+        self.check_row(row)?;
+        let ((tokens, logprobs), rows) = (&mut self.likeliest, self.logit_rows);
+        if tokens.is_empty() {
+            logprobs.resize(rows, 0.0);
+            self.forward.likeliest[1].view().narrow(0, 0..rows)?.read(logprobs)?;
+            tokens.resize(rows, 0);
+            self.forward.likeliest[0].view().narrow(0, 0..rows)?.read(tokens)?;
+        }
+        Ok((tokens[row], logprobs[row]))
     }
 
     fn step(&mut self, tokens: &[u32], logit_rows: usize) -> flatmul::Result<()> {
-        let Model { config, blocks, norm, .. } = self.model;
-        let count = tokens.len();
-        let mut ids = self.ids.view_mut().narrow(0, 0..count)?;
-        ids.write(tokens)?;
-        self.lookup.run(ids.view(), matrix(&mut self.residual, 0..count, config.hidden)?)?;
-
-        // Past the last block's keys and values, only the rows that need logits matter.
-        let wanted = count - logit_rows..count;
-        for block in 0..blocks.len() {
-            self.append_to_cache(block, count)?;
-            let rows = if block + 1 == blocks.len() { wanted.clone() } else { 0..count };
-            if !rows.is_empty() {
-                self.attend(block, rows.clone())?;
-                self.feed_forward(block, rows)?;
-            }
+        let (device, rows, end) = (&self.model.device, tokens.len(), self.length + tokens.len());
+        self.inputs.clear();
+        self.inputs.extend(
+            [end as u32].into_iter().chain(tokens.iter().copied()).chain(self.length as u32..end as u32),
+        );
+        // The write waits for the steps before, which settles the cache.
+        self.forward.inputs.view_mut().narrow(0, 0..self.inputs.len())?.write(&self.inputs)?;
+        if device.id() == DeviceId::Cpu || self.length == 0 || logit_rows == 0 || rows > MAX_RECORDED_ROWS {
+            return self
+                .forward
+                .step(Step { rows, logit_rows, settled: self.length, reach: end }, &mut Sink(None));
         }
-        if logit_rows > 0 {
-            let residual = matrix(&mut self.residual, wanted.clone(), config.hidden)?;
-            let mut normed = matrix(&mut self.branch, wanted, config.hidden)?;
-            self.layers.rms_norm(residual.view(), norm.view(), config.epsilon, normed.view_mut()).run()?;
-            self.head.run(normed.view(), self.logits.view_mut().narrow(0, 0..logit_rows)?)?;
+        let stretch = STRETCH.max(1 << self.length.ilog2() >> 2);
+        let settled = self.length / stretch * stretch;
+        let step =
+            Step { rows, logit_rows, settled, reach: (settled + stretch + rows - 1).min(self.bounds.tokens) };
+        self.recordings.retain(|(known, _)| known.settled == settled);
+        if let Some((_, recording)) = self.recordings.iter().find(|(known, _)| *known == step) {
+            return recording.run();
         }
-        self.length += count;
+        let mut recorder = device.recorder()?;
+        self.forward.step(step, &mut Sink(Some(&mut recorder)))?;
+        let recording = recorder.finish()?;
+        recording.run()?;
+        self.recordings.push((step, recording));
         Ok(())
     }
-
-    /// Leaves the rotated queries of `count` new tokens in `wide`, and their keys and values in the cache.
-    fn append_to_cache(&mut self, block: usize, count: usize) -> flatmul::Result<()> {
-        let (config, norm) = (&self.model.config, self.model.blocks[block].norms[0].view());
-        let (all_heads, new) = (config.heads + 2 * config.kv_heads, self.length..self.length + count);
-        let residual = matrix(&mut self.residual, 0..count, config.hidden)?;
-        let mut normed = matrix(&mut self.branch, 0..count, config.hidden)?;
-        let mut qkv = matrix(&mut self.wide, 0..count, all_heads * config.head_size)?;
-        self.layers.rms_norm(residual.view(), norm, config.epsilon, normed.view_mut()).run()?;
-        self.products[block][0].run(normed.view(), qkv.view_mut())?;
-
-        let mut heads = qkv.reshape(&[count, all_heads, config.head_size])?;
-        let queries_and_keys = heads.view_mut().narrow(1, 0..config.heads + config.kv_heads)?;
-        let positions = self.positions.view().narrow(0, new.clone())?;
-        self.layers.rope(queries_and_keys, positions, self.angles.view(), config.pairing).run()?;
-        let keys_and_values = heads.view().narrow(1, config.heads..all_heads)?.transpose(0, 1)?;
-        self.layers.copy(keys_and_values, self.caches[block].view_mut().narrow(1, new)?).run()
-    }
-
-    /// Adds the attention's branch to the residual of `rows`, which are the step's last.
-    fn attend(&mut self, block: usize, rows: Range<usize>) -> flatmul::Result<()> {
-        let config = &self.model.config;
-        let (heads, kv_heads, size) = (config.heads, config.kv_heads, config.head_size);
-        let qkv = matrix(&mut self.wide, rows.clone(), (heads + 2 * kv_heads) * size)?;
-        let mut mixed = matrix(&mut self.mixed, rows.clone(), heads * size)?;
-        let by_head = [1, rows.len(), heads, size];
-        let q = qkv.view().narrow(1, 0..heads * size)?.reshape(&by_head)?.transpose(1, 2)?;
-        let cache = self.caches[block].view().reshape(&[2, kv_heads, self.bounds.tokens, size])?;
-        let cache = cache.narrow(2, 0..self.length + rows.end)?;
-        let out = mixed.view_mut().reshape(&by_head)?.transpose(1, 2)?;
-        self.attention
-            .call(q, cache.narrow(0, 0..1)?, cache.narrow(0, 1..2)?, out)
-            .settled_keys(self.settled)
-            .run()?;
-
-        let mut branch = matrix(&mut self.branch, rows.clone(), config.hidden)?;
-        self.products[block][1].run(mixed.view(), branch.view_mut())?;
-        self.layers.add(branch.view(), matrix(&mut self.residual, rows, config.hidden)?).run()
-    }
-
-    /// Adds the MLP's branch to the residual of `rows`.
-    fn feed_forward(&mut self, block: usize, rows: Range<usize>) -> flatmul::Result<()> {
-        let (config, norm) = (&self.model.config, self.model.blocks[block].norms[1].view());
-        let ([.., gate_and_up, down], width) = (&self.products[block], config.intermediate);
-        let residual = matrix(&mut self.residual, rows.clone(), config.hidden)?;
-        let mut branch = matrix(&mut self.branch, rows.clone(), config.hidden)?;
-        let mut wide = matrix(&mut self.wide, rows.clone(), 2 * width)?;
-        let mut gated = matrix(&mut self.mixed, rows, width)?;
-        self.layers.rms_norm(residual.view(), norm, config.epsilon, branch.view_mut()).run()?;
-        gate_and_up.run(branch.view(), wide.view_mut())?;
-        let (gate, up) = (wide.view().narrow(1, 0..width)?, wide.view().narrow(1, width..2 * width)?);
-        self.layers.gate(gate, up, config.activation, gated.view_mut()).run()?;
-        down.run(gated.view(), branch.view_mut())?;
-        self.layers.add(branch.view(), residual).run()
-    }
-}
-
-/// Some rows of a flat buffer that is taken as rows of `width`.
-fn matrix(buffer: &mut Buffer, rows: Range<usize>, width: usize) -> flatmul::Result<ViewMut<'_>> {
-    buffer.view_mut().narrow(0, rows.start * width..rows.end * width)?.reshape(&[rows.len(), width])
 }

@@ -1,65 +1,78 @@
 //! Scaled dot-product attention.
 
-use flatmul_core::options::default_precision;
-use flatmul_core::problem::{self, AttentionOperands};
-use flatmul_core::{DType, Mask, Precision, Result};
+use flatmul_core::problem::{self, AttentionOperands, Cache, Planes};
+use flatmul_core::{CacheLayout, DType, Format, Mask, Precision, Result};
 
 use crate::plan::sealed::Describe;
-use crate::{Call, Device, Operation, Plan, View, ViewMut};
+use crate::{Call, Device, Operation, Plan, Sequences, View, ViewMut};
 
 /// `softmax(scale * q · kᵀ) · v`, where query head `h` reads KV head `h / (heads / kv_heads)`.
 ///
 /// An output row depends on its query and on the keys and values that it sees, at their positions: not on the
-/// query count, the batch, other finite keys and values, the plan's bounds or the thread count.
+/// query count, the batch, other finite keys and values, the cache's layout, the plan's bounds or the thread count.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Attention(pub(crate) problem::Attention);
+pub struct Attention(pub(crate) problem::Attention, pub(crate) f32);
 
 impl Attention {
     /// Unmasked attention with arrays of the float type `dtype`, and heads of `head_size` elements.
     pub fn new(dtype: DType, heads: usize, kv_heads: usize, head_size: usize) -> Self {
-        Self(problem::Attention {
-            batch: 1,
-            queries: super::DEFAULT_ROWS,
-            keys: 1 << 17,
-            heads,
-            kv_heads,
-            head_size,
-            value_size: head_size,
-            mask: Mask::None,
-            dtype,
-            precision: default_precision(dtype),
-        })
+        let plain = problem::Attention::plain(dtype, heads, kv_heads, head_size);
+        Self(problem::Attention { queries: super::DEFAULT_ROWS, keys: 1 << 17, ..plain }, 1.0)
     }
 
     /// The most sequences in a call. The default is 1.
     pub fn max_batch(self, batch: usize) -> Self {
-        Self(problem::Attention { batch, ..self.0 })
+        Self(problem::Attention { batch, ..self.0 }, self.1)
     }
 
     /// The most queries of a sequence in a call. The default is 64.
     pub fn max_queries(self, queries: usize) -> Self {
-        Self(problem::Attention { queries, ..self.0 })
+        Self(problem::Attention { queries, ..self.0 }, self.1)
     }
 
-    /// The most keys of a sequence in a call. The default is 131,072.
+    /// The most keys that a sequence has room for in a call. The default is 131,072.
     pub fn max_keys(self, keys: usize) -> Self {
-        Self(problem::Attention { keys, ..self.0 })
+        Self(problem::Attention { keys, ..self.0 }, self.1)
     }
 
     /// The elements in a head of values and of the output, where that differs from the head size.
     pub fn value_size(self, value_size: usize) -> Self {
-        Self(problem::Attention { value_size, ..self.0 })
+        Self(problem::Attention { value_size, ..self.0 }, self.1)
     }
 
-    /// Which keys a query sees.
+    /// Which keys a query sees. A boolean, additive or tree mask needs [`Call::mask`].
     pub fn mask(self, mask: Mask) -> Self {
-        Self(problem::Attention { mask, ..self.0 })
+        Self(problem::Attention { mask, ..self.0 }, self.1)
+    }
+
+    /// Also hides the keys that are `keys` or more positions from a query, on either side. They are not read.
+    pub fn window(self, keys: usize) -> Self {
+        Self(problem::Attention { window: Some(keys), ..self.0 }, self.1)
+    }
+
+    /// Turns each scaled score `s` into `cap * tanh(s / cap)`, before a mask is added.
+    pub fn soft_cap(self, cap: f32) -> Self {
+        Self(problem::Attention { capped: true, ..self.0 }, cap)
+    }
+
+    /// Where a sequence's keys lie in `k` and `v`.
+    pub fn cache_layout(self, layout: CacheLayout) -> Self {
+        Self(problem::Attention { cache: Cache { layout, ..self.0.cache }, ..self.0 }, self.1)
+    }
+
+    /// Takes `k` and `v` as u32 codes of an affine format of 4 or 8 bits, as mlx-lm's quantized cache has them.
+    /// Calls then need [`Call::key_groups`] and [`Call::value_groups`].
+    ///
+    /// An element stands for `scale * code + bias`, rounded to the operation's type.
+    pub fn cache_format(self, format: Format) -> Self {
+        let format = Some(format);
+        Self(problem::Attention { cache: Cache { format, ..self.0.cache }, ..self.0 }, self.1)
     }
 
     /// The ceiling on error. The default is `Exact` for f32 and `High` for 16-bit types.
     pub fn precision(self, precision: Precision) -> Self {
-        Self(problem::Attention { precision, ..self.0 })
+        Self(problem::Attention { precision, ..self.0 }, self.1)
     }
 }
 
@@ -89,20 +102,25 @@ impl Plan<Attention> {
         v: View<'a>,
         out: ViewMut<'a>,
     ) -> Call<'a, Attention> {
-        self.call_with(|device| {
+        self.call_with(|binder| {
             Ok(AttentionOperands {
-                q: q.0.for_device(device, "attention: q")?,
-                k: k.0.for_device(device, "attention: k")?,
-                v: v.0.for_device(device, "attention: v")?,
-                out: out.0.for_device(device, "attention: out")?,
+                q: binder.bind(q.0, "attention: q")?,
+                k: Planes { elements: binder.bind(k.0, "attention: k")?, groups: None },
+                v: Planes { elements: binder.bind(v.0, "attention: v")?, groups: None },
+                out: binder.bind(out.0, "attention: out")?,
                 scale: (self.operation.0.head_size as f64).sqrt().recip() as f32,
+                cap: self.operation.1,
+                mask: None,
+                sinks: None,
+                log_sum_exp: None,
+                sequences: problem::Sequences::default(),
                 settled_keys: 0,
             })
         })
     }
 }
 
-impl Call<'_, Attention> {
+impl<'a> Call<'a, Attention> {
     /// The factor of the scores. The default is `1 / sqrt(head size)`.
     pub fn scale(self, scale: f32) -> Self {
         self.amend(|operands, _| {
@@ -111,8 +129,58 @@ impl Call<'_, Attention> {
         })
     }
 
+    /// The array of the plan's [`Mask`].
+    ///
+    /// A boolean or additive mask has up to four axes, and broadcasts from the right to `[B, H, Lq, Lk]`, where
+    /// `Lk` is the room that a sequence has and key `j` is at index `j` in every layout. An additive mask has
+    /// the operation's type, or any float type under f32.
+    ///
+    /// A tree's array is i32 `[B, Lq]` or `[1, Lq]`: each query's parent, which comes before it, or -1. Any other
+    /// value gives zeros for that query and its descendants, and shows in [`Device::take_status`].
+    pub fn mask(self, array: View<'a>) -> Self {
+        self.amend(|operands, binder| {
+            binder.bind(array.0, "attention: the mask").map(|mask| operands.mask = Some(mask))
+        })
+    }
+
+    /// `[H]`: one more score for each head, neither scaled nor masked, whose value is zero. Its type is as an
+    /// additive mask's.
+    pub fn sinks(self, sinks: View<'a>) -> Self {
+        self.amend(|operands, binder| {
+            binder.bind(sinks.0, "attention: the sinks").map(|sinks| operands.sinks = Some(sinks))
+        })
+    }
+
+    /// Also writes f32 `[B, H, Lq]`: the natural logarithm of each softmax's denominator, its sink included.
+    pub fn log_sum_exp(self, out: ViewMut<'a>) -> Self {
+        self.amend(|operands, binder| {
+            binder.bind(out.0, "attention: the log-sum-exp").map(|out| operands.log_sum_exp = Some(out))
+        })
+    }
+
+    /// The scales and biases of quantized keys. They are shaped like `k`, with one element for each group.
+    pub fn key_groups(self, scales: View<'a>, biases: View<'a>) -> Self {
+        self.amend(|operands, binder| {
+            binder.bind_groups(scales.0, biases.0).map(|groups| operands.k.groups = groups)
+        })
+    }
+
+    /// The scales and biases of quantized values.
+    pub fn value_groups(self, scales: View<'a>, biases: View<'a>) -> Self {
+        self.amend(|operands, binder| {
+            binder.bind_groups(scales.0, biases.0).map(|groups| operands.v.groups = groups)
+        })
+    }
+
+    /// Each sequence's counts, first position and pages.
+    pub fn sequences(self, sequences: Sequences<'a>) -> Self {
+        self.amend(|operands, binder| sequences.bind(binder).map(|bound| operands.sequences = bound))
+    }
+
     /// Declares that the work that wrote the first `keys` keys and values has ended, as it has for earlier steps
     /// once their results were read. A GPU may then load them early. A false declaration can read stale values.
+    ///
+    /// Unless `keys` is 0, this declares the same of the arrays in [`Self::sequences`].
     pub fn settled_keys(self, keys: usize) -> Self {
         self.amend(|operands, _| {
             operands.settled_keys = keys;

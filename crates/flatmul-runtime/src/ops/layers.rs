@@ -6,7 +6,7 @@ use flatmul_core::{Activation, DType, Pairing, Result};
 use crate::plan::sealed::Describe;
 use crate::{Call, Device, Operation, Plan, View, ViewMut};
 
-/// RMS norm, rope, gated activation, residual add and copy, for any shape. One plan serves them all.
+/// RMS norm, rope, gated activation, residual add, copy and argmax, for any shape. One plan serves them all.
 ///
 /// Each works row by row in f32 and rounds once, so a row's bits do not depend on the other rows. Except in a
 /// copy, the last axis of an operand has stride 1.
@@ -40,12 +40,12 @@ impl Plan<Layers> {
         epsilon: f32,
         y: ViewMut<'a>,
     ) -> Call<'a, Layers> {
-        self.call_with(|device| {
+        self.call_with(|binder| {
             Ok(LayerOperands::RmsNorm {
-                x: x.0.for_device(device, "rms_norm: x")?,
-                weight: weight.0.for_device(device, "rms_norm: weight")?,
+                x: binder.bind(x.0, "rms_norm: x")?,
+                weight: binder.bind(weight.0, "rms_norm: weight")?,
                 epsilon,
-                y: y.0.for_device(device, "rms_norm: y")?,
+                y: binder.bind(y.0, "rms_norm: y")?,
             })
         })
     }
@@ -61,11 +61,11 @@ impl Plan<Layers> {
         table: View<'a>,
         pairing: Pairing,
     ) -> Call<'a, Layers> {
-        self.call_with(|device| {
+        self.call_with(|binder| {
             Ok(LayerOperands::Rope {
-                x: x.0.for_device(device, "rope: x")?,
-                positions: positions.0.for_device(device, "rope: positions")?,
-                table: table.0.for_device(device, "rope: table")?,
+                x: binder.bind(x.0, "rope: x")?,
+                positions: binder.bind(positions.0, "rope: positions")?,
+                table: binder.bind(table.0, "rope: table")?,
                 pairing,
             })
         })
@@ -79,33 +79,45 @@ impl Plan<Layers> {
         activation: Activation,
         y: ViewMut<'a>,
     ) -> Call<'a, Layers> {
-        self.call_with(|device| {
+        self.call_with(|binder| {
             Ok(LayerOperands::Gate {
-                gate: gate.0.for_device(device, "gate: gate")?,
-                up: up.0.for_device(device, "gate: up")?,
+                gate: binder.bind(gate.0, "gate: gate")?,
+                up: binder.bind(up.0, "gate: up")?,
                 activation,
-                y: y.0.for_device(device, "gate: y")?,
+                y: binder.bind(y.0, "gate: y")?,
             })
         })
     }
 
     /// `y += x`, both `[M, C]`.
     pub fn add<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Call<'a, Layers> {
-        self.call_with(|device| {
-            Ok(LayerOperands::Add {
-                x: x.0.for_device(device, "add: x")?,
-                y: y.0.for_device(device, "add: y")?,
-            })
+        self.call_with(|binder| {
+            Ok(LayerOperands::Add { x: binder.bind(x.0, "add: x")?, y: binder.bind(y.0, "add: y")? })
         })
     }
 
-    /// `y = x`, for equal shapes of up to 4 axes, with any strides and between any float types. This appends
-    /// keys and values to a cache.
+    /// `y = x`, for equal shapes of up to 4 axes, with any strides and between any float types.
     pub fn copy<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Call<'a, Layers> {
-        self.call_with(|device| {
-            Ok(LayerOperands::Copy {
-                x: x.0.for_device(device, "copy: x")?,
-                y: y.0.for_device(device, "copy: y")?,
+        self.call_with(|binder| {
+            Ok(LayerOperands::Copy { x: binder.bind(x.0, "copy: x")?, y: binder.bind(y.0, "copy: y")? })
+        })
+    }
+
+    /// For each row of `x` `[M, C]`, of any float type, writes the index of the first of its largest elements to
+    /// u32 or i32 `indices` `[M]`, and that element's natural-log softmax to f32 `log_probabilities` `[M]`.
+    ///
+    /// The latter is NaN if the row has a NaN or an infinite maximum. The index is always below C.
+    pub fn argmax<'a>(
+        &'a self,
+        x: View<'a>,
+        indices: ViewMut<'a>,
+        log_probabilities: ViewMut<'a>,
+    ) -> Call<'a, Layers> {
+        self.call_with(|binder| {
+            Ok(LayerOperands::Argmax {
+                x: binder.bind(x.0, "argmax: x")?,
+                indices: binder.bind(indices.0, "argmax: the indices")?,
+                log_probabilities: binder.bind(log_probabilities.0, "argmax: the log-probabilities")?,
             })
         })
     }

@@ -41,8 +41,8 @@ impl Plan<Lookup> {
 
     /// [`Self::run`], with room for options.
     pub fn call<'a>(&'a self, ids: View<'a>, y: ViewMut<'a>) -> Call<'a, Lookup> {
-        self.call_with(|device| {
-            let (ids, y) = (ids.0.for_device(device, "lookup: ids")?, y.0.for_device(device, "lookup: y")?);
+        self.call_with(|binder| {
+            let (ids, y) = (binder.bind(ids.0, "lookup: ids")?, binder.bind(y.0, "lookup: y")?);
             Ok(LookupOperands { weights: self.operation.weights.buffer.operand.address, ids, y })
         })
     }

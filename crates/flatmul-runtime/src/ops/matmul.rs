@@ -63,8 +63,8 @@ impl Plan<Matmul> {
 
     /// [`Self::run`], with room for options.
     pub fn call<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Call<'a, Matmul> {
-        self.call_with(|device| {
-            let (x, y) = (x.0.for_device(device, "matmul: x")?, y.0.for_device(device, "matmul: y")?);
+        self.call_with(|binder| {
+            let (x, y) = (binder.bind(x.0, "matmul: x")?, binder.bind(y.0, "matmul: y")?);
             Ok(MatmulOperands { weights: self.operation.weights.buffer.operand.address, x, bias: None, y })
         })
     }
@@ -73,8 +73,8 @@ impl Plan<Matmul> {
 impl<'a> Call<'a, Matmul> {
     /// Adds `bias` `[N]`, of any float type, to each row before it is rounded.
     pub fn bias(self, bias: View<'a>) -> Self {
-        self.amend(|operands, device| {
-            bias.0.for_device(device, "matmul: bias").map(|bias| operands.bias = Some(bias))
+        self.amend(|operands, binder| {
+            binder.bind(bias.0, "matmul: bias").map(|bias| operands.bias = Some(bias))
         })
     }
 }

@@ -1,14 +1,18 @@
 //! Each operation's description, and the methods that its plan and its call gain.
 
+mod append;
 mod attention;
 mod layers;
 mod lookup;
 mod matmul;
+mod sequences;
 
+pub use append::Append;
 pub use attention::Attention;
 pub use layers::Layers;
 pub use lookup::Lookup;
 pub use matmul::Matmul;
+pub use sequences::Sequences;
 
 /// The most rows or queries in a call, unless the description says otherwise.
 const DEFAULT_ROWS: usize = 64;

@@ -52,18 +52,6 @@ impl Tile {
     }
 
     pub fn source(&self, task: &Task, fitted: &Fitted) -> Source {
-        let (sums, operand) = (self.tokens / 2, task.arithmetic.operand);
-        let list = |items: std::ops::Range<usize>, item: fn(usize) -> String| {
-            items.map(item).collect::<Vec<_>>().join(", ")
-        };
-        let slots = |items| list(items, |i| format!("%{i}"));
-        let shape = format!(
-            "\"m64n{}k16.f32.{operand}.{operand} {{{}}}, {{{}}}, %{}\"",
-            self.tokens,
-            slots(0..sums),
-            slots(sums..sums + 4),
-            sums + 4
-        );
         task.settings(self.tokens)
             .set("GROUPS", self.groups)
             .set("WAYS", self.ways)
@@ -73,8 +61,7 @@ impl Tile {
             .set("BLOCKS", fitted.resident)
             .set("BORROWED", fitted.borrowed)
             .set("KEPT", fit::KEPT_REGISTERS)
-            .set("WGMMA_SHAPE", shape)
-            .set("WGMMA_SUMS", list(0..sums, |i| format!("\"+f\"(d[{i}])")))
+            .set_wgmma("WGMMA", task.arithmetic.operand, self.tokens, 4)
             .over(&FILES)
     }
 }

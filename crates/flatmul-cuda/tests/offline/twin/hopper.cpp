@@ -1,5 +1,7 @@
 
-// Hopper's barriers, bulk copies, clusters and wgmma.
+// Barriers, and Hopper's bulk copies, clusters and wgmma.
+
+#include <utility>
 
 static Barrier& barrier_of(Block& block, u32 address) {
   const auto found = block.barriers.find(address);
@@ -23,6 +25,14 @@ void barrier_expect(u32 address, u32 bytes) {
   require(barrier.missing > 0, "too many arrivals at a barrier");
   barrier.missing--, barrier.bytes += bytes;
   settle(barrier);
+}
+
+// The copies count as one byte that is still to come.
+void arrive_after_copies(u32 address) {
+  Queue copies = std::exchange(self->copies, Queue());
+  copies.commit();
+  barrier_of(*self->block, address).copies.push_back([copies]() mutable { return copies.land(0), 1; });
+  barrier_expect(address, 1);
 }
 
 void barrier_wait(u32 address, u32 parity) {
@@ -80,21 +90,55 @@ void send_four(u32 rank, u32 address, const float* v, u32 barrier) {
   start_copy(cluster->blocks[rank], address, 16, 16, barrier, [=](char* target) { memcpy(target, &values, 16); });
 }
 
-void warpgroup_mma(Type type, float* d, int sums, const u32* a, u32 b) {
+// Sixteen neighbours in a swizzled row.
+static Line line_at(Type type, u32 address) {
+  Line line;
+  for (int half = 0; half < 2; half++) {
+    const u16* eight = static_cast<u16*>(shared_bytes(swizzled(address + 16 * half), 16, 16));
+    for (int k = 0; k < 8; k++) line[8 * half + k] = half_to_float(type, eight[k]);
+  }
+  return line;
+}
+
+// Queues one thread's part of a product: `row(0)` and `row(1)` times each of its `column`s.
+template <class Row, class Column>
+static void start_product(float* d, int sums, bool adds, Row row, Column column) {
   const int lane = self->index % 32;
-  const Offer* quad = share({a[0], a[1], a[2], a[3]}) + lane / 4 * 4;
-  const Line rows[2] = {line_of(type, quad, 0, 2), line_of(type, quad, 1, 3)};
   self->products.add([=] {
+    const Line rows[2] = {row(0), row(1)};
+    if (!adds) std::fill_n(d, sums, 0);
     for (int i = 0; i < sums / 2; i++) {
-      const u32 start = 16 * b + (i / 2 * 8 + lane % 4 * 2 + i % 2) * 128;
-      Line column;
-      for (int half = 0; half < 2; half++) {
-        const u16* eight = static_cast<u16*>(shared_bytes(swizzled(start + 16 * half), 16, 16));
-        for (int k = 0; k < 8; k++) column[8 * half + k] = half_to_float(type, eight[k]);
-      }
-      for (int row = 0; row < 2; row++) add_product(d[i / 2 * 4 + 2 * row + i % 2], rows[row], column);
+      const Line line = column(i / 2 * 8 + lane % 4 * 2 + i % 2);
+      for (int r = 0; r < 2; r++) add_product(d[i / 2 * 4 + 2 * r + i % 2], rows[r], line);
     }
   });
 }
+
+static auto rows_in_registers(Type type, const u32* a) {
+  const Offer* quad = share({a[0], a[1], a[2], a[3]}) + self->index % 32 / 4 * 4;
+  const std::array<Line, 2> rows = {line_of(type, quad, 0, 2), line_of(type, quad, 1, 3)};
+  return [=](int r) { return rows[r]; };
+}
+
+void warpgroup_mma(Type type, float* d, int sums, const u32* a, u32 b) {
+  start_product(d, sums, true, rows_in_registers(type, a), [=](int n) { return line_at(type, 16 * b + n * 128); });
+}
+
+void warpgroup_scores(Type type, float* d, int sums, u32 a, u32 b, bool adds) {
+  const int first = self->index % 128 / 32 * 16 + self->index % 32 / 4;
+  start_product(d, sums, adds, [=](int r) { return line_at(type, 16 * a + (first + 8 * r) * 128); },
+                [=](int n) { return line_at(type, 16 * b + n * 128); });
+}
+
+void warpgroup_values(Type type, float* d, int sums, const u32* a, u32 b, u32 panel_bytes, bool adds) {
+  start_product(d, sums, adds, rows_in_registers(type, a), [=](int n) {
+    const u32 start = 16 * b + n / 64 * panel_bytes;
+    const char* rows = static_cast<char*>(shared_bytes(start, 16 * 128, 1024));
+    Line line;
+    for (int k = 0; k < 16; k++) line[k] = half_to_float(type, *reinterpret_cast<const u16*>(rows + swizzled(k * 128 + n % 64 * 2)));
+    return line;
+  });
+}
+
 void mma_commit() { self->products.commit(); }
 void land_products(int pending) { self->products.land(pending), sync_warp(); }

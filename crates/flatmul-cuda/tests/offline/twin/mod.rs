@@ -1,13 +1,14 @@
 //! A GPU's twin on the host. It compiles the kernels' own files with a C++ compiler, with ptx.hpp in place of
 //! ptx.cuh, and checks every access.
 
+mod capture;
 mod memory;
 mod programs;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
 
-use flatmul_core::backend::{Memory, Source};
+use flatmul_core::backend::{Capture, Memory, Source};
 use flatmul_core::{Result, ensure, error};
 use flatmul_cuda::Hardware;
 use flatmul_cuda::compiler::in_parallel;
@@ -42,14 +43,20 @@ impl Twin {
     }
 }
 
+#[derive(Clone)]
 struct Loaded {
     twin: Twin,
+    parameter_bytes: usize,
     kernel: Entry,
     run: RunLaunch,
 }
 
 impl Function for Loaded {
-    unsafe fn launch(&self, grid: Grid, parameters: *const c_void, _stream: Option<usize>) -> Result<()> {
+    unsafe fn launch(&self, grid: Grid, parameters: *const c_void, stream: Option<usize>) -> Result<()> {
+        if let Some(stream) = stream {
+            // SAFETY: a twin's only streams are captures, and the parameter has the size that its program states.
+            return unsafe { capture::add(stream, self.clone(), grid, parameters) };
+        }
         let Grid { blocks, threads, cluster, shared_bytes } = grid;
         let fits = threads <= 1024 && cluster <= 8 && shared_bytes <= self.twin.hardware.shared_limit(1);
         ensure!(fits && blocks > 0 && blocks % cluster == 0, Device, "the driver would refuse {grid:?}");
@@ -102,9 +109,13 @@ impl Machine for Twin {
     fn function(&self, source: &Source, name: &CStr) -> Result<Box<dyn Function>> {
         let (program, missing) = (self.programs.load(source)?, |cause| error!(Device, "{cause}"));
         // SAFETY: these are the types that KERNEL and threads.cpp give them.
-        let (kernel, run) =
-            unsafe { (*program.get(name).map_err(missing)?, *program.get(c"run_launch").map_err(missing)?) };
-        Ok(Box::new(Loaded { twin: self.clone(), kernel, run }))
+        unsafe {
+            let (kernel, run) =
+                (*program.get(name).map_err(missing)?, *program.get(c"run_launch").map_err(missing)?);
+            let size: *const usize =
+                *program.get(format!("{}_bytes", name.to_string_lossy())).map_err(missing)?;
+            Ok(Box::new(Loaded { twin: self.clone(), parameter_bytes: *size, kernel, run }))
+        }
     }
 
     fn tensor_map(&self, slabs: Slabs) -> Result<TensorMap> {
@@ -113,6 +124,10 @@ impl Machine for Twin {
         ensure!(legal, Device, "the driver would refuse {slabs:?}");
         let fields = [address, row_bytes, rows, count, box_rows];
         Ok(std::array::from_fn(|i| fields.get(i).map_or(0, |&field| field as u64)))
+    }
+
+    fn capture(&self) -> Result<Box<dyn Capture>> {
+        Ok(Box::<capture::Launches>::default())
     }
 
     /// Runs the calls, and reports no times.

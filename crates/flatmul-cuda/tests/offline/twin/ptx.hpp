@@ -8,8 +8,11 @@ enum Type { F32, F16, BF16 };
 
 #define DEVICE inline
 #define UNROLL
+#define UNROLL_BY_4
 #define ROLLED
-#define KERNEL(name, Parameters, threads, blocks) extern "C" void name(const Parameters& p)
+#define KERNEL(name, Parameters, threads, blocks)            \
+  extern "C" const u64 name##_bytes = sizeof(Parameters); \
+  extern "C" void name(const Parameters& p)
 
 int thread_index();
 int block_index();
@@ -25,6 +28,9 @@ inline float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); 
 inline float larger(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float square_root(float x) { return __builtin_sqrtf(x); }
 inline float power_of_two(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+inline float logarithm(float x) { return __builtin_log2f(x); }
+inline float reciprocal(float x) { return 1 / x; }
+inline float nearest(float x) { return __builtin_rintf(x); }
 float half_to_float(Type type, u32 bits);
 u32 round_to_half(Type type, double value);
 inline float f16_to_float(u32 bits) { return half_to_float(F16, bits); }
@@ -64,6 +70,10 @@ void store_global(bool present, u64 address, u32 bits, u32 next_bits = 0) {
   const u32 words[2] = {bits, next_bits};
   if (present) __builtin_memcpy(global_bytes(address, BYTES, BYTES, WRITE), words, BYTES);
 }
+inline void store_global_four(u64 address, float a, float b, float c, float d) {
+  const float values[4] = {a, b, c, d};
+  __builtin_memcpy(global_bytes(address, 16, 16, WRITE), values, 16);
+}
 inline void set_bits_global(u64 address, u32 bits) {
   __atomic_fetch_or(static_cast<u32*>(global_bytes(address, 4, 4, WRITE)), bits, __ATOMIC_RELAXED);
 }
@@ -85,6 +95,8 @@ template <int PENDING>
 void wait_for_copies() {
   land_copies(PENDING);
 }
+// They may still land later, through a barrier that counts them.
+inline void finish_copies() {}
 
 // ---- Warps, blocks and launches
 
@@ -92,6 +104,9 @@ void sync_warp();
 void sync_block();
 void sync_some(int id, int threads);
 float exchange(float value, int lane_mask);
+u32 from_lane(u32 value, int lane);
+inline float from_lane(float value, int lane) { return as_float(from_lane(as_bits(value), lane)); }
+u32 lanes_with(bool condition);
 int uniform(int value);
 void wait_for_previous_launch();
 inline void admit_next_launch() {}
@@ -119,6 +134,7 @@ void barrier_init(u32 barrier, u32 count);
 inline void publish_barriers() {}
 void barrier_expect(u32 barrier, u32 bytes);
 inline void barrier_arrive(u32 barrier) { barrier_expect(barrier, 0); }
+void arrive_after_copies(u32 barrier);
 void barrier_wait(u32 barrier, u32 parity);
 void cluster_arrive();
 void cluster_wait();
@@ -132,6 +148,7 @@ void copy_box(u32 to, const void* map, int row, int slab, u32 barrier);
 
 // A product reads shared memory, and changes its sums, only at the wait that covers it.
 inline void mma_fence() {}
+inline void show_to_tensor_cores() {}
 void mma_commit();
 void land_products(int pending);
 template <int PENDING>
@@ -144,4 +161,14 @@ void warpgroup_mma(Type type, float* d, int sums, const u32* a, u32 b);
 template <Type KIND, int SUMS>
 void warpgroup_mma(float (&d)[SUMS], const u32* a, u32 b) {
   warpgroup_mma(KIND, d, SUMS, a, b);
+}
+void warpgroup_scores(Type type, float* d, int sums, u32 a, u32 b, bool adds);
+template <Type KIND, int COUNT>
+void warpgroup_scores(float (&d)[COUNT], u32 a, u32 b, bool adds) {
+  warpgroup_scores(KIND, d, COUNT, a, b, adds);
+}
+void warpgroup_values(Type type, float* d, int sums, const u32* a, u32 b, u32 panel_bytes, bool adds);
+template <Type KIND, int COUNT>
+void warpgroup_values(float (&d)[COUNT], const u32* a, u32 b, u32 panel_bytes, bool adds) {
+  warpgroup_values(KIND, d, COUNT, a, b, panel_bytes, adds);
 }

@@ -31,6 +31,13 @@ void sync_warp() { share({}); }
 void sync_some(int id, int threads) { meet(self->block->meetings[id], threads); }
 void sync_block() { sync_some(0, cluster->launch.threads); }
 float exchange(float value, int lane_mask) { return as_float(share({as_bits(value)})[self->index % 32 ^ lane_mask][0]); }
+u32 from_lane(u32 value, int lane) { return share({value})[lane][0]; }
+u32 lanes_with(bool condition) {
+  const Offer* offers = share({condition});
+  u32 lanes = 0;
+  for (int lane = 0; lane < 32; lane++) lanes |= offers[lane][0] << lane;
+  return lanes;
+}
 int uniform(int value) {
   require(share({u32(value)})[0][0] == u32(value), "a uniform value differs within a warp");
   return value;

@@ -32,6 +32,8 @@ struct Entry {
     params: Parameters,
     inputs: HashMap<String, String>,
     outputs: HashMap<String, String>,
+    #[serde(default)]
+    backend_specific: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -68,6 +70,8 @@ pub struct Vector {
     pub parameters: Parameters,
     /// The largest error of a product or of attention, relative to the largest expected element.
     pub tolerance: f32,
+    /// It has a query that sees no key, on which MLX's own back ends disagree.
+    pub backend_specific: bool,
     tensors: HashMap<String, Tensor>,
 }
 
@@ -76,7 +80,7 @@ impl Vector {
         let Manifest { tolerance, cases } = serde_json::from_str(MANIFEST)?;
         let files = FILES.iter().map(|&(name, bytes)| Ok((name, SafeTensors::deserialize(bytes)?)));
         let files = files.collect::<Result<HashMap<_, _>>>()?;
-        let vector = |Entry { name, op, file, dtype, params, inputs, outputs }| {
+        let vector = |Entry { name, op, file, dtype, params, inputs, outputs, backend_specific }| {
             let tensors = inputs.into_iter().chain(outputs).map(|(role, key)| {
                 let tensor = files[&*file].tensor(&key)?;
                 Ok((
@@ -85,7 +89,7 @@ impl Vector {
                 ))
             });
             let (tensors, tolerance) = (tensors.collect::<Result<_>>()?, tolerance[&dtype]);
-            Ok(Self { name, operation: op, parameters: params, tolerance, tensors })
+            Ok(Self { name, operation: op, parameters: params, tolerance, backend_specific, tensors })
         };
         cases.into_iter().map(vector).collect()
     }
@@ -101,6 +105,7 @@ impl Vector {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
+            Dtype::BOOL => DType::U8,
             Dtype::U32 => DType::U32,
             other => bail!("`{role}` of {} is {other}", self.name),
         };

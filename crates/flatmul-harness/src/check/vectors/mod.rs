@@ -3,7 +3,7 @@
 mod files;
 
 use anyhow::{Context, Result, ensure};
-use flatmul::{Buffer, Device, Format, Mask, Stored, quantize};
+use flatmul::{Buffer, DType, Device, Format, Mask, Stored, quantize};
 use flatmul_core::dtype::to_floats;
 use flatmul_core::options::default_precision;
 use flatmul_core::packing::{Joined, Magnitudes};
@@ -86,21 +86,39 @@ fn add_product(cases: &mut Cases<'_>, vector: Vector, format: Format) -> Result<
 }
 
 fn add_attention(cases: &mut Cases<'_>, vector: Vector) -> Result<()> {
-    if vector.has("mask") || vector.has("sinks") || vector.parameters.window_size > 0 {
-        return Ok(());
-    }
     let (device, q, v) = (cases.device, vector.view("q")?, vector.view("v")?);
     let ([batch, heads, queries, size], [_, kv_heads, keys, value_size]) =
         (q.shape().try_into()?, v.shape().try_into()?);
-    let mask = if vector.parameters.causal { Mask::Causal } else { Mask::None };
-    let problem =
-        Attention { batch, value_size, mask, ..causal(q.dtype(), [heads, kv_heads], size, queries, keys) };
+    let mask = match vector.view("mask").map(|mask| mask.dtype()) {
+        Ok(DType::U8) => Mask::Boolean,
+        Ok(_) => Mask::Additive,
+        Err(_) if vector.parameters.causal => Mask::Causal,
+        Err(_) => Mask::None,
+    };
+    let window = usize::try_from(vector.parameters.window_size).ok();
+    let problem = Attention {
+        batch,
+        value_size,
+        mask,
+        window,
+        ..causal(q.dtype(), [heads, kv_heads], size, queries, keys)
+    };
     let kernel = Choice::cheapest(cases.backend.attention_kernels(), problem)?.kernel();
     cases.add(SUITE, None, vector.name.clone(), kernel.sources(&problem), move || {
         let [q, k, v] = ["q", "k", "v"].map(|role| upload(device, &vector, role));
         let mut out = device.zeros(problem.dtype, &[batch, heads, queries, value_size])?;
         let plan = inspect::plan_with(device, inspect::attention(problem), kernel)?;
-        plan.call(q?.view(), k?.view(), v?.view(), out.view_mut()).scale(vector.parameters.scale).run()?;
+        let [mask, sinks] =
+            ["mask", "sinks"].map(|role| vector.has(role).then(|| upload(device, &vector, role)).transpose());
+        let (q, k, v, mask, sinks) = (q?, k?, v?, mask?, sinks?);
+        let mut call = plan.call(q.view(), k.view(), v.view(), out.view_mut()).scale(vector.parameters.scale);
+        if let Some(mask) = &mask {
+            call = call.mask(mask.view());
+        }
+        if let Some(sinks) = &sinks {
+            call = call.sinks(sinks.view());
+        }
+        call.run()?;
         judge(&vector, &out)
     });
     Ok(())
@@ -114,7 +132,16 @@ fn upload(device: &Device, vector: &Vector, role: &str) -> Result<Buffer> {
 fn judge(vector: &Vector, output: &Buffer) -> Result<()> {
     let wanted = vector.view(if vector.has("y_f32") { "y_f32" } else { "y" })?;
     let [got, wanted] = [output.view(), wanted].map(|view| view.bytes().map(|b| to_floats(view.dtype(), &b)));
-    let (got, wanted) = (got?, wanted?);
+    let (got, mut wanted) = (got?, wanted?);
+    if vector.backend_specific {
+        // Its mask is `[Lq, 1]`. A query that sees no key gives zeros.
+        let (mask, width) = (vector.view("mask")?.bytes()?, output.shape()[3]);
+        wanted
+            .chunks_mut(width)
+            .zip(mask.iter().cycle())
+            .filter(|(_, seen)| **seen == 0)
+            .for_each(|(row, _)| row.fill(0.0));
+    }
     ensure!(got.len() == wanted.len(), "there are {} elements, not {}", got.len(), wanted.len());
     let bound = vector.tolerance * wanted.iter().fold(0.0, |most, value| value.abs().max(most));
     for (index, (got, wanted)) in got.into_iter().zip(wanted).enumerate() {

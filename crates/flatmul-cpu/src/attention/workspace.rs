@@ -1,0 +1,81 @@
+//! One worker's scratch.
+
+use flatmul_core::problem::Attention;
+
+use super::block::{SCORE_LINES, VECTORS, tile_width};
+use super::source::Source;
+use super::{BLOCK, UNIT_ROWS, state};
+use crate::simd::product::Product;
+use crate::simd::{LANES, Line};
+
+/// The sizes of a unit's arrays, in lines.
+pub struct Sizes {
+    /// The most rows in a unit.
+    rows: usize,
+    pub query: usize,
+    keys: usize,
+    values: usize,
+    decoded: usize,
+    pub state: usize,
+}
+
+impl Sizes {
+    #[inline]
+    pub fn new<P: Product>(problem: &Attention) -> Self {
+        let per_word = if P::PAIRS { 2 } else { 1 };
+        let query = problem.head_size.div_ceil(per_word * LANES);
+        let columns = problem.value_size.div_ceil(LANES).next_multiple_of(tile_width::<P::S>());
+        Self {
+            rows: UNIT_ROWS.min(problem.queries * problem.ratio()),
+            query,
+            keys: query * LANES * VECTORS,
+            values: columns * BLOCK / per_word,
+            decoded: Source::decoded_lines(problem),
+            state: columns + state::EXTRA,
+        }
+    }
+
+    /// The states of one lane of a unit.
+    pub fn states(&self) -> usize {
+        self.rows * self.state
+    }
+
+    pub fn workspace(&self) -> usize {
+        self.rows * (self.query + SCORE_LINES + VECTORS)
+            + self.keys
+            + self.values
+            + self.decoded
+            + 2 * self.states()
+    }
+}
+
+pub struct Workspace<'a> {
+    pub blocks: Blocks<'a>,
+    pub total: &'a mut [Line],
+    pub lane: &'a mut [Line],
+}
+
+/// The operands of the register tiles, and what they are made from.
+pub struct Blocks<'a> {
+    pub queries: &'a mut [Line],
+    pub keys: &'a mut [Line],
+    pub values: &'a mut [Line],
+    pub decoded: &'a mut [Line],
+    pub scores: &'a mut [[Line; SCORE_LINES]],
+    pub biases: &'a mut [[Line; VECTORS]],
+}
+
+impl<'a> Workspace<'a> {
+    pub fn new(sizes: &Sizes, mut lines: &'a mut [Line]) -> Self {
+        let mut take = |count: usize| lines.split_off_mut(..count).expect("the workspace counts every array");
+        let blocks = Blocks {
+            queries: take(sizes.rows * sizes.query),
+            keys: take(sizes.keys),
+            values: take(sizes.values),
+            decoded: take(sizes.decoded),
+            scores: take(sizes.rows * SCORE_LINES).as_chunks_mut().0,
+            biases: take(sizes.rows * VECTORS).as_chunks_mut().0,
+        };
+        Self { blocks, total: take(sizes.states()), lane: take(sizes.states()) }
+    }
+}

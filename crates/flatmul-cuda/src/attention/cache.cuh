@@ -1,0 +1,66 @@
+
+// Where a sequence's keys lie in a cache.
+
+constexpr int MAX_EXTENT = 1 << 30;
+
+// An array of rank 4 whose last axis has no gaps. Strides count bytes. Mirrors `Heads` in cache.rs.
+struct Heads {
+  u64 address, outer_stride, head_stride, stride;
+
+  DEVICE u64 row(u32 outer, u32 head, u32 slot) const {
+    return address + outer * outer_stride + head * head_stride + slot * stride;
+  }
+};
+
+// The keys, or the values. Mirrors `Planes` in cache.rs.
+struct Planes {
+  Heads elements, scales, biases;
+};
+
+// Mirrors `Batch` in cache.rs. An array that the call lacks has the address 0.
+struct Batch {
+  u64 key_counts, query_counts, first_positions, page_table, table_stride, status;
+  int keys, queries;  // the room that a sequence has
+  int pages, slots, ring;
+};
+
+// A key's sequence or page, and its slot there.
+struct Place {
+  u32 outer, slot;
+  bool found;
+};
+
+// One whose numbers are out of range is `bad`, and has neither keys nor queries.
+struct Sequence {
+  int index, keys, queries;
+  int first;  // the position of key 0
+  bool bad;
+
+  DEVICE Sequence(const Batch& batch, int index) : index(index) {
+    const auto own = [&](u64 array, int otherwise) { return array ? int(load_global<4>(array + 4 * u64(index))) : otherwise; };
+    keys = own(batch.key_counts, batch.keys), queries = own(batch.query_counts, batch.queries);
+    first = own(batch.first_positions, 0);
+    bad = u32(keys) > u32(batch.keys) || u32(queries) > u32(batch.queries) || first < -MAX_EXTENT || first > MAX_EXTENT;
+    if (bad) keys = queries = first = 0;
+  }
+
+  // The same, for a warp that has one sequence. Its numbers can then leave the threads' own registers.
+  static DEVICE Sequence of_warp(const Batch& batch, int index) {
+    Sequence sequence(batch, index);
+    sequence.keys = uniform(sequence.keys), sequence.queries = uniform(sequence.queries), sequence.first = uniform(sequence.first);
+    return sequence;
+  }
+
+  // The key at which a query stands. It is negative where there are more queries than keys.
+  DEVICE int key_of(int query) const { return keys - queries + query; }
+  // The keys before this one are padding.
+  DEVICE int start() const { return most(0, -first); }
+
+  // For a key from `start` up to `keys`. It is not found if its page is outside the pool.
+  DEVICE Place place(const Batch& batch, u32 key) const {
+    if (batch.ring) return {u32(index), (u32(first) + key) % batch.slots, true};
+    if (!batch.page_table) return {u32(index), key, true};
+    const u32 entry = key / batch.slots, page = load_global<4>(batch.page_table + index * batch.table_stride + 4 * u64(entry));
+    return {page, key - entry * batch.slots, page < u32(batch.pages)};
+  }
+};

@@ -1,0 +1,146 @@
+//! The parameters and the launches of one call.
+
+use std::f32::consts::LOG2_E;
+use std::ptr;
+
+use flatmul_core::backend::{Context, Launch};
+use flatmul_core::problem::{Attention, AttentionOperands};
+use flatmul_core::{MAX_EXTENT, Mask, Operand, Result};
+
+use super::Tile;
+use super::cache::{Batch, Heads, Planes};
+use super::shape::{Shape, seats};
+use crate::machine::{Function, Grid, Reporting};
+use crate::settings::type_code;
+
+/// Mirrors `Attention` in lanes.cuh.
+#[repr(C)]
+struct Parameters {
+    batch: Batch,
+    q: Heads,
+    out: Heads,
+    mask: Heads,
+    log_sum_exp: Heads,
+    k: Planes,
+    v: Planes,
+    sinks: usize,
+    seat_sums: usize,
+    seat_weights: usize,
+    seats: i32,
+    width: i32,
+    kv_heads: i32,
+    ratio: i32,
+    head_size: i32,
+    value_size: i32,
+    causal: i32,
+    window: i32,
+    settled_keys: i32,
+    last_mask_key: i32,
+    mask_type: i32,
+    sink_type: i32,
+    aligned: i32,
+    paired_mask: i32,
+    paired_out: i32,
+    scale: f32,
+    cap: f32,
+}
+
+/// The bytes of the seats' sums, and of their weights.
+pub fn seat_bytes(problem: &Attention, shape: &Shape, seats: usize) -> [usize; 2] {
+    [4 * shape.slices * shape.value, 8]
+        .map(|bytes| problem.batch * problem.heads * problem.queries * seats * bytes)
+}
+
+/// Whether each row is whole pieces of `bytes` bytes, which are aligned.
+fn in_pieces(array: &Operand, bytes: usize) -> bool {
+    Heads::of(array).aligned(bytes) && (array.shape::<4>()[3] * array.dtype.size()).is_multiple_of(bytes)
+}
+
+pub struct Ready {
+    pub device: Reporting,
+    pub tile: Tile,
+    pub shape: Shape,
+    pub bounds: Attention,
+    pub attend: Box<dyn Function>,
+    pub fold: Option<Box<dyn Function>>,
+}
+
+impl Ready {
+    fn parameters(
+        &self,
+        problem: &Attention,
+        operands: &AttentionOperands,
+        seats: usize,
+        scratch: usize,
+    ) -> Parameters {
+        let AttentionOperands { q, k, v, out, scale, cap, mask, sinks, log_sum_exp, sequences, .. } =
+            operands;
+        let rows_of_mask = mask.as_ref().map_or(Heads::default(), |array| match problem.mask {
+            Mask::Tree => Heads::new(array, [array.broadcast_strides::<2>()[0], 0, 1]),
+            _ => Heads::of(array),
+        });
+        let by_key = mask.is_some_and(|array| array.broadcast_strides::<4>()[3] > 0);
+        Parameters {
+            batch: Batch::new(
+                sequences,
+                problem.cache.layout,
+                k,
+                problem.queries,
+                self.device.status.address(),
+            ),
+            q: Heads::of(q),
+            out: Heads::of(out),
+            mask: rows_of_mask,
+            log_sum_exp: log_sum_exp.map_or(Heads::default(), |array| Heads::new(&array, array.strides())),
+            k: Planes::of(k),
+            v: Planes::of(v),
+            sinks: sinks.map_or(0, |sinks| sinks.address),
+            seat_sums: scratch,
+            seat_weights: scratch + seat_bytes(problem, &self.shape, seats)[0],
+            seats: seats as i32,
+            width: (self.shape.slices * self.shape.value) as i32,
+            kv_heads: problem.kv_heads as i32,
+            ratio: problem.ratio() as i32,
+            head_size: problem.head_size as i32,
+            value_size: problem.value_size as i32,
+            causal: matches!(problem.mask, Mask::Causal | Mask::Tree).into(),
+            window: problem.window.unwrap_or(MAX_EXTENT) as i32,
+            settled_keys: operands.settled_keys as i32,
+            last_mask_key: if by_key { problem.keys as i32 - 1 } else { 0 },
+            mask_type: mask.map_or(0, |mask| type_code(mask.dtype)),
+            sink_type: sinks.map_or(0, |sinks| type_code(sinks.dtype)),
+            aligned: [q, &k.elements, &v.elements].iter().all(|array| in_pieces(array, 16)).into(),
+            paired_mask: rows_of_mask.aligned(4).into(),
+            paired_out: in_pieces(out, 2 * out.dtype.size()).into(),
+            scale: if problem.capped { scale / cap } else { scale * LOG2_E },
+            cap: cap * LOG2_E,
+        }
+    }
+}
+
+impl Launch<Attention> for Ready {
+    unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
+        let (problem, shifted) = (self.bounds.sized(operands), operands.sequences.first_positions.is_some());
+        let seats = if self.tile.walks { 1 } else { seats(&problem, self.tile.rows, shifted) };
+        let parameters = self.parameters(&problem, operands, seats, context.scratch);
+        let parameters = ptr::from_ref(&parameters).cast();
+        let rows = Grid {
+            blocks: problem.batch * problem.heads * problem.queries,
+            threads: 128,
+            cluster: 1,
+            shared_bytes: 0,
+        };
+        let tiles = Grid {
+            blocks: self.tile.blocks(&problem, &self.shape, seats),
+            threads: 128 + 2 * self.tile.rows,
+            cluster: 1,
+            shared_bytes: self.shape.shared_bytes,
+        };
+        // SAFETY: the parameter mirrors the kernels', the grids cover the operands that the caller vouches for,
+        // and the scratch has room for the seats of the bounds, which these sizes do not exceed.
+        unsafe {
+            self.attend.launch(tiles, parameters, context.stream)?;
+            self.fold.as_ref().map_or(Ok(()), |fold| fold.launch(rows, parameters, context.stream))
+        }
+    }
+}

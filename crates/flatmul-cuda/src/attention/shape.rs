@@ -1,0 +1,99 @@
+//! How a tile fits a problem: its step of keys, its slices of V, its stages and its registers.
+
+use flatmul_core::planner::{Declined, require};
+use flatmul_core::problem::Attention;
+use flatmul_core::{DType, Mask, Precision};
+
+use super::{Engine, LANES, RUN, Tile};
+use crate::Hardware;
+
+/// What barriers take of shared memory, as in tile.cuh.
+const BARRIER_BYTES: usize = 256;
+
+/// The settings of tile.cuh and attend.cu that follow from a tile and a problem.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub block: usize,
+    pub head: usize,
+    pub value: usize,
+    pub slices: usize,
+    pub stages: usize,
+    pub raw_stages: usize,
+    pub shared_bytes: usize,
+    /// The registers of a multiplying thread and of a loader, if the one borrows from the other.
+    pub registers: Option<(usize, usize)>,
+}
+
+pub fn uses_tensor_cores(problem: &Attention) -> bool {
+    problem.dtype != DType::F32 && problem.precision != Precision::Exact
+}
+
+/// The keys in one step of the online softmax. It decides bits, so it follows from the heads and the device alone.
+pub fn block(problem: &Attention, hardware: &Hardware) -> usize {
+    let (tensor, width) = (uses_tensor_cores(problem), problem.head_size.max(problem.value_size));
+    let most = match width {
+        ..=128 if tensor => 128,
+        ..=256 if tensor => 64,
+        _ => 32,
+    };
+    let probe = Tile { engine: if tensor { Engine::Warps } else { Engine::Scalars }, rows: 64, walks: true };
+    let fits = |&block: &usize| block <= most && probe.shape_at(problem, hardware, block).is_ok();
+    [128, 64, 32].into_iter().find(fits).unwrap_or(16)
+}
+
+/// The lanes that a tile's keys can lie in. Unless they are `shifted`, sequences start at position 0.
+pub fn seats(problem: &Attention, tile_rows: usize, shifted: bool) -> usize {
+    let span = problem.span((tile_rows.div_ceil(problem.ratio()) + 1).min(problem.queries));
+    let anywhere = span.saturating_sub(1).div_ceil(RUN) + 1;
+    if shifted { anywhere } else { anywhere.min(problem.keys.div_ceil(RUN)) }.clamp(1, LANES)
+}
+
+impl Tile {
+    pub fn shape(&self, problem: &Attention, hardware: &Hardware) -> Result<Shape, Declined> {
+        match self.engine {
+            Engine::Scalars => {
+                require(!uses_tensor_cores(problem), "it has f32 products, which give other bits")?
+            }
+            _ => require(uses_tensor_cores(problem), "it has 16-bit operands, and the precision needs f32")?,
+        }
+        self.shape_at(problem, hardware, block(problem, hardware))
+    }
+
+    fn shape_at(&self, problem: &Attention, hardware: &Hardware, block: usize) -> Result<Shape, Declined> {
+        let (size, (bits, group)) = (problem.dtype.size(), problem.cache.bits_and_group().unwrap_or((0, 16)));
+        // A thread holds half of a block's scores and of a slice's sums, and in a walk as many totals.
+        let extras = !matches!(problem.mask, Mask::None | Mask::Causal) || problem.capped;
+        let widest = match (self.engine, self.walks) {
+            (Engine::Warpgroups, false) => 256,
+            (Engine::Warps, true) if block == 128 && (extras || bits > 0) => 64,
+            (Engine::Scalars, _) if block == 16 => 64,
+            _ => 128,
+        };
+        let slices = problem.value_size.div_ceil(widest.max(group));
+        let value = problem.value_size.div_ceil(slices).next_multiple_of(group);
+        let head = problem.head_size.next_multiple_of(16);
+
+        let panels = |rows: usize, bytes: usize| rows * bytes.next_multiple_of(128);
+        let stage = panels(block, head * size) + panels(block, value * size);
+        let raw_stage = panels(block, head * bits / 8) + panels(block, value * bits / 8);
+        let table = if self.engine == Engine::Scalars { self.rows * (block * 4 + 16) } else { 0 };
+        let fixed = panels(self.rows, head * size) + BARRIER_BYTES + 8 * self.rows + table;
+        let room = hardware.shared_limit(1).saturating_sub(fixed);
+        let raw_stages = (room.saturating_sub(stage) / raw_stage.max(1)).clamp(1, 2) * usize::from(bits > 0);
+        // A split leaves room for the blocks of its fold.
+        let most = if self.walks { 3 } else { (128 << 10) / stage }.clamp(2, 4);
+        let stages = (room.saturating_sub(raw_stages * raw_stage) / stage).min(most);
+        require(stages > 0, "too little shared memory")?;
+
+        let registers =
+            (self.rows > 64).then_some(if self.walks && bits == 0 { (224, 56) } else { (208, 88) });
+        let sums = block / 2 + if self.walks { value } else { value / 2 };
+        require(
+            registers.is_none_or(|(own, _)| sums + if extras { 56 } else { 40 } <= own),
+            "too few registers",
+        )?;
+        let shared_bytes = fixed + stages * stage + raw_stages * raw_stage;
+        let slices = problem.value_size.div_ceil(value);
+        Ok(Shape { block, head, value, slices, stages, raw_stages, shared_bytes, registers })
+    }
+}

@@ -1,0 +1,44 @@
+//! The host's side of append.cu.
+
+use flatmul_core::DType;
+use flatmul_core::backend::Source;
+use flatmul_core::problem::AppendOperands;
+
+use crate::attention::cache::{Batch, CACHE, Heads, Planes};
+use crate::settings::{NUMBERS, PTX, Settings};
+
+static FILES: [&str; 4] = [PTX, NUMBERS, CACHE, include_str!("append.cu")];
+
+pub fn source(dtype: DType) -> Source {
+    Settings::default().set_type("TYPE", dtype).over(&FILES)
+}
+
+/// Mirrors `Append` in append.cu.
+#[repr(C)]
+pub struct Append {
+    batch: Batch,
+    x: Heads,
+    cache: Planes,
+    pub pieces: usize,
+    heads: i32,
+    width: i32,
+    bits: i32,
+    group: i32,
+}
+
+impl Append {
+    pub fn new(AppendOperands { x, cache, planes, sequences }: &AppendOperands, status: usize) -> Self {
+        let ([batch, heads, rows, width], (bits, group)) =
+            (x.shape(), cache.bits_and_group().unwrap_or((0, 0)));
+        Self {
+            batch: Batch::new(sequences, cache.layout, planes, rows, status),
+            x: Heads::of(x),
+            cache: Planes::of(planes),
+            pieces: batch * heads * rows * width.div_ceil(8),
+            heads: heads as i32,
+            width: width as i32,
+            bits: bits as i32,
+            group: group as i32,
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! The runner's recorded steps.
+
+use anyhow::{Result, ensure};
+use flatmul_llm::checkpoint::random;
+use flatmul_llm::{Bounds, LoadOptions, Model, Session};
+use flatmul_runtime::{Device, DeviceId};
+
+/// The logits after each token and the last one's likeliest successor, from feeds of these sizes.
+fn logits(device: &Device, feeds: &[usize]) -> Result<(Vec<f32>, (u32, f32))> {
+    let mut config = random::preset("tiny")?;
+    config["num_hidden_layers"] = 1.into();
+    let options = LoadOptions { kv_bits: Some(8), ..LoadOptions::default() };
+    let model = Model::load(&random::checkpoint(&config, 1)?, device, options)?;
+    let mut session = Session::new(&model, Bounds { tokens: 20, rows: 1, logit_rows: 6 })?;
+    let (mut all, mut likeliest) = (Vec::new(), (0, 0.0));
+    for &rows in feeds {
+        let first = session.cached() as u32;
+        session
+            .feed(&(first..first + rows as u32).map(|position| 37 * position).collect::<Vec<_>>(), rows)?;
+        for row in 0..rows {
+            all.extend(session.logits(row)?);
+            likeliest = session.likeliest(row)?;
+        }
+    }
+    Ok((all, likeliest))
+}
+
+/// A first feed is run call by call. Later ones are recorded, and then replayed.
+pub fn recorded_steps_give_the_bits_of_a_prompt(device: &Device) -> Result<()> {
+    let whole = logits(device, &[6])?;
+    ensure!(logits(device, &[1, 1, 2, 1, 1])? == whole, "the bits differ");
+    let (truth, _) = logits(&Device::open(DeviceId::Cpu)?, &[6])?;
+    let gap: f32 = whole.0.iter().zip(&truth).map(|(a, b)| (a - b).powi(2)).sum();
+    let error = (gap / truth.iter().map(|b| b * b).sum::<f32>()).sqrt();
+    ensure!(error < 2e-2, "the logits are off from the CPU's by {error}");
+    Ok(())
+}

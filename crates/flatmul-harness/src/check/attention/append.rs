@@ -1,0 +1,77 @@
+//! The suite `append`: new rows land in every storage as the bytes that `quantize` gives, and nothing else changes.
+
+use anyhow::{Result, ensure};
+use flatmul::{Append, DType, Format};
+use flatmul_core::dtype::FLOATS;
+use flatmul_core::problem::{Attention, Cache};
+
+use super::causal;
+use super::runs::Way;
+use super::scene::{ORIGINS, Scene, Twists};
+use super::storage::Placement;
+use crate::check::Depth;
+use crate::check::cases::Cases;
+use crate::check::guarded::run_in;
+
+/// Appends each sequence's last keys to a cache that has the others, and returns its planes.
+pub fn run(scene: &Scene, way: Way<'_>, placement: &Placement, before: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
+    let (Attention { batch, queries, keys, kv_heads, head_size, dtype, cache, .. }, operands) =
+        (scene.problem, way.operands);
+    let (bytes, mut rows) = (head_size * dtype.size(), Vec::new());
+    for plane in 0..batch * kv_heads {
+        let [end, count] = scene.counts(plane / kv_heads);
+        rows.extend(&scene.k.given[(plane * keys + end - count) * bytes..][..count * bytes]);
+        rows.resize((plane + 1) * queries * bytes, 0xFF);
+    }
+    let operation = Append::new(dtype).cache_layout(way.storage.layout());
+    let plan =
+        operands.device.plan(cache.format.map_or(operation, |format| operation.cache_format(format)))?;
+    let (x, arrays) =
+        (operands.bytes(dtype, &[batch, kv_heads, queries, head_size], &rows)?, placement.arrays(operands)?);
+    let mut planes = placement.upload(operands, &scene.problem, &scene.k, before)?;
+    let (elements, groups) = planes.split_at_mut(1);
+    let mut call = plan.call(x.view()?, elements[0].view_mut()?).sequences(arrays.sequences()?);
+    if let [scales, biases] = groups {
+        call = call.groups(scales.view_mut()?, biases.view_mut()?);
+    }
+    run_in(call, &mut operands.scratch(&plan)?)?;
+    planes.iter().map(|plane| plane.read()).collect()
+}
+
+fn check(scene: &Scene, way: Way<'_>) -> Result<()> {
+    let placement = Placement::new(scene, &scene.whole(), way.storage);
+    let before = placement.images(&scene.problem, &scene.k, |sequence| scene.counts(sequence)[1]);
+    let (got, wanted) =
+        (run(scene, way, &placement, &before)?, placement.images(&scene.problem, &scene.k, |_| 0));
+    for ((got, wanted), name) in got.iter().zip(&wanted).zip(["elements", "scales", "biases"]) {
+        let equal = got.iter().zip(wanted).take_while(|(a, b)| a == b).count();
+        ensure!(equal == wanted.len(), "the {name} differ at byte {equal}");
+    }
+    Ok(())
+}
+
+pub fn add(cases: &mut Cases<'_>) -> Result<()> {
+    let (device, light) = (cases.device, cases.depth == Depth::Light);
+    let mut kinds = vec![(None, 64), (None, 33)];
+    for (bits, group, size) in
+        [(8, 64, 128), (4, 32, 96), (4, 64, 64), (8, 32, 32), (8, 128, 256), (4, 128, 128)]
+    {
+        kinds.push((Some(Format::affine(bits, group)?), size));
+    }
+    let dtypes: &[DType] = if light { &[DType::BF16] } else { &FLOATS };
+    for (index, (&dtype, &(format, size))) in
+        dtypes.iter().flat_map(|d| kinds.iter().map(move |k| (d, k))).enumerate()
+    {
+        for number in (0..8).filter(|&number| !light || number == index) {
+            let (way, turn) = (Way::number(device, None, number + 8 * index), index + number);
+            let base = causal(dtype, [2, 2], size, [9, 1, 4][turn % 3], 70);
+            let problem = Attention { batch: 3, cache: Cache { format, ..base.cache }, ..base };
+            let twists = Twists { ragged: turn % 4 != 0, origin: ORIGINS[turn / 2 % 3], ..Twists::default() };
+            let description = format!("{problem}, {:?}, {:?}", way.storage, way.operands.spacing);
+            cases.add("append", None, description, Vec::new(), move || {
+                check(&Scene::new(problem, twists)?, way)
+            });
+        }
+    }
+    Ok(())
+}

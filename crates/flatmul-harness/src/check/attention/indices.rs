@@ -1,0 +1,86 @@
+//! The suite `attention-indices`: a bad number on the device gives zeros and sets the status word, and spares the
+//! other sequences.
+
+use anyhow::{Result, ensure};
+use flatmul::{DType, Device, Mask};
+use flatmul_core::backend::Kernel;
+use flatmul_core::problem::Attention;
+
+use super::runs::{Way, bounded, launch};
+use super::scene::{Scene, Twists};
+use super::storage::{Numbers, Placement, Storage};
+use super::{append, causal};
+use crate::check::cases::Cases;
+
+const SUITE: &str = "attention-indices";
+
+/// Pages of 16 slots in a sequence's row of the table.
+const PAGES: usize = 9;
+
+/// Each spoils sequence 1 of 3, in its numbers or in its parents.
+type Spoil = fn(&mut Numbers, &mut [i32]);
+
+const SPOILS: [(&str, Spoil); 8] = [
+    ("too many keys", |told, _| told.key_counts[1] = 16 * PAGES as i32 + 1),
+    ("too many queries", |told, _| told.query_counts[1] += 1),
+    ("a first position out of range", |told, _| told.first_positions[1] = i32::MIN),
+    ("a negative page", |told, _| told.page_table[2 * PAGES - 1] = -1),
+    ("the page just past the pool", |told, _| told.page_table[PAGES] = 3 * PAGES as i32 + 2),
+    ("a negative key count", |told, _| told.key_counts[1] = -1),
+    ("a root that is its own parent", |_, parents| parents[4] = 0),
+    ("a parent below -1", |_, parents| parents[4] = -2),
+];
+
+fn scene(problem: Attention) -> Result<(Scene, Placement)> {
+    let scene = Scene::new(problem, Twists { parents: &[-1, 0, 0, 1], ..Twists::default() })?;
+    let placement = Placement::new(&scene, &scene.whole(), Storage::Paged(16));
+    Ok((scene, placement))
+}
+
+fn attend(device: &Device, kernel: &dyn Kernel<Attention>, problem: Attention) -> Result<()> {
+    let way = Way { storage: Storage::Paged(16), ..Way::number(device, Some(kernel), 0) };
+    let (whole, placement) = scene(problem)?;
+    let [mut wanted, _] = launch(&whole, way, &whole.whole(), &placement)?;
+    ensure!(device.take_status()?.is_ok(), "good numbers set the status word");
+    let length = wanted.len() / 3;
+    wanted[length..2 * length].fill(0);
+    for (name, spoil) in SPOILS {
+        let (mut scene, mut placement) = scene(problem)?;
+        spoil(&mut placement.told, &mut scene.parents);
+        let [got, _] = launch(&scene, way, &scene.whole(), &placement)?;
+        ensure!(device.take_status()?.bad_index(), "{name} does not set the status word");
+        ensure!(got == wanted, "{name} must give zeros for its sequence, and change no other");
+    }
+    Ok(())
+}
+
+fn store(device: &Device, problem: Attention) -> Result<()> {
+    let way = Way { storage: Storage::Paged(16), ..Way::number(device, None, 0) };
+    for (name, spoil) in &SPOILS[..4] {
+        let (mut scene, mut placement) = scene(problem)?;
+        let before = placement.images(&problem, &scene.k, |_| problem.queries);
+        let wanted = placement.images(&problem, &scene.k, |sequence| problem.queries * (sequence % 2));
+        spoil(&mut placement.told, &mut scene.parents);
+        let got = append::run(&scene, way, &placement, &before)?;
+        ensure!(device.take_status()?.bad_index(), "{name} does not set the status word");
+        ensure!(got == wanted, "{name} must leave out its sequence's rows, and no others");
+    }
+    Ok(())
+}
+
+pub fn add(cases: &mut Cases<'_>) {
+    let device = cases.device;
+    // The four queries' own keys lie in the ninth page, of which each also sees an earlier key.
+    let problem = |dtype| Attention { batch: 3, mask: Mask::Tree, ..causal(dtype, [2, 1], 32, 4, 135) };
+    for kernel in cases.kernels::<Attention>() {
+        if let Some(problem) =
+            [DType::BF16, DType::F32].map(problem).into_iter().find(|p| kernel.cost(&bounded(*p)).is_ok())
+        {
+            let sources = kernel.sources(&bounded(problem));
+            cases.add_alone(SUITE, Some(kernel.name()), problem, sources, move || {
+                attend(device, kernel, problem)
+            });
+        }
+    }
+    cases.add_alone(SUITE, None, "append", Vec::new(), move || store(device, problem(DType::BF16)));
+}

@@ -1,0 +1,173 @@
+//! Runs of parts of a scene, which must all come out right and with the same bits.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use flatmul::{DType, Device, Mask};
+use flatmul_core::backend::Kernel;
+use flatmul_core::dtype::bytes_of;
+use flatmul_core::problem::{Attention, Cache};
+use flatmul_runtime::inspect;
+
+use super::scene::{Cached, Part, Scene, Twists, place};
+use super::storage::{Placement, SLACK, Storage};
+use crate::check::cases::Named;
+use crate::check::guarded::{Guarded, Operands, Spacing, run_in};
+use crate::judge::same_bits;
+
+/// The problem that a scene is planned for.
+pub fn bounded(problem: Attention) -> Attention {
+    Attention { keys: problem.keys + SLACK, ..problem }
+}
+
+/// How one run is made.
+#[derive(Clone, Copy)]
+pub struct Way<'a> {
+    pub operands: Operands<'a>,
+    /// `None` for the planner's.
+    pub kernel: Option<&'a dyn Kernel<Attention>>,
+    pub storage: Storage,
+    /// The halves of the keys that are declared settled.
+    pub settled: usize,
+}
+
+impl<'a> Way<'a> {
+    /// One for each number, the plainest first.
+    pub fn number(device: &'a Device, kernel: Option<&'a dyn Kernel<Attention>>, number: usize) -> Self {
+        let operands = Operands { device, spacing: Spacing::ALL[(number + number / 8) % Spacing::ALL.len()] };
+        Self { operands, kernel, storage: Storage::ALL[number % Storage::ALL.len()], settled: number % 3 }
+    }
+}
+
+/// The output and the log-sum-exp.
+pub type Outputs = [Vec<u8>; 2];
+
+pub struct Runs {
+    pub scene: Scene,
+    /// The result of the whole scene, and which run gave it.
+    seen: Option<(Outputs, String)>,
+}
+
+impl Runs {
+    pub fn new(problem: Attention, twists: Twists) -> Result<Self> {
+        Ok(Self { scene: Scene::new(problem, twists)?, seen: None })
+    }
+
+    /// The first run must be of the whole scene, and is judged. Later ones must give its bits.
+    pub fn run(&mut self, way: Way<'_>, part: &Part) -> Result<()> {
+        let (problem, Way { operands, storage, settled, .. }) = (self.scene.problem, way);
+        let name = way.kernel.map_or("the planner's kernel".into(), |kernel| kernel.name());
+        let origin =
+            format!("under {name} for {part:?}, {:?}, {storage:?}, {settled}/2 settled", operands.spacing);
+        let got = launch(&self.scene, way, part, &Placement::new(&self.scene, part, storage))
+            .context(origin.clone())?;
+        let Some((seen, other)) = &self.seen else {
+            self.scene.judge(&got[0], &got[1]).context(origin.clone())?;
+            self.seen = Some((got, origin));
+            return Ok(());
+        };
+        for ((got, seen), (dtype, width)) in
+            got.iter().zip(seen).zip([(problem.dtype, problem.value_size), (DType::F32, 1)])
+        {
+            let (wanted, rows) =
+                (part.cut(seen, &problem, width * dtype.size()), [problem.heads, part.queries.len()]);
+            same_bits(dtype, got, &wanted, other, |i| place(rows, i / width, i % width))
+                .context(origin.clone())?;
+        }
+        Ok(())
+    }
+
+    /// Runs the whole scene and then `parts` of its last sequence, through the planner and in changing ways.
+    pub fn run_planned(&mut self, device: &Device, parts: &[Range<usize>]) -> Result<()> {
+        self.run(Way::number(device, None, 0), &self.scene.whole())?;
+        let mut parts = parts.iter().cloned().zip(1..);
+        parts.try_for_each(|(queries, number)| {
+            self.run(Way::number(device, None, number), &self.scene.last(queries))
+        })
+    }
+}
+
+/// The parents, or the mask's array without its leading axes of one element.
+fn mask_array(
+    scene: &Scene,
+    operands: Operands<'_>,
+    part: &Part,
+    placement: &Placement,
+) -> Result<Option<Guarded>> {
+    let (Attention { heads, queries, dtype, mask, .. }, batch) = (scene.problem, part.sequences.len());
+    if mask == Mask::Tree {
+        let rows =
+            part.sequences.clone().map(|sequence| &scene.parents[sequence * queries..][part.queries.clone()]);
+        return operands
+            .bytes(DType::I32, &[batch, part.queries.len()], bytes_of(&rows.collect::<Vec<_>>().concat()))
+            .map(Some);
+    } else if matches!(mask, Mask::None | Mask::Causal) {
+        return Ok(None);
+    }
+    let mut broadcast = scene.twists.broadcast;
+    broadcast[0] &= placement.held.iter().all(|held| held.start == placement.held[0].start);
+    let full = [batch, heads, part.queries.len(), placement.capacity];
+    let shape: [usize; 4] = std::array::from_fn(|axis| if broadcast[axis] { 1 } else { full[axis] });
+    let element = |index: usize| {
+        let [own, head, query, key] =
+            std::array::from_fn(|axis| index / shape[axis + 1..].iter().product::<usize>() % shape[axis]);
+        let key = (placement.held[own].start + key as isize).max(0) as usize;
+        scene.array([part.sequences.start + own, head, part.queries.start + query, key])
+    };
+    let values: Vec<_> = (0..shape.iter().product()).map(element).collect();
+    let shape = &shape[shape.iter().take_while(|&&size| size == 1).count()..];
+    Ok(Some(match mask {
+        Mask::Boolean => {
+            let bytes = values.iter().enumerate().map(|(i, bias)| u8::from(bias.is_finite()) << (i % 8));
+            operands.bytes(DType::U8, shape, &bytes.collect::<Vec<_>>())?
+        }
+        _ if dtype == DType::F32 => {
+            operands.input(flatmul_core::dtype::FLOATS[operands.spacing as usize % 3], shape, &values)?
+        }
+        _ => operands.input(dtype, shape, &values)?,
+    }))
+}
+
+pub fn launch(scene: &Scene, way: Way<'_>, part: &Part, placement: &Placement) -> Result<Outputs> {
+    let (Way { operands, kernel, storage, settled }, problem) = (way, &scene.problem);
+    let Attention { heads, head_size, value_size, dtype, .. } = *problem;
+    let cache = Cache { layout: storage.layout(), ..problem.cache };
+    let plan =
+        Named::new(operands.device, inspect::attention(Attention { cache, ..bounded(*problem) }), kernel)?
+            .plan;
+
+    let (batch, queries) = (part.sequences.len(), part.queries.len());
+    let q = operands.input(
+        dtype,
+        &[batch, heads, queries, head_size],
+        &part.cut(&scene.q, problem, head_size),
+    )?;
+    let planes = |cached: &Cached| {
+        placement.upload(operands, problem, cached, &placement.images(problem, cached, |_| 0))
+    };
+    let (k, v, arrays) = (planes(&scene.k)?, planes(&scene.v)?, placement.arrays(operands)?);
+    let (mask, sinks) = (
+        mask_array(scene, operands, part, placement)?,
+        operands.input(dtype, &[scene.sinks.len()], &scene.sinks)?,
+    );
+    let mut out = operands.output(dtype, &[batch, heads, queries, value_size])?;
+    let mut log_sum_exp = operands.output(DType::F32, &[batch, heads, queries])?;
+
+    let mut call =
+        plan.call(q.view()?, k[0].view()?, v[0].view()?, out.view_mut()?).sequences(arrays.sequences()?);
+    if let ([_, k_scales, k_biases], [_, v_scales, v_biases]) = (&k[..], &v[..]) {
+        call = call
+            .key_groups(k_scales.view()?, k_biases.view()?)
+            .value_groups(v_scales.view()?, v_biases.view()?);
+    }
+    if let Some(mask) = &mask {
+        call = call.mask(mask.view()?);
+    }
+    if scene.twists.sinks {
+        call = call.sinks(sinks.view()?);
+    }
+    let settled = placement.held.iter().map(Range::len).max().unwrap_or(0) * settled / 2;
+    let call = call.log_sum_exp(log_sum_exp.view_mut()?).scale(scene.scale).settled_keys(settled);
+    run_in(call, &mut operands.scratch(&plan)?)?;
+    Ok([out.read()?, log_sum_exp.read()?])
+}

@@ -1,0 +1,216 @@
+//! The ways in which a caller may hold a scene's keys. Every slot that holds none is NaN.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use flatmul::{CacheLayout, DType, Mask, Sequences};
+use flatmul_core::dtype::bytes_of;
+use flatmul_core::problem::Attention;
+use flatmul_core::random::Random;
+
+use super::scene::{Cached, Part, Scene};
+use crate::check::cover::shuffle;
+use crate::check::guarded::{Guarded, Operands};
+
+/// The most slots that a storage adds to a sequence's keys.
+pub const SLACK: usize = 400;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Storage {
+    /// Just the keys, with no arrays about the sequences unless the scene needs them.
+    Plain,
+    Spare,
+    /// With padding on the left, where the scene starts at position 0.
+    Padded,
+    /// This and those below leave out the keys before the window.
+    Dropped,
+    Ring,
+    /// In shuffled pages of this many slots.
+    Paged(usize),
+}
+
+impl Storage {
+    pub const ALL: [Self; 8] = [
+        Self::Plain,
+        Self::Spare,
+        Self::Padded,
+        Self::Dropped,
+        Self::Ring,
+        Self::Paged(16),
+        Self::Paged(1),
+        Self::Paged(200),
+    ];
+
+    pub fn layout(self) -> CacheLayout {
+        match self {
+            Self::Ring => CacheLayout::Ring,
+            Self::Paged(_) => CacheLayout::Paged,
+            _ => CacheLayout::Contiguous,
+        }
+    }
+}
+
+/// What a call is told about its sequences.
+#[derive(Clone, Debug, Default)]
+pub struct Numbers {
+    pub key_counts: Vec<i32>,
+    pub query_counts: Vec<i32>,
+    pub first_positions: Vec<i32>,
+    pub page_table: Vec<i32>,
+}
+
+/// A part of a scene in one storage.
+pub struct Placement {
+    storage: Storage,
+    sequences: Range<usize>,
+    /// For each sequence, the scene's keys that it holds, from its key 0 on. Negative ones are padding.
+    pub held: Vec<Range<isize>>,
+    numbers: Numbers,
+    /// The same, unless a case spoils them.
+    pub told: Numbers,
+    /// Whether the call needs none of the numbers.
+    plain: bool,
+    /// The sequences or pages, and their slots.
+    shape: [usize; 2],
+    pub capacity: usize,
+}
+
+impl Placement {
+    pub fn new(scene: &Scene, part: &Part, storage: Storage) -> Self {
+        let (Attention { mask, window, .. }, origin) = (scene.problem, scene.twists.origin);
+        let (mut held, mut numbers) = (Vec::new(), Numbers::default());
+        for sequence in part.sequences.clone() {
+            let [keys, queries] = scene.counts(sequence).map(|count| count as isize);
+            let own = part.queries.start as isize..queries.min(part.queries.end as isize);
+            let end = if matches!(mask, Mask::Causal | Mask::Tree) {
+                (keys - queries + own.end).max(0)
+            } else {
+                keys
+            };
+            let start = match (storage, window) {
+                (Storage::Padded, _) if origin == 0 => -((sequence as isize * 67 + 3) % 140),
+                (Storage::Plain | Storage::Spare, _) | (_, None) => 0,
+                (_, Some(window)) => (keys - queries + own.start + 1 - window as isize).clamp(0, end),
+            };
+            numbers.key_counts.push((end - start) as i32);
+            numbers.query_counts.push(own.len() as i32);
+            numbers.first_positions.push((origin as isize + start) as i32);
+            held.push(start..end);
+        }
+        let (batch, longest) = (held.len(), held.iter().map(Range::len).max().unwrap_or(0));
+        let plain = storage == Storage::Plain && origin == 0 && !scene.twists.ragged;
+        let capacity = match storage {
+            Storage::Plain | Storage::Ring => longest,
+            Storage::Paged(slots) => (longest + 1).next_multiple_of(slots),
+            _ => longest + 70,
+        };
+        let mut shape = [batch, capacity];
+        if let Storage::Paged(slots) = storage {
+            shape = [batch * capacity / slots + 2, slots];
+            let mut pool: Vec<_> = (0..shape[0] as i32).collect();
+            shuffle(&mut pool, &mut Random::new(6));
+            let entries =
+                held.iter().flat_map(|keys| (0..capacity / slots).map(move |page| page * slots < keys.len()));
+            numbers.page_table =
+                entries.zip(pool).map(|(used, page)| if used { page } else { i32::MAX }).collect();
+        }
+        Self {
+            storage,
+            sequences: part.sequences.clone(),
+            held,
+            told: numbers.clone(),
+            numbers,
+            plain,
+            shape,
+            capacity,
+        }
+    }
+
+    /// The bytes of each plane of the cache, without each sequence's last `missing` keys.
+    pub fn images(
+        &self,
+        problem: &Attention,
+        cached: &Cached,
+        missing: impl Fn(usize) -> usize,
+    ) -> Vec<Vec<u8>> {
+        let (Attention { kv_heads, keys, .. }, [outers, slots]) = (*problem, self.shape);
+        let image = |(_, bytes, rows): &(DType, usize, Vec<u8>)| {
+            let mut image = vec![0xFF; outers * kv_heads * slots * bytes];
+            for (own, (sequence, held)) in self.sequences.clone().zip(&self.held).enumerate() {
+                for (index, key) in
+                    (held.start..held.end - missing(own) as isize).enumerate().filter(|&(_, key)| key >= 0)
+                {
+                    let (outer, slot) = match self.storage {
+                        Storage::Ring => (own, (self.numbers.first_positions[own] as usize + index) % slots),
+                        Storage::Paged(_) => (
+                            self.numbers.page_table[(own * self.capacity + index) / slots] as usize,
+                            index % slots,
+                        ),
+                        _ => (own, index),
+                    };
+                    for head in 0..kv_heads {
+                        let from =
+                            &rows[((sequence * kv_heads + head) * keys + key as usize) * bytes..][..*bytes];
+                        image[((outer * kv_heads + head) * slots + slot) * bytes..][..*bytes]
+                            .copy_from_slice(from);
+                    }
+                }
+            }
+            image
+        };
+        cached.planes.iter().map(image).collect()
+    }
+
+    /// Puts [`Self::images`] on the device.
+    pub fn upload(
+        &self,
+        operands: Operands<'_>,
+        problem: &Attention,
+        cached: &Cached,
+        images: &[Vec<u8>],
+    ) -> Result<Vec<Guarded>> {
+        let plane = |((dtype, bytes, _), image): (&(DType, usize, _), &Vec<u8>)| {
+            operands.bytes(
+                *dtype,
+                &[self.shape[0], problem.kv_heads, self.shape[1], bytes / dtype.size()],
+                image,
+            )
+        };
+        cached.planes.iter().zip(images).map(plane).collect()
+    }
+
+    /// Puts the numbers on the device.
+    pub fn arrays(&self, operands: Operands<'_>) -> Result<Arrays> {
+        let (Numbers { key_counts, query_counts, first_positions, page_table }, batch) =
+            (&self.told, self.held.len());
+        let mut arrays = Vec::new();
+        for values in [key_counts, query_counts, first_positions].into_iter().filter(|_| !self.plain) {
+            arrays.push(operands.bytes(DType::I32, &[batch], bytes_of(values))?);
+        }
+        if !page_table.is_empty() {
+            arrays.push(operands.bytes(
+                DType::U32,
+                &[batch, page_table.len() / batch],
+                bytes_of(page_table),
+            )?);
+        }
+        Ok(Arrays(arrays))
+    }
+}
+
+pub struct Arrays(Vec<Guarded>);
+
+impl Arrays {
+    pub fn sequences(&self) -> Result<Sequences<'_>> {
+        let setters = [
+            Sequences::key_counts,
+            Sequences::query_counts,
+            Sequences::first_positions,
+            Sequences::page_table,
+        ];
+        self.0
+            .iter()
+            .zip(setters)
+            .try_fold(Sequences::new(), |sequences, (array, set)| Ok(set(sequences, array.view()?)))
+    }
+}

@@ -1,0 +1,65 @@
+//! One block's keys and values.
+
+use anyhow::{Result, ensure};
+use flatmul::{Append, Attention, Buffer, Call, DType, Format, Plan, View, ViewMut};
+
+use super::Model;
+
+/// The format of a cache of `bits` bits. Groups have 64 elements as in mlx-lm, or 32 where the head needs that.
+pub fn cache_format(bits: u32, head_size: usize) -> Result<Format> {
+    ensure!(matches!(bits, 4 | 8), "a quantized KV cache has 4 or 8 bits, not {bits}");
+    ensure!(
+        head_size.is_multiple_of(32),
+        "a quantized KV cache needs heads of a multiple of 32 elements, not {head_size}"
+    );
+    Ok(Format::affine(bits, if head_size.is_multiple_of(64) { 64 } else { 32 })?)
+}
+
+/// Each array is `[1, 2 * KV heads, tokens, ..]`: the heads of keys, then those of values.
+pub struct Cache {
+    elements: Buffer,
+    /// The scales and the biases, if it is quantized.
+    groups: Option<[Buffer; 2]>,
+}
+
+impl Cache {
+    pub fn new(model: &Model, tokens: usize) -> flatmul::Result<Self> {
+        let (size, dtype) = (model.config.head_size, model.dtype);
+        let array = |dtype, width| model.device.zeros(dtype, &[1, 2 * model.config.kv_heads, tokens, width]);
+        Ok(match model.cache_format.and_then(|format| Some((format.bits() as usize, format.group_size()?))) {
+            Some((bits, group)) => Self {
+                elements: array(DType::U32, size * bits / 32)?,
+                groups: Some([array(dtype, size / group)?, array(dtype, size / group)?]),
+            },
+            None => Self { elements: array(dtype, size)?, groups: None },
+        })
+    }
+
+    /// The call that stores `new`, the keys and values side by side.
+    pub fn append<'a>(&'a mut self, plan: &'a Plan<Append>, new: View<'a>) -> Call<'a, Append> {
+        let call = plan.call(new, self.elements.view_mut());
+        match &mut self.groups {
+            Some([scales, biases]) => call.groups(scales.view_mut(), biases.view_mut()),
+            None => call,
+        }
+    }
+
+    /// The call that attends to keys among the first `reach`.
+    pub fn attend<'a>(
+        &'a self,
+        plan: &'a Plan<Attention>,
+        q: View<'a>,
+        out: ViewMut<'a>,
+        reach: usize,
+    ) -> flatmul::Result<Call<'a, Attention>> {
+        let heads = self.elements.shape()[1] / 2;
+        let side = |array: &'a Buffer, side: usize| {
+            array.view().narrow(1, side * heads..(side + 1) * heads)?.narrow(2, 0..reach)
+        };
+        let call = plan.call(q, side(&self.elements, 0)?, side(&self.elements, 1)?, out);
+        let Some([scales, biases]) = &self.groups else { return Ok(call) };
+        Ok(call
+            .key_groups(side(scales, 0)?, side(biases, 0)?)
+            .value_groups(side(scales, 1)?, side(biases, 1)?))
+    }
+}
