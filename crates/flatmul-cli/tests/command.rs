@@ -61,12 +61,15 @@ fn drafts_and_threads_change_no_output() {
 fn benchmarks_print_a_line_for_each_cell() {
     let shell = Shell::new();
     let matmul = "bench matmul --format affine3-g32 --shapes 1024x512 --rows 1..2,9 --dtype f16 \
-                  --precision exact --no-dependent-launch --rest --plot plot.svg";
+                  --precision exact --no-dependent-launch --plot plot.svg";
     let cells = shell.objects(matmul, "device format k n m kernel us floor_us");
     assert_eq!(cells.iter().map(|cell| &cell["m"]).collect::<Vec<_>>(), [1, 2, 9]);
     assert!(std::fs::read_to_string(shell.0.path().join("plot.svg")).unwrap().contains("</svg>"));
     let attention = "bench attention --heads 4/2 --head-dim 64 --keys 512 --queries 1,3 --mask causal";
     assert_eq!(shell.objects(attention, "device mask kl ql kernel us floor_us").len(), 2);
+    let paged =
+        "bench attention --keys 512 --queries 3 --mask additive --window 200 --page-size 16 --kv-bits 8";
+    assert_eq!(shell.objects(paged, "device mask kl ql kernel us floor_us").len(), 1);
     let model = "bench model --model random:tiny --context 16 --rows 1,4";
     assert_eq!(shell.objects(model, "device context m us").len(), 2);
 }
@@ -88,6 +91,8 @@ fn bad_input_gets_one_message_that_names_the_cause() {
     let long = format!("generate {} --model model", "a".repeat(100_000));
     for (line, code, cause) in [
         ("generate hi --model nobody/nothing", 1, "nobody/nothing"),
+        ("generate hi --model model --kv-bits 5", 2, "4 or 8 bits"),
+        ("bench attention --keys 100 --page-size 16", 1, "whole pages"),
         ("generate hi --model ./absent", 1, "absent"),
         ("generate hi --model model --device cuda:99", 1, "cuda:99"),
         ("generate hi --model model --temperature -1", 1, "temperature"),

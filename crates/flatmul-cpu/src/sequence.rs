@@ -47,8 +47,8 @@ impl<'a> Sequence<'a> {
         [index, queries]: [usize; 2],
         status: &AtomicU32,
     ) -> Self {
-        // SAFETY: the caller's conditions.
         let own = |array: &Option<Operand>| {
+            // SAFETY: the caller's conditions.
             array.as_ref().map(|array| unsafe { integer(array, 0, index) } as isize)
         };
         let count =
@@ -92,6 +92,18 @@ impl<'a> Sequence<'a> {
                 Some([self.index, (self.first + key as isize).rem_euclid(self.slots as isize) as usize])
             }
             None => Some([self.index, key]),
+        }
+    }
+
+    /// Sets each of `addresses` to that of a row of `plane`, from `key` on, as far as the keys have places.
+    #[inline]
+    pub fn locate(&self, plane: &Plane, mut key: usize, mut addresses: &mut [usize]) {
+        while let Some(place @ [_, slot]) = self.place(key).filter(|_| !addresses.is_empty()) {
+            let (run, rest) =
+                addresses.split_at_mut(addresses.len().min(self.slots - slot).min(self.keys - key));
+            let first = plane.address(place);
+            run.iter_mut().enumerate().for_each(|(i, address)| *address = first + i * plane.strides[1]);
+            (key, addresses) = (key + run.len(), rest);
         }
     }
 

@@ -6,7 +6,7 @@ use common::{SEED, assert_draft_changes_no_bit, assert_same_answer, config, cpu,
 use common::{logits, samplings, settings, tiny, tokens};
 use flatmul::Precision;
 use flatmul_llm::checkpoint::random;
-use flatmul_llm::{Draft, MAX_DRAFT_TOKENS, Model, Sampling, Settings};
+use flatmul_llm::{Draft, LoadOptions, MAX_DRAFT_TOKENS, Model, Sampling, Settings};
 use serde_json::{Value, json};
 
 const LENGTHS: [Option<usize>; 5] = [Some(1), Some(3), Some(15), Some(MAX_DRAFT_TOKENS), None];
@@ -49,6 +49,21 @@ fn a_draft_at_another_bit_width_changes_no_bit() {
             ["affine4-g64", "affine8-g64"].map(|format| load(&tiny(), &cpu(1), format, precision));
         assert_draft_changes_no_bit(&model, Draft::Model(&draft), &[Some(3), Some(15), None]);
     }
+}
+
+#[test]
+fn a_quantized_cache_keeps_the_promise_and_loses_little() {
+    let with = |kv_bits| Model::load(&tiny(), &cpu(2), LoadOptions { kv_bits, ..LoadOptions::default() });
+    let truth = logits(&with(None).unwrap(), &tokens(60), 60);
+    // Rounding to 8 bits is about as coarse as to bf16, and to 4 bits 17 times coarser.
+    for (bits, bound) in [(8, common::BF16_BOUND), (4, 17.0 * common::BF16_BOUND)] {
+        let model = with(Some(bits)).unwrap();
+        assert!(
+            common::assert_close(&logits(&model, &tokens(60), 7), &truth, bound, "a quantized cache") > 0.0
+        );
+        assert_draft_changes_no_bit(&model, Draft::Ngram, &[Some(3), None]);
+    }
+    assert!(with(Some(3)).is_err_and(|error| error.to_string().contains("4 or 8 bits")));
 }
 
 /// This holds only if the draft's cache is rolled back right, and if it samples with the model's noise.

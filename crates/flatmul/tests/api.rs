@@ -181,6 +181,48 @@ fn _plans<'a, O: Operation + 'a>(_: &'a ()) {
     }
 }
 
+fn _caches_and_masks<'a>(_: &'a ()) {
+    signatures! {
+        [Mask::Boolean, Mask::Additive, Mask::Tree] => [Mask; 3];
+        [CacheLayout::Contiguous, CacheLayout::Ring, CacheLayout::Paged] => [CacheLayout; 3];
+        DType::I32 => DType;
+        Attention::window => fn(Attention, usize) -> Attention;
+        Attention::soft_cap => fn(Attention, f32) -> Attention;
+        Attention::cache_layout => fn(Attention, CacheLayout) -> Attention;
+        Attention::cache_format => fn(Attention, Format) -> Attention;
+        Call::<Attention>::mask => fn(Call<'a, Attention>, View<'a>) -> Call<'a, Attention>;
+        Call::<Attention>::sinks => fn(Call<'a, Attention>, View<'a>) -> Call<'a, Attention>;
+        Call::<Attention>::log_sum_exp => fn(Call<'a, Attention>, ViewMut<'a>) -> Call<'a, Attention>;
+        Call::<Attention>::key_groups => fn(Call<'a, Attention>, View<'a>, View<'a>) -> Call<'a, Attention>;
+        Call::<Attention>::value_groups => fn(Call<'a, Attention>, View<'a>, View<'a>) -> Call<'a, Attention>;
+        Call::<Attention>::sequences => fn(Call<'a, Attention>, Sequences<'a>) -> Call<'a, Attention>;
+
+        Sequences::new => fn() -> Sequences<'a>;
+        Sequences::key_counts => fn(Sequences<'a>, View<'a>) -> Sequences<'a>;
+        Sequences::query_counts => fn(Sequences<'a>, View<'a>) -> Sequences<'a>;
+        Sequences::first_positions => fn(Sequences<'a>, View<'a>) -> Sequences<'a>;
+        Sequences::page_table => fn(Sequences<'a>, View<'a>) -> Sequences<'a>;
+
+        Append::new => fn(DType) -> Append;
+        Append::cache_layout => fn(Append, CacheLayout) -> Append;
+        Append::cache_format => fn(Append, Format) -> Append;
+        Plan::<Append>::run => fn(&Plan<Append>, View<'_>, ViewMut<'_>) -> Result<()>;
+        Plan::<Append>::call => fn(&'a Plan<Append>, View<'a>, ViewMut<'a>) -> Call<'a, Append>;
+        Call::<Append>::groups => fn(Call<'a, Append>, ViewMut<'a>, ViewMut<'a>) -> Call<'a, Append>;
+        Call::<Append>::sequences => fn(Call<'a, Append>, Sequences<'a>) -> Call<'a, Append>;
+    }
+}
+
+fn _steps<'a, O: Operation + 'a>(_: &'a ()) {
+    signatures! {
+        Plan::argmax => fn(&'a Plan<Layers>, View<'a>, ViewMut<'a>, ViewMut<'a>) -> Call<'a, Layers>;
+        Device::recorder => fn(&Device) -> Result<Recorder>;
+        Call::record => fn(Call<'a, O>, &mut Recorder) -> Result<()>;
+        Recorder::finish => fn(Recorder) -> Result<Recording>;
+        Recording::run => fn(&Recording) -> Result<()>;
+    }
+}
+
 fn _traits() {
     traits! {
         f32, f16, bf16, u32, u8 => [Element];
@@ -192,6 +234,12 @@ fn _traits() {
         Matmul, Attention, Lookup, Layers => [Operation + Clone + Debug + Send + Sync];
         Buffer, Stored<'_>, Plan<Matmul>, Plan<Attention>, Plan<Lookup>, Plan<Layers> => [Debug + Send + Sync];
         DeviceBuilder, ViewMut<'_>, Call<'_, Matmul> => [Debug];
+        i32 => [Element];
+        CacheLayout => [Copy + Debug + Default + Display + FromStr<Err = Error> + Eq + Hash];
+        Sequences<'_> => [Copy + Debug + Default];
+        Append => [Operation + Copy + Debug + Send + Sync];
+        Recording, Plan<Append> => [Debug + Send + Sync];
+        Recorder => [Debug];
     }
 }
 
@@ -207,6 +255,9 @@ fn names_read_back() -> Result<()> {
     reads::<DType>("f32 f16 bf16 u32 u8")?;
     reads::<Format>("affine1-g32 affine4-g64 affine8-g128 f32 f16 bf16")?;
     reads::<Precision>("exact high fast")?;
+    reads::<DType>("i32")?;
+    reads::<CacheLayout>("contiguous ring paged")?;
+    reads::<Mask>("boolean additive tree")?;
     reads::<Mask>("none causal")
 }
 

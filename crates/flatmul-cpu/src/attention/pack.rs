@@ -6,6 +6,7 @@
 use flatmul_core::DType;
 
 use super::BLOCK;
+use super::source::Addresses;
 use crate::simd::math::{load_floats, transpose, with_dtype};
 use crate::simd::product::{Product, Vector};
 use crate::simd::{LANES, LINE, Line, Simd};
@@ -19,13 +20,13 @@ pub fn load_words<P: Product>(p: P, dtype: DType, row: &[u8], line: usize) -> Ve
     load_floats(p.simd(), if P::PAIRS { DType::F32 } else { dtype }, row, line * LANES)
 }
 
-/// Requests the line that lies `distance` bytes after one of a row's.
+/// Requests a line of one row of the next block.
 #[inline(always)]
-fn request<S: Simd>(s: S, row: &[u8], offset: usize, distance: Option<usize>) {
-    if let Some(distance) = distance
+fn request<S: Simd>(s: S, ahead: Option<&Addresses>, row: usize, offset: usize) {
+    if let Some(ahead) = ahead
         && offset.is_multiple_of(LINE)
     {
-        s.prefetch((row.as_ptr().addr() + offset).wrapping_add(distance));
+        s.prefetch(ahead[row % BLOCK] + offset);
     }
 }
 
@@ -34,7 +35,7 @@ pub fn keys<P: Product, const WIDTH: usize>(
     p: P,
     dtype: DType,
     rows: &BlockRows<'_>,
-    distance: Option<usize>,
+    ahead: Option<&Addresses>,
     to: &mut [[Line; WIDTH]],
 ) {
     let (s, words) = (p.simd(), to.len() * WIDTH * LANES / BLOCK);
@@ -44,11 +45,12 @@ pub fn keys<P: Product, const WIDTH: usize>(
             with_dtype!(DTYPE = if P::PAIRS { DType::F32 } else { dtype }, {
                 for (vector, rows) in rows.as_chunks::<LANES>().0.iter().enumerate() {
                     let strip = to[vector / WIDTH * words..][..words].as_chunks_mut::<LANES>().0;
+                    let used = rows.iter().any(|row| !row.is_empty());
                     for (line, to) in strip.iter_mut().enumerate() {
                         let mut square = [s.zero(); LANES];
-                        if rows.iter().any(|row| !row.is_empty()) {
-                            for (v, row) in square.iter_mut().zip(rows) {
-                                request(s, row, line * LANES * DTYPE.size(), distance);
+                        if used {
+                            for (i, (v, row)) in square.iter_mut().zip(rows).enumerate() {
+                                request(s, ahead, vector * LANES + i, line * LANES * DTYPE.size());
                                 *v = load_floats(s, DTYPE, row, line * LANES);
                             }
                             square = transpose(s, square);
@@ -68,7 +70,7 @@ pub fn values<P: Product, const WIDTH: usize>(
     p: P,
     dtype: DType,
     rows: &BlockRows<'_>,
-    (depth, distance): (usize, Option<usize>),
+    (depth, ahead): (usize, Option<&Addresses>),
     to: &mut [[Line; WIDTH]],
 ) {
     let (s, words) = (p.simd(), if P::PAIRS { BLOCK / 2 } else { BLOCK });
@@ -80,12 +82,12 @@ pub fn values<P: Product, const WIDTH: usize>(
                     for (strip, to) in to.chunks_exact_mut(words).enumerate() {
                         for (v, to) in to[word].iter_mut().enumerate() {
                             let first = (strip * WIDTH + v) * LANES;
-                            let row = rows[if P::PAIRS { 2 * word } else { word }];
-                            request(s, row, first * DTYPE.size(), distance);
-                            let mut packed = load_floats(s, DTYPE, row, first);
+                            let key = if P::PAIRS { 2 * word } else { word };
+                            request(s, ahead, key, first * DTYPE.size());
+                            let mut packed = load_floats(s, DTYPE, rows[key], first);
                             if P::PAIRS {
-                                let row = rows[2 * word + 1];
-                                request(s, row, first * DTYPE.size(), distance);
+                                let row = rows[key + 1];
+                                request(s, ahead, key + 1, first * DTYPE.size());
                                 packed = s.or(s.shift_right(packed, 16), load_floats(s, DTYPE, row, first));
                             }
                             *to = s.store(packed);

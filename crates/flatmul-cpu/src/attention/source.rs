@@ -1,30 +1,58 @@
 //! One head's keys, or its values, as rows of floats.
 
+use std::ops::Range;
+
 use flatmul_core::DType;
 use flatmul_core::problem::{Attention, Planes};
 
 use super::BLOCK;
 use super::pack::BlockRows;
 use crate::memory::{bytes_mut, shared};
-use crate::sequence::Plane;
-use crate::simd::math::{load_floats, store_floats, with_dtype};
+use crate::sequence::{Plane, Sequence};
+use crate::simd::math::{store_floats, with_dtype};
 use crate::simd::{LANES, LINE, Line, Simd};
 
-/// The place of each key of a block that is to be read.
-pub type Places = [Option<[usize; 2]>; BLOCK];
+/// The address of each row of a block, or 0.
+pub type Addresses = [usize; BLOCK];
+
+/// The keys `live` of the block that starts at key `start`. They are not padding.
+#[derive(Clone)]
+pub struct Wanted<'a> {
+    pub sequence: &'a Sequence<'a>,
+    pub start: isize,
+    pub live: Range<usize>,
+}
+
+impl Wanted<'_> {
+    #[inline]
+    fn addresses(&self, plane: &Plane) -> Addresses {
+        let mut addresses = [0; BLOCK];
+        self.sequence.locate(
+            plane,
+            (self.start + self.live.start as isize) as usize,
+            &mut addresses[self.live.clone()],
+        );
+        addresses
+    }
+
+    /// # Safety
+    /// The plane is an input of the launch that is running, in the sequence's cache.
+    #[inline]
+    unsafe fn rows<'a>(&self, plane: &Plane) -> BlockRows<'a> {
+        let mut rows = [&[][..]; BLOCK];
+        for (row, address) in rows.iter_mut().zip(self.addresses(plane)).filter(|&(_, address)| address != 0)
+        {
+            // SAFETY: the caller's conditions.
+            *row = unsafe { shared(address, 0..plane.row_bytes) };
+        }
+        rows
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Source {
-    pub elements: Plane,
+    elements: Plane,
     groups: Option<[Plane; 2]>,
-}
-
-/// # Safety
-/// The plane is an input of the launch that is running, and the place is one of its own.
-#[inline(always)]
-unsafe fn row<'a>(plane: &Plane, place: [usize; 2]) -> &'a [u8] {
-    // SAFETY: the caller's conditions.
-    unsafe { shared(plane.address(place), 0..plane.row_bytes) }
 }
 
 impl Source {
@@ -40,51 +68,76 @@ impl Source {
         problem.cache.format.map_or(0, |_| bytes.div_ceil(LINE))
     }
 
-    /// The rows at these places: in the cache itself, or else in `decoded`.
+    /// The wanted rows: in the cache itself, or else in `decoded`.
     ///
     /// # Safety
-    /// The planes are inputs of the launch that is running, and the places are theirs.
+    /// The planes are inputs of the launch that is running, in the sequence's cache.
+    #[inline]
     pub unsafe fn rows<'a, S: Simd>(
         &self,
         s: S,
         problem: &Attention,
-        places: &Places,
+        wanted: &Wanted<'_>,
         decoded: &'a mut [Line],
     ) -> BlockRows<'a> {
-        let Some(((bits, group), [scales, biases])) = problem.cache.bits_and_group().zip(self.groups) else {
-            // SAFETY: the caller's conditions.
-            return std::array::from_fn(|i| {
-                places[i].map_or(&[][..], |place| unsafe { row(&self.elements, place) })
-            });
+        // SAFETY: the caller's conditions.
+        let of = |plane| unsafe { wanted.rows(plane) };
+        let mut rows = of(&self.elements);
+        let Some(((bits, group), [scales, biases])) =
+            problem.cache.bits_and_group().zip(self.groups.as_ref())
+        else {
+            return rows;
         };
-        let (dtype, decode) = (problem.dtype, if bits == 4 { decode::<S, 4> } else { decode::<S, 8> });
-        let mut targets =
-            bytes_mut(decoded).chunks_exact_mut(self.elements.row_bytes * 8 / bits * dtype.size());
-        std::array::from_fn(|i| match (places[i], targets.next()) {
-            (Some(place), Some(to)) => {
-                // SAFETY: the caller's conditions.
-                decode(
-                    s,
-                    dtype,
-                    group,
-                    [&self.elements, &scales, &biases].map(|plane| unsafe { row(plane, place) }),
-                    to,
-                );
-                &*to
-            }
-            _ => &[],
-        })
+        let targets =
+            bytes_mut(decoded).chunks_exact_mut(self.elements.row_bytes * 8 / bits * problem.dtype.size());
+        let (scales, biases) = (of(scales), of(biases));
+        s.enter(
+            #[inline(always)]
+            || {
+                with_dtype!(DTYPE = problem.dtype, {
+                    for (i, (row, to)) in
+                        rows.iter_mut().zip(targets).enumerate().filter(|(_, (row, _))| !row.is_empty())
+                    {
+                        match bits {
+                            4 => decode::<S, 4>(s, DTYPE, group, [row, scales[i], biases[i]], to),
+                            _ => decode::<S, 8>(s, DTYPE, group, [row, scales[i], biases[i]], to),
+                        }
+                        *row = to;
+                    }
+                })
+            },
+        );
+        rows
+    }
+
+    /// Where the wanted rows' elements lie, for prefetching.
+    #[inline]
+    pub fn addresses(&self, wanted: &Wanted<'_>) -> Addresses {
+        wanted.addresses(&self.elements)
     }
 
     /// Prefetches one row.
     #[inline(always)]
-    pub fn request(&self, s: impl Simd, place: [usize; 2]) {
+    pub fn request(&self, s: impl Simd, address: usize) {
         for offset in (0..self.elements.row_bytes).step_by(LINE) {
-            s.prefetch(self.elements.address(place) + offset);
+            s.prefetch(address + offset);
         }
     }
 }
 
+/// One element of `values`, in every lane.
+#[inline(always)]
+fn splat<S: Simd>(s: S, dtype: DType, values: &[u8], index: usize) -> S::V {
+    let at = index * dtype.size();
+    let (low, high) = (values[at], values[at + 1]);
+    match dtype {
+        DType::BF16 => s.splat_bits(u32::from_le_bytes([0, 0, low, high])),
+        DType::F16 => s.load_f16(&s.store_halves(s.splat_bits(u32::from_le_bytes([low, high, 0, 0])))),
+        _ => s.splat_bits(u32::from_le_bytes([low, high, values[at + 2], values[at + 3]])),
+    }
+}
+
+#[inline(always)]
 fn decode<S: Simd, const BITS: usize>(
     s: S,
     dtype: DType,
@@ -92,26 +145,18 @@ fn decode<S: Simd, const BITS: usize>(
     [codes, scales, biases]: [&[u8]; 3],
     to: &mut [u8],
 ) {
-    s.enter(
-        #[inline(always)]
-        || {
-            with_dtype!(DTYPE = dtype, {
-                let one = |values: &[u8], index: usize| {
-                    let mut line = [[0; LANES]];
-                    bytes_mut(&mut line)[..DTYPE.size()]
-                        .copy_from_slice(&values[index * DTYPE.size()..][..DTYPE.size()]);
-                    s.splat_bits(s.store(load_floats(s, DTYPE, bytes_mut(&mut line), 0))[0])
-                };
-                for (index, codes) in codes.chunks_exact(group * BITS / 8).enumerate() {
-                    let (scale, bias) = (one(scales, index), one(biases, index));
-                    for (vector, codes) in codes.chunks_exact(LANES * BITS / 8).enumerate() {
-                        let code =
-                            |i: usize| u32::from(codes[i * BITS / 8] >> (i * BITS % 8)) & ((1 << BITS) - 1);
-                        let values = s.mul_add(s.to_floats(s.load(&std::array::from_fn(code))), scale, bias);
-                        store_floats(s, DTYPE, values, to, index * group + vector * LANES);
-                    }
-                }
-            })
-        },
-    );
+    // Every group is whole pieces of two vectors, which are 16 bytes of codes or 32.
+    let pieces = codes.chunks_exact(4 * BITS).zip(to.chunks_exact_mut(2 * LANES * dtype.size()));
+    for (piece, (codes, to)) in pieces.enumerate() {
+        let index = (piece * 2 * LANES) >> group.ilog2();
+        let (scale, bias) = (splat(s, dtype, scales, index), splat(s, dtype, biases, index));
+        let (first, mask) = (s.load_bytes(&codes.as_chunks().0[0]), s.splat_bits(15));
+        let levels = match BITS {
+            4 => s.zip(s.and(first, mask), s.shift_right(first, 4)),
+            _ => [first, s.load_bytes(&codes.as_chunks().0[1])],
+        };
+        for (vector, levels) in levels.into_iter().enumerate() {
+            store_floats(s, dtype, s.mul_add(s.to_floats(levels), scale, bias), to, vector * LANES);
+        }
+    }
 }

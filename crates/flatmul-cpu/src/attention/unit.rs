@@ -9,7 +9,7 @@ use flatmul_core::problem::{Attention, AttentionOperands};
 
 use super::block::{self, Scoring, VECTORS, tile_rows, tile_width};
 use super::sight::{Sight, apply_array, extent};
-use super::source::{Places, Source};
+use super::source::{Source, Wanted};
 use super::workspace::{Blocks, Sizes};
 use super::{BLOCK, KEY_LANES, RUN, UNIT_ROWS, pack, state};
 use crate::memory::{Rows, exclusive};
@@ -159,28 +159,28 @@ impl<'a, P: Product> Unit<'a, P> {
         let Some(last) = seen.iter().rposition(|&bits| bits != 0) else { return };
         let (skipped, live) =
             (seen.iter().take_while(|&&bits| bits == 0).count(), extent(seen.iter().fold(0, |a, b| a | b)));
-        let mut places: Places = [None; BLOCK];
-        live.clone().for_each(|i| places[i] = self.sequence.place((start + i as isize) as usize));
+        let wanted = Wanted { sequence: &self.sequence, start, live };
 
         let rows = last + 1 - skipped;
         let tiles = Cut::at_most(rows, tile_rows::<P::S>());
         let tiles = || tiles.pieces().map(|tile| skipped + tile.start..skipped + tile.end);
         let busy = rows >= BUSY_ROWS || self.problem.cache.format.is_some();
-        let (early, late) = if busy { (None, next) } else { (next, None) };
-        let leap = early.and_then(|next| self.sequence.place(next)).zip(places[live.start]);
-        let distance = |from: &Source| {
-            leap.map(|(to, here)| from.elements.address(to).wrapping_sub(from.elements.address(here)))
-        };
-        let (mut wanted, share) = (late.map_or(0..0, |next| next..next + BLOCK), BLOCK.div_ceil(rows));
+        let ahead = next.map(|next| {
+            let wanted = Wanted { start: next.max(self.keys.start) as isize, live: 0..BLOCK, ..wanted };
+            [&self.k, &self.v].map(|source| source.addresses(&wanted))
+        });
+        let early = |side: usize| ahead.as_ref().filter(|_| !busy).map(|ahead| &ahead[side]);
+        let (mut late, share) =
+            (ahead.iter().filter(|_| busy).flat_map(|[k, v]| k.iter().zip(v)), BLOCK.div_ceil(rows));
         let (keys, values) =
             (blocks.keys.as_chunks_mut::<WIDTH>().0, blocks.values.as_chunks_mut::<WIDTH>().0);
 
-        // SAFETY: the keys are an input, and the places are the sequence's.
+        // SAFETY: the keys are an input, in the sequence's cache.
         pack::keys(
             p,
             dtype,
-            &unsafe { self.k.rows(p.simd(), self.problem, &places, blocks.decoded) },
-            distance(&self.k),
+            &unsafe { self.k.rows(p.simd(), self.problem, &wanted, blocks.decoded) },
+            early(0),
             keys,
         );
         let (scale, cap) = (self.operands.scale, self.problem.capped.then_some(self.operands.cap));
@@ -190,9 +190,9 @@ impl<'a, P: Product> Unit<'a, P> {
                 #[inline(always)]
                 || {
                     for row in tile {
-                        for place in wanted.by_ref().take(share).filter_map(|key| self.sequence.place(key)) {
-                            self.k.request(p.simd(), place);
-                            self.v.request(p.simd(), place);
+                        for (&k, &v) in late.by_ref().take(share) {
+                            self.k.request(p.simd(), k);
+                            self.v.request(p.simd(), v);
                         }
                         let biases = (self.problem.mask == Mask::Additive).then(|| &blocks.biases[row]);
                         let scoring = Scoring { scale, cap, biases, seen: seen[row] };
@@ -201,10 +201,10 @@ impl<'a, P: Product> Unit<'a, P> {
                 },
             );
         }
-        let depth = live.end.div_ceil(if P::PAIRS { 2 } else { 1 });
+        let depth = wanted.live.end.div_ceil(if P::PAIRS { 2 } else { 1 });
         // SAFETY: as for the keys.
-        let rows = unsafe { self.v.rows(p.simd(), self.problem, &places, blocks.decoded) };
-        pack::values(p, dtype, &rows, (depth, distance(&self.v)), values);
+        let rows = unsafe { self.v.rows(p.simd(), self.problem, &wanted, blocks.decoded) };
+        pack::values(p, dtype, &rows, (depth, early(1)), values);
         for tile in tiles() {
             block::gather(
                 p,

@@ -96,6 +96,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
         sums
     }
 
+    /// Zero-extends bytes. Compilers find the instruction.
+    #[inline(always)]
+    fn load_bytes(self, bytes: &[u8; LANES]) -> Self::V {
+        let mut line = [0; LANES];
+        for (lane, &byte) in line.iter_mut().zip(bytes) {
+            *lane = byte.into();
+        }
+        self.load(&line)
+    }
+
     /// Asks for a cache line. The address need not be valid.
     #[inline(always)]
     fn prefetch(self, _address: usize) {}

@@ -39,7 +39,7 @@ struct Masks {
   static constexpr bool PAIRS = MASK == BOOLEAN || TYPE != F32, ARRAY = MASK == BOOLEAN || MASK == ADDITIVE;
   static constexpr int WORDS = PAIRS ? SCORES / 2 : SCORES;
   // Loads that are in flight at a time, as far as the registers go.
-  static constexpr int BATCH = least(WORDS, WALK ? 4 : ROWS > 64 ? 16 : 32);
+  static constexpr int BATCH = least(WORDS, WALK ? 8 : ROWS > 64 ? 16 : 32);
 
   const Attention& p;
   const int column, root;  // the thread's first column of a block, and the key of query 0

@@ -60,8 +60,8 @@ impl Tile {
 
 pub fn kernels(device: &Reporting) -> Vec<Box<dyn Kernel<Attention>>> {
     use Engine::*;
-    // The tile of 16 rows is for heads so wide that 64 queries do not fit in shared memory.
-    let forms = [(Warpgroups, 64), (Warpgroups, 128), (Warps, 64), (Scalars, 64), (Scalars, 16)];
+    // The tiles of 16 rows are for heads so wide that 64 queries do not fit in shared memory.
+    let forms = [(Warpgroups, 64), (Warpgroups, 128), (Warps, 64), (Warps, 16), (Scalars, 64), (Scalars, 16)];
     let forms =
         forms.into_iter().filter(|form| form.0 != Warpgroups || device.machine.hardware().is_hopper());
     let tiles = forms.flat_map(|(engine, rows)| [false, true].map(|walks| Tile { engine, rows, walks }));

@@ -32,7 +32,7 @@ pub fn uses_tensor_cores(problem: &Attention) -> bool {
 pub fn block(problem: &Attention, hardware: &Hardware) -> usize {
     let (tensor, width) = (uses_tensor_cores(problem), problem.head_size.max(problem.value_size));
     let most = match width {
-        ..=128 if tensor => 128,
+        ..=128 if tensor && hardware.is_hopper() => 128,
         ..=256 if tensor => 64,
         _ => 32,
     };
@@ -63,9 +63,10 @@ impl Tile {
         let (size, (bits, group)) = (problem.dtype.size(), problem.cache.bits_and_group().unwrap_or((0, 16)));
         // A thread holds half of a block's scores and of a slice's sums, and in a walk as many totals.
         let extras = !matches!(problem.mask, Mask::None | Mask::Causal) || problem.capped;
+        let has_array = matches!(problem.mask, Mask::Boolean | Mask::Additive);
         let widest = match (self.engine, self.walks) {
             (Engine::Warpgroups, false) => 256,
-            (Engine::Warps, true) if block == 128 && (extras || bits > 0) => 64,
+            (engine, true) if block == 128 && (engine == Engine::Warps || has_array) => 64,
             (Engine::Scalars, _) if block == 16 => 64,
             _ => 128,
         };
@@ -87,6 +88,7 @@ impl Tile {
 
         let registers =
             (self.rows > 64).then_some(if self.walks && bits == 0 { (224, 56) } else { (208, 88) });
+        require(registers.is_none() || bits == 0 || block == 128, "its loaders have too few registers")?;
         let sums = block / 2 + if self.walks { value } else { value / 2 };
         require(
             registers.is_none_or(|(own, _)| sums + if extras { 56 } else { 40 } <= own),

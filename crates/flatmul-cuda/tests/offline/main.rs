@@ -34,7 +34,7 @@ const FAULTS: [(&str, u32, &str, [&str; 2]); 8] = [
     (
         "unawaited_values",
         90,
-        "edges attend-wgmma-q64-walk",
+        "indices attend-wgmma-q64-walk",
         ["barrier_wait(shared.full(ring.stage, 1), ring.parity);", ""],
     ),
 ];
@@ -84,9 +84,7 @@ fn main() {
     }
     // An sm_120 runs the kernels of an sm_80, in less shared memory.
     for (capability, filter) in [(120, ""), (90, "wgmma,chain")] {
-        let run = move || {
-            none_of(failures(backend(capability, None)?, &std::env::var("TF").unwrap_or(filter.into()))?)
-        };
+        let run = move || none_of(failures(backend(capability, None)?, filter)?);
         trials.push(Trial::test(format!("twin_sm_{capability}"), run).with_ignored_flag(no_twin));
     }
     let run = || {

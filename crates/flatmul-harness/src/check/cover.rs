@@ -145,17 +145,19 @@ impl<'a> Cover<'a> {
     }
 
     /// Makes cases of the picks, with free factors that have `free` values each. `make` refuses the
-    /// combinations that cannot run. Beyond what the cover needs, there are about `wanted` cases.
+    /// combinations that cannot run. Beyond what the cover needs, there are about `wanted` cases, or in a
+    /// light run `light_rounds` for each pick.
     pub fn cases<T>(
         &self,
         free: &[usize],
-        wanted: usize,
+        [light_rounds, wanted]: [usize; 2],
         make: impl Fn(Pick, &[usize]) -> Option<T>,
     ) -> Vec<(Pick, T)> {
         const TRIES: usize = 48;
         let mut seen = Seen::new(&[&self.counts, free].concat(), self.depth > Depth::Light);
         let (mut random, mut cases) = (Random::new(2), Vec::new());
-        let rounds = if self.depth == Depth::Light { 3 } else { wanted.div_ceil(self.picks.len().max(1)) };
+        let rounds =
+            if self.depth == Depth::Light { light_rounds } else { wanted.div_ceil(self.picks.len().max(1)) };
         for round in 0.. {
             let before = cases.len();
             for &pick in &self.picks {
@@ -200,7 +202,7 @@ mod tests {
         assert!(cover.picks.iter().all(|&pick| accepts(&variants, pick)));
         let row =
             |pick: Pick, free: &[usize]| Some([&[pick.kernel], &*variants[pick.variant], free].concat());
-        (cover.picks.len(), cover.cases(&[4, 2], 1, row).into_iter().map(|case| case.1).collect())
+        (cover.picks.len(), cover.cases(&[4, 2], [3, 1], row).into_iter().map(|case| case.1).collect())
     }
 
     #[test]

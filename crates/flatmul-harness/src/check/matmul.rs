@@ -132,7 +132,7 @@ fn add_edges(cases: &mut Cases<'_>, variants: &Variants, cover: &Cover<'_>) -> R
     const SUITE: &str = "matmul-edges";
     let (device, backend, depth, kernels) =
         (cases.device, cases.backend, cases.depth, cases.kernels::<Matmul>());
-    let mut list = cover.cases(&FREE, (100 * kernels.len()).clamp(2000, 4000), |pick, free| {
+    let mut list = cover.cases(&FREE, [3, (100 * kernels.len()).clamp(2000, 4000)], |pick, free| {
         let kernel = kernels[pick.kernel];
         let edges = kernel.edges(&variants.probe(backend, kernel, pick.variant)?);
         edge_case(variants.list[pick.variant], edges, free, depth)

@@ -137,7 +137,7 @@ pub fn add(cases: &mut Cases<'_>) {
     };
     let cover =
         Cover::new(kernels.len(), &levels, cases.depth, |pick| accepted(pick, [0, 64, 0], 1024).is_some());
-    let list = cover.cases(&[3, 3, 3, 2, 3], 100, |pick, free| {
+    let list = cover.cases(&[3, 3, 3, 2, 3], [3, 100], |pick, free| {
         let rows = [[0, 1, 0], [0, 200, 0], [21, 77, 9]][free[0]];
         let columns = [1usize, 417, 2048][free[1]].next_multiple_of(variants[pick.variant].0.group);
         let (ids, spacing) = ([1, 5, 40][free[2]], Spacing::ROWS[free[4]]);

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use flatmul::{DType, Mask};
+use flatmul::Mask;
 use flatmul_core::backend::Context;
 use flatmul_core::planner::Choice;
 use flatmul_core::problem::{Attention, AttentionEdges, AttentionOperands, Problem};
@@ -73,9 +73,7 @@ impl Compute for Attention {
         };
         let spoil = |value: f32| match kernel.state.fault {
             Some(EmptyRowIsNan) if value == 0.0 => f32::NAN,
-            Some(BitsFollowQueries) if queries > 1 && value != 0.0 && self.dtype == DType::F32 => {
-                value.next_up()
-            }
+            Some(BitsFollowQueries) if queries == 1 => value * 1.01,
             _ => value,
         };
         bus.write(&operands.out, bus.read(&operands.out).into_iter().map(spoil));

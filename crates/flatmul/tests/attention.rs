@@ -1,0 +1,148 @@
+//! What attention and its cache refuse, and what a plan may cost. The harness checks their results.
+
+use flatmul::*;
+
+/// Two sequences of 3 queries in 4 heads, over 10 keys in 2 heads of 64.
+struct Fixture {
+    device: Device,
+    operation: Attention,
+}
+
+/// An array's type and shape.
+type Array<'a> = (DType, &'a [usize]);
+
+const Q: Array<'_> = (DType::F16, &[2, 4, 3, 64]);
+const KV: Array<'_> = (DType::F16, &[2, 2, 10, 64]);
+
+impl Fixture {
+    fn new(change: impl FnOnce(Attention) -> Attention) -> Self {
+        let operation = Attention::new(DType::F16, 4, 2, 64).max_batch(2).max_queries(3).max_keys(40);
+        Self { device: Device::open(DeviceId::Cpu).unwrap(), operation: change(operation) }
+    }
+
+    /// Runs with this cache, and one more array, which `option` passes.
+    fn run(
+        &self,
+        kv: Array<'_>,
+        extra: Array<'_>,
+        option: impl for<'a> FnOnce(Call<'a, Attention>, View<'a>) -> Call<'a, Attention>,
+    ) -> Result<()> {
+        let [q, kv, extra, mut out] =
+            [Q, kv, extra, Q].map(|(dtype, shape)| self.device.zeros(dtype, shape).unwrap());
+        let plan = self.device.plan(self.operation)?;
+        option(plan.call(q.view(), kv.view(), kv.view(), out.view_mut()), extra.view()).run()
+    }
+
+    fn plain(&self) -> Result<()> {
+        self.run(KV, Q, |call, _| call)
+    }
+
+    fn masked(mask: Mask, array: Array<'_>) -> Result<()> {
+        Self::new(|operation| operation.mask(mask)).run(KV, array, |call, array| call.mask(array))
+    }
+}
+
+#[track_caller]
+fn refuses(result: Result<()>, kind: ErrorKind, words: &str) {
+    let error = result.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(words), "{:?}: {error}", error.kind());
+}
+
+#[test]
+fn a_mask_broadcasts_from_the_right() {
+    for shape in [&[][..], &[10], &[3, 1], &[4, 1, 10], &[2, 1, 3, 10], &[2, 4, 3, 10]] {
+        Fixture::masked(Mask::Boolean, (DType::U8, shape)).unwrap();
+    }
+    for shape in [&[3][..], &[2, 3, 10], &[1, 2, 4, 3, 10], &[3, 11]] {
+        refuses(Fixture::masked(Mask::Additive, (DType::F16, shape)), ErrorKind::Shape, "does not broadcast");
+    }
+}
+
+#[test]
+fn a_mask_must_suit_the_plan() {
+    refuses(Fixture::masked(Mask::Additive, (DType::F32, &[10])), ErrorKind::DType, "that f16 holds");
+    refuses(Fixture::masked(Mask::Boolean, (DType::F16, &[10])), ErrorKind::DType, "must be u8");
+    refuses(Fixture::masked(Mask::Causal, (DType::U8, &[10])), ErrorKind::Argument, "takes no array");
+    refuses(Fixture::masked(Mask::Tree, (DType::I32, &[2, 4])), ErrorKind::Shape, "the parents");
+    refuses(Fixture::new(|a| a.mask(Mask::Boolean)).plain(), ErrorKind::Argument, "has no array");
+    refuses(
+        Fixture::new(|a| a.mask(Mask::Tree).max_queries(65)).plain(),
+        ErrorKind::Unsupported,
+        "at most 64",
+    );
+}
+
+#[test]
+fn options_out_of_range_are_named() {
+    refuses(Fixture::new(|a| a.window(0)).plain(), ErrorKind::Argument, "window");
+    for cap in [0.0, -1.0, f32::INFINITY, f32::NAN] {
+        refuses(Fixture::new(|a| a.soft_cap(cap)).plain(), ErrorKind::Argument, "soft cap");
+    }
+    refuses(Fixture::new(|a| a.value_size(577)).plain(), ErrorKind::Unsupported, "576");
+    refuses(
+        Fixture::new(|a| a).run(KV, (DType::F16, &[2]), |call, sinks| call.sinks(sinks)),
+        ErrorKind::Shape,
+        "the sinks",
+    );
+    let counts = Fixture::new(|a| a)
+        .run(KV, (DType::U32, &[3]), |call, counts| call.sequences(Sequences::new().key_counts(counts)));
+    refuses(counts, ErrorKind::Shape, "are for 3 sequences");
+}
+
+#[test]
+fn a_paged_cache_needs_a_table_within_the_plans_bound() {
+    let paged = Fixture::new(|a| a.cache_layout(CacheLayout::Paged));
+    let with = |fixture: &Fixture, pages| {
+        fixture.run(KV, (DType::I32, &[2, pages]), |call, table| {
+            call.sequences(Sequences::new().page_table(table))
+        })
+    };
+    with(&paged, 4).unwrap();
+    refuses(with(&paged, 5), ErrorKind::Shape, "there are 50 keys");
+    refuses(paged.plain(), ErrorKind::Argument, "needs a page table");
+    refuses(with(&Fixture::new(|a| a), 4), ErrorKind::Argument, "has no page table");
+}
+
+#[test]
+fn a_quantized_cache_needs_its_groups() {
+    let of = |format: &str| Fixture::new(|a| a.cache_format(format.parse().unwrap()));
+    let codes = (DType::U32, &[2, 2, 10, 8][..]);
+    let with = |groups| {
+        of("affine4-g32")
+            .run(codes, (DType::F16, &[2, 2, 10, groups]), |call, g| call.key_groups(g, g).value_groups(g, g))
+    };
+    with(2).unwrap();
+    refuses(with(1), ErrorKind::Shape, "the scales");
+    refuses(of("affine4-g32").run(codes, Q, |call, _| call), ErrorKind::Argument, "lacks its scales");
+    refuses(of("affine3-g64").plain(), ErrorKind::Unsupported, "4 or 8 bits");
+    refuses(of("affine8-g128").plain(), ErrorKind::Shape, "do not divide");
+}
+
+#[test]
+fn the_lowest_finite_mask_hides_a_key_beside_a_visible_one() -> Result<()> {
+    let (device, mut out) = (Device::open(DeviceId::Cpu)?, [0.0; 2]);
+    let plan = device.plan(Attention::new(DType::F32, 1, 1, 1).mask(Mask::Additive).max_keys(2))?;
+    let (values, mask) =
+        (View::from_slice(&[1f32, 3.0], &[1, 1, 2, 1])?, [0.0, f32::MIN, f32::MIN, f32::MIN]);
+    let call = plan.call(values, values, values, ViewMut::from_slice(&mut out, &[1, 1, 2, 1])?);
+    call.mask(View::from_slice(&mask, &[2, 2])?).run()?;
+    assert_eq!(out, [1.0, 2.0]);
+    Ok(())
+}
+
+#[test]
+fn scratch_does_not_grow_with_queries_times_keys() -> Result<()> {
+    let operation = Attention::new(DType::BF16, 24, 4, 128).mask(Mask::Causal);
+    let device = Device::builder(DeviceId::Cpu).threads(2).open()?;
+    let bytes = |queries, keys| {
+        device.plan(operation.max_queries(queries).max_keys(keys)).map(|plan| plan.scratch_bytes())
+    };
+    assert_eq!(bytes(1 << 16, 1 << 24)?, bytes(64, 4096)?);
+    Ok(())
+}
+
+#[test]
+fn the_cpu_records_nothing() -> Result<()> {
+    refuses(Device::open(DeviceId::Cpu)?.recorder().map(drop), ErrorKind::Unsupported, "at once");
+    Ok(())
+}
