@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Judge whether matmul time is flat in the row count, from sweeps of `flatmul bench matmul --json`.
+"""Judge whether time is flat in the row count, from sweeps of `flatmul bench matmul` or `bench attention`.
 
     for sweep in 1 2 3; do flatmul bench matmul --rows 1..128 --json; done > sweeps.jsonl
     python3 benchmarks/flat.py sweeps.jsonl
@@ -10,9 +10,10 @@ t(M) is the median time of M rows over the sweeps, for M up to 128.
     no cliff       t(M+1) <= t(M) * (r + 0.10), where r = (M+1)/M
 
 On a CPU the constants are 1.15 and 0.20. On CUDA, from M = 32 on, r is the growth of the padded
-row count where M+1 rows need another step of 8.
+row count where M+1 rows need another step of 8. For attention M counts queries, each of which is as many
+rows as the head ratio, and a step is 64 rows.
 
-The sweeps must share one dtype and precision, which their lines do not name. The exit code is 0 if
+The sweeps must share their dtype, precision and heads, which their lines do not name. The exit code is 0 if
 every curve is flat, 1 if one is not, and 2 if the input cannot be judged.
 """
 
@@ -23,7 +24,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,11 +42,14 @@ class Rule:
     # The rows in a step of the matrix instruction, and the row count from which a step is allowed for.
     step: int = 1
     first_step: int = 1
+    # The instruction's rows that one of M takes.
+    width: int = 1
 
     def growth(self, rows: int) -> float:
         """The most that t(rows + 1) / t(rows) may be."""
-        added = self.step if rows >= self.first_step and rows % self.step == 0 else 1
-        return (rows + added) / rows + self.slack
+        before, after = (math.ceil(count * self.width / self.step) for count in (rows, rows + 1))
+        padded = after / before if rows >= self.first_step else 1
+        return max(padded, (rows + 1) / rows) + self.slack
 
 
 RULES = {
@@ -56,12 +60,11 @@ RULES = {
 
 class Shape(NamedTuple):
     device: str
-    format: str
-    k: int
-    n: int
+    name: str
+    is_attention: bool
 
     def __str__(self) -> str:
-        return f"{self.device} {self.format} {self.k}x{self.n}"
+        return f"{self.device} {self.name}"
 
 
 class Cell(NamedTuple):
@@ -101,8 +104,16 @@ class Comparison(NamedTuple):
 def parse_cell(line: str) -> Cell | None:
     """A line's cell, or None for a kernel that `--all-kernels` timed and the planner did not pick."""
     fields = json.loads(line)
-    shape = Shape(str(fields["device"]), str(fields["format"]), int(fields["k"]), int(fields["n"]))
-    cell = Cell(shape, int(fields["m"]), str(fields["kernel"]), float(fields["us"]))
+    if "ql" in fields:
+        name, rows = f"mask {fields['mask']}, {int(fields['kl'])} keys", fields["ql"]
+    else:
+        name, rows = f"{fields['format']} {int(fields['k'])}x{int(fields['n'])}", fields["m"]
+    cell = Cell(
+        Shape(str(fields["device"]), name, "ql" in fields),
+        int(rows),
+        str(fields["kernel"]),
+        float(fields["us"]),
+    )
     if cell.rows < 1 or not 0 < cell.micros < math.inf:
         raise ValueError("m and us must be positive and finite")
     return cell if fields.get("picked", True) else None
@@ -117,7 +128,7 @@ def read_cells(path: Path) -> Iterator[Cell]:
         try:
             cell = parse_cell(line) if line.strip() else None
         except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
-            raise InputError(f"{path}:{number} is not a line of `bench matmul --json`: {error!r}") from error
+            raise InputError(f"{path}:{number} is not a line of `bench --json`: {error!r}") from error
         if cell is not None:
             yield cell
 
@@ -153,11 +164,13 @@ def comparisons(points: list[Point], rule: Rule) -> Iterator[Comparison]:
         yield Comparison("cliff", later[0], point, rule.growth(point.rows))
 
 
-def judge(shape: Shape, points: list[Point]) -> bool:
+def judge(shape: Shape, points: list[Point], head_ratio: int) -> bool:
     """Prints a curve's verdict with its violations, or else with its closest call."""
     rule = RULES.get(shape.device.partition(":")[0])
     if rule is None:
         raise InputError(f"there is no rule for the device `{shape.device}`")
+    if shape.is_attention and rule.step > 1:
+        rule = replace(rule, step=64, first_step=1, width=head_ratio)
     compared = list(comparisons(points, rule))
     violations = [comparison for comparison in compared if comparison.ratio > comparison.limit]
     print(f"{shape}, M={points[0].rows}..{points[-1].rows}: {'NOT FLAT' if violations else 'flat'}")
@@ -174,12 +187,14 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="lines of one or more sweeps")
     parser.add_argument("--sweeps", type=int, default=3, help="how often each cell was timed (default: 3)")
+    parser.add_argument("--head-ratio", type=int, default=6, help="query heads for a KV head (default: 6)")
     arguments = parser.parse_args(argv)
-    if arguments.sweeps < 1:
-        parser.error("--sweeps must be positive")
+    if min(arguments.sweeps, arguments.head_ratio) < 1:
+        parser.error("--sweeps and --head-ratio must be positive")
     try:
         cells = (cell for path in arguments.files for cell in read_cells(path))
-        verdicts = [judge(shape, points) for shape, points in curves(cells, arguments.sweeps).items()]
+        found = curves(cells, arguments.sweeps).items()
+        verdicts = [judge(shape, points, arguments.head_ratio) for shape, points in found]
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -31,6 +31,12 @@ def run(text: str) -> tuple[int, str]:
 
 
 class Flat(unittest.TestCase):
+    def test_attention_may_jump_only_where_its_rows_need_another_step(self) -> None:
+        for after, factor, code in [(21, 1.59, 0), (21, 1.61, 1), (22, 1.14, 0), (22, 1.15, 1)]:
+            shape = {"device": "cuda:0", "mask": "none", "kl": 1024, "kernel": "tile"}
+            lines = [json.dumps({**shape, "ql": q, "us": jump(after, factor)(q)}) for q in range(1, 65)]
+            self.assertEqual(run("\n".join(3 * lines))[0], code, (after, factor))
+
     def test_each_limit_passes_just_inside_and_fails_just_outside(self) -> None:
         limits = [
             ("cuda:0", 16, 17 / 16 + 0.1),

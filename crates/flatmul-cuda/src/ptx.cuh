@@ -281,7 +281,8 @@ DEVICE void warpgroup_scores(float (&d)[COUNT], u32 a, u32 b, bool adds) {
 template <Type KIND, int COUNT>
 DEVICE void warpgroup_values(float (&d)[COUNT], const u32* a, u32 b, u32 panel_bytes, bool adds) {
 #ifdef SCORE_SHAPE
-  asm volatile("{.reg .pred p; setp.ne.u32 p, " WGMMA_ADDS ", 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE ", p, 1, 1, 1;}"
+  asm volatile("{.reg .pred p; setp.ne.u32 p, " WGMMA_ADDS ", 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE
+               ", p, 1, 1, 1;}"
                : WGMMA_SUMS("+f")
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe_rows(b, panel_bytes)), "r"(u32(adds)));
 #endif

@@ -97,7 +97,8 @@ DEVICE void work(const Attention& p, const Shared& shared, const Tile& tile, int
     float scores[SCORES];
     barrier_wait(shared.full(ring.stage, 0), ring.parity);
     show_to_tensor_cores();
-    score<TYPE, ENGINE>(scores, shared.queries(), shared.keys(ring.stage), warp, lane, [&] { masks.fetch(deal.key, 0); });
+    score<TYPE, ENGINE>(scores, shared.queries(), shared.keys(ring.stage), warp, lane,
+                        [&] { masks.fetch(deal.key, 0); });
     barrier_arrive(shared.empty(ring.stage, 0));
     masks.apply(scores, deal.key);
     state.absorb(scores, fresh);

@@ -37,7 +37,9 @@ struct Sequence {
   bool bad;
 
   DEVICE Sequence(const Batch& batch, int index) : index(index) {
-    const auto own = [&](u64 array, int otherwise) { return array ? int(load_global<4>(array + 4 * u64(index))) : otherwise; };
+    const auto own = [&](u64 array, int otherwise) {
+      return array ? int(load_global<4>(array + 4 * u64(index))) : otherwise;
+    };
     keys = own(batch.key_counts, batch.keys), queries = own(batch.query_counts, batch.queries);
     first = own(batch.first_positions, 0);
     bad = u32(keys) > u32(batch.keys) || u32(queries) > u32(batch.queries) || first < -MAX_EXTENT || first > MAX_EXTENT;
@@ -47,7 +49,8 @@ struct Sequence {
   // The same, for a warp that has one sequence. Its numbers can then leave the threads' own registers.
   static DEVICE Sequence of_warp(const Batch& batch, int index) {
     Sequence sequence(batch, index);
-    sequence.keys = uniform(sequence.keys), sequence.queries = uniform(sequence.queries), sequence.first = uniform(sequence.first);
+    sequence.keys = uniform(sequence.keys), sequence.queries = uniform(sequence.queries),
+    sequence.first = uniform(sequence.first);
     return sequence;
   }
 
@@ -60,7 +63,8 @@ struct Sequence {
   DEVICE Place place(const Batch& batch, u32 key) const {
     if (batch.ring) return {u32(index), (u32(first) + key) % batch.slots, true};
     if (!batch.page_table) return {u32(index), key, true};
-    const u32 entry = key / batch.slots, page = load_global<4>(batch.page_table + index * batch.table_stride + 4 * u64(entry));
+    const u32 entry = key / batch.slots,
+              page = load_global<4>(batch.page_table + index * batch.table_stride + 4 * u64(entry));
     return {page, key - entry * batch.slots, page < u32(batch.pages)};
   }
 };

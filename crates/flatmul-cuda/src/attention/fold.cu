@@ -31,7 +31,8 @@ KERNEL(fold, Attention, THREADS, 8) {
       fold.keep = from_lane(seat.keep, i), fold.take = from_lane(seat.take, i);
       total = fold(total, used >> i & 1 ? sums[i] : 0), denominator = fold(denominator, from_lane(share, i));
     }
-    const Ending ending(p, p.head_of(group, row), from_lane(seat.maximum, LANES - 1), denominator, lanes_with(share == SPOILED));
+    const Ending ending(p, p.head_of(group, row), from_lane(seat.maximum, LANES - 1), denominator,
+                        lanes_with(share == SPOILED));
     const bool present = start + thread_index() < p.width && column_at(index) < p.value_size;
     store_float(TYPE, p.row_of(p.out, group, row), column_at(index), ending(total), present);
     if (index == 0) ending.store_log_sum_exp(p, group, row);

@@ -27,12 +27,14 @@ DEVICE void copy_rows(const Attention& p, Panels<COUNT, BYTES> to, u32 first_row
     ROLLED for (int row = 0; row < SHARE; row++) {
       const u64 from = address_from_lane(own.address, row);
       ROLLED for (int byte = lane * ELEMENT; byte < BYTES && wanted >> row & 1; byte += 32 * ELEMENT)
-        store_shared<ELEMENT>(to.at(first_row + row, byte), from != ZEROS && byte < own.bytes ? load_global<ELEMENT>(from + byte) : 0);
+          store_shared<ELEMENT>(to.at(first_row + row, byte),
+                                from != ZEROS && byte < own.bytes ? load_global<ELEMENT>(from + byte) : 0);
     }
     return;
   }
   // Rows go in chunks that fit the usual page. One instruction copies ACROSS pieces of each of DOWN rows.
-  constexpr u32 CHUNK = least(SHARE, 16), ACROSS = BYTES > 256 ? 32 : BYTES > 128 ? 16 : BYTES > 64 ? 8 : 4, DOWN = 32 / ACROSS;
+  constexpr u32 CHUNK = least(SHARE, 16);
+  constexpr u32 ACROSS = BYTES > 256 ? 32 : BYTES > 128 ? 16 : BYTES > 64 ? 8 : 4, DOWN = 32 / ACROSS;
   const u32 down = lane / ACROSS;
   const bool in_line = own.address == address_from_lane(own.address, lane / CHUNK * CHUNK) + lane % CHUNK * own.stride;
   const u32 irregular = lanes_with(!(in_line && own.wanted && own.address != ZEROS));
@@ -51,7 +53,8 @@ DEVICE void copy_rows(const Attention& p, Panels<COUNT, BYTES> to, u32 first_row
         constexpr u32 BATCH = least(divide_up(CHUNK, DOWN), 2);
         ROLLED for (u32 row = 0; row < CHUNK; row += BATCH * DOWN) {
           u64 from[BATCH];
-          UNROLL for (u32 i = 0; i < BATCH; i++) from[i] = address_from_lane(own.address, chunk + row + i * DOWN + down);
+          UNROLL for (u32 i = 0; i < BATCH; i++)
+            from[i] = address_from_lane(own.address, chunk + row + i * DOWN + down);
           UNROLL for (u32 i = 0; i < BATCH; i++)
             if (inside && wanted >> (chunk + row + i * DOWN + down) & 1)
               copy_async(target(row + i * DOWN), from[i] + byte, from[i] != ZEROS && byte < own.bytes);
@@ -64,7 +67,9 @@ DEVICE void copy_rows(const Attention& p, Panels<COUNT, BYTES> to, u32 first_row
 DEVICE void publish_stores(u32 barrier) { show_to_tensor_cores(), barrier_arrive(barrier); }
 
 // Arrives at a barrier once this thread's part of `copy_rows` has landed.
-DEVICE void publish_rows(const Attention& p, u32 barrier) { p.aligned ? arrive_after_copies(barrier) : publish_stores(barrier); }
+DEVICE void publish_rows(const Attention& p, u32 barrier) {
+  p.aligned ? arrive_after_copies(barrier) : publish_stores(barrier);
+}
 
 // One thread's groups of one row of a quantized block. The lanes that have the same row share them out.
 template <int WIDTH>
@@ -81,7 +86,8 @@ struct Groups {
         return load_global<SIZE>(array.row(place.outer, head, place.slot) + (first_column / LENGTH + group(i)) * SIZE);
       };
       scales[i] = biases[i] = 0;
-      if (place.found && group(i) * LENGTH < least(columns, WIDTH)) scales[i] = load(planes.scales), biases[i] = load(planes.biases);
+      if (place.found && group(i) * LENGTH < least(columns, WIDTH))
+        scales[i] = load(planes.scales), biases[i] = load(planes.biases);
     }
   }
 
@@ -102,8 +108,10 @@ struct Groups {
         };
         UNROLL for (int e = 0; e < IN_PIECE; e += IN_STORE) {
           float piece[4];
-          UNROLL for (int w = 0; w < 4; w++)
-            piece[w] = TYPE == F32 ? value(e + w) : as_float(round_pair<TYPE>(value(e + 2 * w % IN_STORE), value(e + 2 * w % IN_STORE + 1)));
+          UNROLL for (int w = 0; w < 4; w++) {
+            const int low = e + w * IN_STORE / 4;
+            piece[w] = TYPE == F32 ? value(low) : as_float(round_pair<TYPE>(value(low), value(low | 1)));
+          }
           store_shared_four(floats.at(row, (column + e) * SIZE), piece);
         }
       }
@@ -149,10 +157,12 @@ struct Loader {
         if (twice && last) wait();
         const bool now = !twice || settled != bool(last);
         barrier_wait(shared.empty(ring.stage, 0), ring.parity);
-        copy_rows<WARP_KEYS, SIZE>(p, shared.keys(ring.stage), first_row, source(p.k.elements, place, 0, p.head_size, now));
+        copy_rows<WARP_KEYS, SIZE>(p, shared.keys(ring.stage), first_row,
+                                   source(p.k.elements, place, 0, p.head_size, now));
         if (last) publish_rows(p, shared.full(ring.stage, 0));
         barrier_wait(shared.empty(ring.stage, 1), ring.parity);
-        copy_rows<WARP_KEYS, SIZE>(p, shared.values(ring.stage), first_row, source(p.v.elements, place, first_column, p.value_size, now));
+        copy_rows<WARP_KEYS, SIZE>(p, shared.values(ring.stage), first_row,
+                                   source(p.v.elements, place, first_column, p.value_size, now));
         if (last) publish_rows(p, shared.full(ring.stage, 1));
       }
     }
@@ -170,7 +180,8 @@ struct Loader {
         const Place place = find();
         const int columns = p.value_size - first_column, stage = requested++ % DEPTH;
         copy_rows<WARP_KEYS, 4>(p, shared.key_codes(stage), first_row, source(p.k.elements, place, 0, HEAD));
-        copy_rows<WARP_KEYS, 4>(p, shared.value_codes(stage), first_row, source(p.v.elements, place, first_column, p.value_size));
+        copy_rows<WARP_KEYS, 4>(p, shared.value_codes(stage), first_row,
+                                source(p.v.elements, place, first_column, p.value_size));
         next_k.load(p.k, place, head, 0, HEAD), next_v.load(p.v, place, head, first_column, columns);
         deal.advance();
       }

@@ -4,7 +4,8 @@
 // Within a relative 1e-6. Near zero the quotient would cancel, so the Taylor series takes over.
 DEVICE float hyperbolic_tangent(float x) {
   const float square = x * x, far = fused(-2, reciprocal(1 + power_of_two(x * (2 * LOG2_E))), 1);
-  const float series = fused(fused(fused(fused(62.f / 2835, square, -17.f / 315), square, 2.f / 15), square, -1.f / 3), square, 1);
+  const float series =
+      fused(fused(fused(fused(62.f / 2835, square, -17.f / 315), square, 2.f / 15), square, -1.f / 3), square, 1);
   return square < 0.0625f ? x * series : far;
 }
 
@@ -76,21 +77,25 @@ struct Masks {
   DEVICE void fetch(int key, int first) {
     if constexpr (!ARRAY) return;
     if (MASK == ADDITIVE && PAIRS && p.paired_mask && key >= 0 && key % 2 == 0 && key + BLOCK - 1 <= p.last_mask_key) {
-      UNROLL for (int i = 0; i < BATCH; i++) words[i] = load_global<4>(masks[i % 2] + 2 * u64(key + column) + (first + i) / 2 * 16);
+      UNROLL for (int i = 0; i < BATCH; i++)
+        words[i] = load_global<4>(masks[i % 2] + 2 * u64(key + column) + (first + i) / 2 * 16);
     } else {
       UNROLL for (int i = 0; i < BATCH; i++)
-        words[i] = PAIRS ? element(key, 2 * (first + i)) | element(key, 2 * (first + i) + 1) << 16 : element(key, first + i);
+        words[i] = PAIRS ? element(key, 2 * (first + i)) | element(key, 2 * (first + i) + 1) << 16
+                         : element(key, first + i);
     }
   }
 
   // `fetch(key, 0)` has come before.
   DEVICE void apply(float (&scores)[SCORES], int key) {
-    UNROLL for (int i = 0; i < SCORES; i++) scores[i] = CAPPED ? hyperbolic_tangent(scores[i] * p.scale) * p.cap : scores[i] * p.scale;
+    UNROLL for (int i = 0; i < SCORES; i++)
+      scores[i] = CAPPED ? hyperbolic_tangent(scores[i] * p.scale) * p.cap : scores[i] * p.scale;
     if constexpr (ARRAY) {
       UNROLL for (int i = 0; i < SCORES; i++) {
         const int word = PAIRS ? i / 2 : i;
         if (i > 0 && i % (SCORES / WORDS * BATCH) == 0) fetch(key, word);
-        const float bias = PAIRS ? widen(MASK == BOOLEAN ? BF16 : TYPE, words[word % BATCH], i % 2) : as_float(words[word % BATCH]);
+        const float bias =
+            PAIRS ? widen(MASK == BOOLEAN ? BF16 : TYPE, words[word % BATCH], i % 2) : as_float(words[word % BATCH]);
         scores[i] = bias == minus_infinity() ? bias : MASK == BOOLEAN ? scores[i] : scores[i] + as_score(bias);
       }
     }

@@ -1,5 +1,6 @@
 
-// The two products of a step, for a warp's 16 rows, by each ENGINE. The two kinds of tensor instruction give the same bits.
+// The two products of a step, for a warp's 16 rows, by each ENGINE. The two kinds of tensor instruction give the same
+// bits.
 //
 // Element 4j + i of a fragment is in row (lane / 4 + 8 * (i / 2)) and column (8j + lane % 4 * 2 + i % 2).
 
@@ -55,7 +56,8 @@ DEVICE void accumulate(float (&sums)[SUMS], bool fresh, const float (&weights)[S
     const u32 rows = table + lane / 4 * WEIGHT_PITCH;
     sync_warp();
     UNROLL for (int i = 0; i < SCORES; i++)
-      store_shared<4>(rows + i / 2 % 2 * 8 * WEIGHT_PITCH + (i / 4 * 8 + lane % 4 * 2 + i % 2) * 4, as_bits(weights[i]));
+      store_shared<4>(rows + i / 2 % 2 * 8 * WEIGHT_PITCH + (i / 4 * 8 + lane % 4 * 2 + i % 2) * 4,
+                      as_bits(weights[i]));
     sync_warp();
     ROLLED for (int key = 0; key < BLOCK; key++) {
       u32 weight[2];
@@ -63,7 +65,8 @@ DEVICE void accumulate(float (&sums)[SUMS], bool fresh, const float (&weights)[S
       UNROLL for (int r = 0; r < 2; r++) load_shared<1>(weight + r, rows + 8 * r * WEIGHT_PITCH + key * 4);
       UNROLL for (int j = 0; j < VALUE / 8; j++) {
         load_two_shared<T>(value, v.at(key, (8 * j + lane % 4 * 2) * SIZE));
-        UNROLL for (int i = 0; i < 4; i++) sums[4 * j + i] = fused(as_float(weight[i / 2]), value[i % 2], sums[4 * j + i]);
+        UNROLL for (int i = 0; i < 4; i++)
+          sums[4 * j + i] = fused(as_float(weight[i / 2]), value[i % 2], sums[4 * j + i]);
       }
     }
   } else {
@@ -73,7 +76,8 @@ DEVICE void accumulate(float (&sums)[SUMS], bool fresh, const float (&weights)[S
       pin(sums);
       mma_fence();
       UNROLL for (int step = 0; step < BLOCK / 16; step++)
-        warpgroup_values<T>(sums, a + 4 * step, in_pieces(v.start) + step * 128, Values::PANEL_BYTES, step > 0 || !fresh);
+        warpgroup_values<T>(sums, a + 4 * step, in_pieces(v.start) + step * 128, Values::PANEL_BYTES,
+                            step > 0 || !fresh);
       mma_commit();
       mma_wait<0>();
       pin(sums);

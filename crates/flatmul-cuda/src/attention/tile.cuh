@@ -26,7 +26,9 @@ struct Panels {
   static constexpr int PANEL_BYTES = COUNT * 128, EXTENT = divide_up(BYTES, 128) * PANEL_BYTES;
   u32 start;
 
-  DEVICE u32 at(u32 row, u32 byte) const { return start + byte / 128 * PANEL_BYTES + row * 128 + (byte % 128 ^ row % 8 * 16); }
+  DEVICE u32 at(u32 row, u32 byte) const {
+    return start + byte / 128 * PANEL_BYTES + row * 128 + (byte % 128 ^ row % 8 * 16);
+  }
 };
 
 using Queries = Panels<ROWS, HEAD * SIZE>;
@@ -45,7 +47,9 @@ struct Shared {
   DEVICE Queries queries() const { return {base}; }
   DEVICE Keys keys(int stage) const { return {base + Queries::EXTENT + stage * (Keys::EXTENT + Values::EXTENT)}; }
   DEVICE Values values(int stage) const { return {keys(stage).start + Keys::EXTENT}; }
-  DEVICE KeyCodes key_codes(int stage) const { return {keys(STAGES).start + stage * (KeyCodes::EXTENT + ValueCodes::EXTENT)}; }
+  DEVICE KeyCodes key_codes(int stage) const {
+    return {keys(STAGES).start + stage * (KeyCodes::EXTENT + ValueCodes::EXTENT)};
+  }
   DEVICE ValueCodes value_codes(int stage) const { return {key_codes(stage).start + KeyCodes::EXTENT}; }
   // Barriers, for a stage's keys (0) or values (1).
   DEVICE u32 full(int stage, int side) const { return key_codes(RAW_STAGES).start + stage * 32 + side * 8; }
@@ -77,7 +81,8 @@ struct Tile {
   DEVICE explicit Tile(const Attention& p) {
     const u32 slices = p.width / VALUE, tiles = divide_up(p.rows(), ROWS), rest = block_index() / slices;
     const u32 groups = block_count() / slices / tiles;
-    first_column = block_index() % slices * VALUE, first_row = (tiles - 1 - (WALK ? rest / groups : rest % tiles)) * ROWS;
+    first_column = block_index() % slices * VALUE,
+    first_row = (tiles - 1 - (WALK ? rest / groups : rest % tiles)) * ROWS;
     seat = WALK ? 0 : rest / tiles % p.seats, group = WALK ? rest % groups : rest / tiles / p.seats;
     rows = least(ROWS, p.rows() - first_row);
   }
@@ -105,7 +110,8 @@ struct Deal {
   u32 phase;  // makes a key into its position, as far as the deal cares
 
   DEVICE Deal(const Attention& p, const Sequence& sequence, const Tile& tile) : seat(tile.seat) {
-    const int first = tile.first_row / p.ratio, last = least((tile.first_row + tile.rows - 1) / p.ratio, sequence.queries - 1);
+    const int first = tile.first_row / p.ratio,
+              last = least((tile.first_row + tile.rows - 1) / p.ratio, sequence.queries - 1);
     start = first_seen(p, sequence, MASK == TREE ? 0 : first), end = end_of_seen(p, sequence, last);
     phase = u32(sequence.first) % (LANES * RUN);
     seats = first <= last && start < end ? least(LANES, (end - 1 + phase) / RUN - (start + phase) / RUN + 1) : 0;

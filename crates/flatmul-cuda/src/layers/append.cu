@@ -55,11 +55,13 @@ KERNEL(append, Append, THREADS, 1) {
     if (!place.found) return set_bits_global(p.batch.status, BAD_INDEX);
     const auto own = [&](const Heads& array) { return array.row(place.outer, head, place.slot); };
     if (p.bits) {
-      UNROLL for (int i = 0; i < 2; i++) store_global<4>(4 * i < p.bits, own(p.cache.elements) + column * p.bits / 8 + 4 * i, words[i]);
+      UNROLL for (int i = 0; i < 2; i++)
+        store_global<4>(4 * i < p.bits, own(p.cache.elements) + column * p.bits / 8 + 4 * i, words[i]);
       store_float(TYPE, own(p.cache.scales), column / p.group, scale, column % p.group == 0);
       store_float(TYPE, own(p.cache.biases), column / p.group, bias, column % p.group == 0);
     } else {
-      UNROLL for (int i = 0; i < 8; i++) store_float(TYPE, own(p.cache.elements), column + i, values[i], column + i < p.width);
+      UNROLL for (int i = 0; i < 8; i++)
+        store_float(TYPE, own(p.cache.elements), column + i, values[i], column + i < p.width);
     }
   });
 }

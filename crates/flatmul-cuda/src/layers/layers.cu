@@ -142,11 +142,13 @@ KERNEL(argmax, Layer, 1024, 1) {
   for (int first = thread_index(); first < p.shape[3]; first += BATCH * 1024) {
     float values[BATCH];
     UNROLL for (int i = 0; i < BATCH; i++)
-      values[i] = first + i * 1024 < p.shape[3] ? load_float(p.a.type, p.a.row(block_index()), first + i * 1024) : minus_infinity();
+      values[i] = first + i * 1024 < p.shape[3] ? load_float(p.a.type, p.a.row(block_index()), first + i * 1024)
+                                                : minus_infinity();
     Peak own = {minus_infinity(), 0, 0};
     UNROLL for (int i = 0; i < BATCH; i++)
       if (values[i] > own.top) own.top = values[i], own.index = first + i * 1024;
-    UNROLL for (int i = 0; i < BATCH; i++) own.sum += power_of_two((values[i] - (own.top == minus_infinity() ? 0 : own.top)) * LOG2_E);
+    UNROLL for (int i = 0; i < BATCH; i++)
+      own.sum += power_of_two((values[i] - (own.top == minus_infinity() ? 0 : own.top)) * LOG2_E);
     peak.join(own);
   }
   peak.join_warp();
@@ -159,5 +161,6 @@ KERNEL(argmax, Layer, 1024, 1) {
   peak.join_warp();
   store_global<4>(thread_index() == 0, p.y.address + 4 * u64(block_index()), peak.index);
   // The difference is NaN for an infinite maximum, and otherwise 0.
-  store_float(F32, p.b.address, block_index(), (peak.top - peak.top) - logarithm(peak.sum) * 0.693147182f, thread_index() == 0);
+  store_float(F32, p.b.address, block_index(), (peak.top - peak.top) - logarithm(peak.sum) * 0.693147182f,
+              thread_index() == 0);
 }

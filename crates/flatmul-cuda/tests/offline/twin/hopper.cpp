@@ -74,7 +74,8 @@ void copy_box(u32 to, const void* map, int first_row, int first_slab, u32 barrie
     for (u32 offset = 0; offset < 256 * x.box_rows; offset += 16) {
       const u64 row = first_row + offset / 128 % x.box_rows, slab = first_slab + offset / 128 / x.box_rows;
       if (row < x.rows && slab < x.slabs)
-        memcpy(target + swizzled(offset), global_bytes(x.address + row * x.row_bytes + slab * 128 + offset % 128, 16, 16, READ), 16);
+        memcpy(target + swizzled(offset),
+               global_bytes(x.address + row * x.row_bytes + slab * 128 + offset % 128, 16, 16, READ), 16);
     }
   });
 }
@@ -135,7 +136,8 @@ void warpgroup_values(Type type, float* d, int sums, const u32* a, u32 b, u32 pa
     const u32 start = 16 * b + n / 64 * panel_bytes;
     const char* rows = static_cast<char*>(shared_bytes(start, 16 * 128, 1024));
     Line line;
-    for (int k = 0; k < 16; k++) line[k] = half_to_float(type, *reinterpret_cast<const u16*>(rows + swizzled(k * 128 + n % 64 * 2)));
+    for (int k = 0; k < 16; k++)
+      line[k] = half_to_float(type, *reinterpret_cast<const u16*>(rows + swizzled(k * 128 + n % 64 * 2)));
     return line;
   });
 }

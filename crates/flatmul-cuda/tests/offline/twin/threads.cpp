@@ -30,7 +30,9 @@ static const Offer* share(Offer offer) {
 void sync_warp() { share({}); }
 void sync_some(int id, int threads) { meet(self->block->meetings[id], threads); }
 void sync_block() { sync_some(0, cluster->launch.threads); }
-float exchange(float value, int lane_mask) { return as_float(share({as_bits(value)})[self->index % 32 ^ lane_mask][0]); }
+float exchange(float value, int lane_mask) {
+  return as_float(share({as_bits(value)})[self->index % 32 ^ lane_mask][0]);
+}
 u32 from_lane(u32 value, int lane) { return share({value})[lane][0]; }
 u32 lanes_with(bool condition) {
   const Offer* offers = share({condition});

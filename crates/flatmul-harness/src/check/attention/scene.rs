@@ -183,7 +183,7 @@ impl Scene {
             };
             match mask {
                 _ if query as isize >= own_queries => f32::NEG_INFINITY,
-                _ if !stands_at.is_some_and(|at| at.abs_diff(position) < window) => f32::NEG_INFINITY,
+                _ if stands_at.is_none_or(|at| at.abs_diff(position) >= window) => f32::NEG_INFINITY,
                 Mask::Boolean | Mask::Additive => self.array([sequence, head, query, key as usize]),
                 _ => 0.0,
             }
