@@ -137,6 +137,16 @@ fn splat<S: Simd>(s: S, dtype: DType, values: &[u8], index: usize) -> S::V {
     }
 }
 
+/// `a * b + c`, rounded once.
+#[inline(always)]
+fn fused<S: Simd>(s: S, [a, b, c]: [S::V; 3]) -> S::V {
+    let (mut a, b, c) = (s.store(a), s.store(b), s.store(c));
+    for lane in 0..LANES {
+        a[lane] = f32::from_bits(a[lane]).mul_add(f32::from_bits(b[lane]), f32::from_bits(c[lane])).to_bits();
+    }
+    s.load(&a)
+}
+
 #[inline(always)]
 fn decode<S: Simd, const BITS: usize>(
     s: S,
@@ -156,7 +166,13 @@ fn decode<S: Simd, const BITS: usize>(
             _ => [first, s.load_bytes(&codes.as_chunks().0[1])],
         };
         for (vector, levels) in levels.into_iter().enumerate() {
-            store_floats(s, dtype, s.mul_add(s.to_floats(levels), scale, bias), to, vector * LANES);
+            let operands = [s.to_floats(levels), scale, bias];
+            // Only with f32 scales can the product be inexact, and not every instruction set fuses it.
+            let values = match dtype {
+                DType::F32 => fused(s, operands),
+                _ => s.mul_add(operands[0], scale, bias),
+            };
+            store_floats(s, dtype, values, to, vector * LANES);
         }
     }
 }

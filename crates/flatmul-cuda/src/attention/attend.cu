@@ -70,6 +70,23 @@ struct State {
   }
 };
 
+// Numbers that are declared settled are read once for the block, before the wait. Were the declaration false, warps
+// that each read their own could disagree on the stages, and hang.
+DEVICE void share_sequence(const Attention& p, const Shared& shared, const Tile& tile) {
+  u32 words[4];
+  Sequence(p.batch, tile.group / p.kv_heads).share(words);
+  UNROLL for (int i = 0; i < 4; i++) store_shared<4>(shared.sequence() + 4 * i, words[i]);
+}
+
+DEVICE Sequence own_sequence(const Attention& p, const Shared& shared, const Tile& tile) {
+  u32 words[4];
+  if (p.settled_keys > 0)
+    load_shared<4>(words, shared.sequence());
+  else
+    wait_for_previous_launch(), Sequence(p.batch, tile.group / p.kv_heads).share(words);
+  return Sequence(words, tile.group / p.kv_heads);
+}
+
 // Whether the loaders met a page outside the pool.
 DEVICE bool met_bad_page(const Attention& p, const Shared& shared) {
   if (!p.batch.page_table) return false;
@@ -86,7 +103,7 @@ DEVICE void work(const Attention& p, const Shared& shared, const Tile& tile, int
   copy_rows<16, SIZE>(p, shared.queries(), 16 * warp, {query, p.q.head_stride, p.head_size * SIZE});
   publish_rows(p, shared.queries_arrived());
 
-  const Sequence sequence = Sequence::of_warp(p.batch, tile.group / p.kv_heads);
+  const Sequence sequence = own_sequence(p, shared, tile);
   if (sequence.bad) set_bits_global(p.batch.status, BAD_INDEX);
   Deal deal(p, sequence, tile);
   Masks masks(p, shared, sequence, tile, own_row, lane);
@@ -131,13 +148,13 @@ KERNEL(attend, Attention, THREADS, 1) {
       barrier_init(shared.full(i / 2, i % 2), LOADERS), barrier_init(shared.empty(i / 2, i % 2), tile.workers());
     barrier_init(shared.queries_arrived(), tile.workers()), barrier_init(shared.loads_ended(), LOADERS);
   }
+  if (thread_index() == 32 && p.settled_keys > 0) share_sequence(p, shared, tile);
   admit_next_launch();
   sync_block();
 
   if (warp < LOADERS / 32) {
     if constexpr (BORROWED > 0) lend_registers<KEPT>();
-    if (p.settled_keys == 0) wait_for_previous_launch();  // for the sequences' arrays
-    const Sequence sequence = Sequence::of_warp(p.batch, tile.group / p.kv_heads);
+    const Sequence sequence = own_sequence(p, shared, tile);
     Loader{p, shared, sequence, Deal(p, sequence, tile), tile.group % p.kv_heads, tile.first_column}.run<RAW_STAGES>();
   } else if (32 * warp < LOADERS + tile.workers()) {
     if constexpr (BORROWED > 0) borrow_registers<BORROWED>();

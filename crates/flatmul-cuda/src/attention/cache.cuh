@@ -46,13 +46,10 @@ struct Sequence {
     if (bad) keys = queries = first = 0;
   }
 
-  // The same, for a warp that has one sequence. Its numbers can then leave the threads' own registers.
-  static DEVICE Sequence of_warp(const Batch& batch, int index) {
-    Sequence sequence(batch, index);
-    sequence.keys = uniform(sequence.keys), sequence.queries = uniform(sequence.queries),
-    sequence.first = uniform(sequence.first);
-    return sequence;
-  }
+  // From the four words that `share` gave. They are the same throughout a warp, and so need no thread's registers.
+  DEVICE Sequence(const u32 (&words)[4], int index)
+      : index(index), keys(uniform(words[0])), queries(uniform(words[1])), first(uniform(words[2])), bad(words[3]) {}
+  DEVICE void share(u32 (&words)[4]) const { words[0] = keys, words[1] = queries, words[2] = first, words[3] = bad; }
 
   // The key at which a query stands. It is negative where there are more queries than keys.
   DEVICE int key_of(int query) const { return keys - queries + query; }

@@ -58,6 +58,7 @@ struct Shared {
   DEVICE u32 loads_ended() const { return full(STAGES, 1); }
   // A word for each loading warp: whether it met a page outside the pool.
   DEVICE u32 spoiled() const { return empty(STAGES, 0); }
+  DEVICE u32 sequence() const { return spoiled() + 16; }
   // Two words for each row: the range of keys that it sees.
   DEVICE u32 range(int row) const { return full(0, 0) + 256 + 8 * row; }
   DEVICE u32 weights(int warp) const { return range(ROWS) + 16 * warp * WEIGHT_PITCH; }
