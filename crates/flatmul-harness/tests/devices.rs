@@ -17,6 +17,11 @@ fn passes(device: &Device, filter: &str, depth: Depth) -> Result<Report, Failed>
     }
 }
 
+/// Narrows the runs of the instruction sets, for an emulator.
+fn cpu_filter() -> String {
+    std::env::var("FLATMUL_CPU_FILTER").unwrap_or_default()
+}
+
 /// The CPU with exactly this instruction set.
 fn cpu(set: &str) -> Result<Device, Failed> {
     let backend = flatmul_cpu::open_capped(Default::default(), Some(set))?;
@@ -37,8 +42,9 @@ fn every_vector_that_applies_runs() -> Result<(), Failed> {
 fn main() -> std::process::ExitCode {
     let mut trials = vec![Trial::test("every_vector_that_applies_runs", every_vector_that_applies_runs)];
     for &set in flatmul_cpu::INSTRUCTION_SETS {
-        let trial =
-            Trial::test(format!("cpu_{set}"), move || passes(&cpu(set)?, "", Depth::Pairwise).map(drop));
+        let trial = Trial::test(format!("cpu_{set}"), move || {
+            passes(&cpu(set)?, &cpu_filter(), Depth::Pairwise).map(drop)
+        });
         trials.push(trial.with_ignored_flag(skips(set, cpu(set).is_ok())));
     }
     let stress = |id| move || passes(&Device::open(id)?, "stress", Depth::Pairwise).map(drop);
