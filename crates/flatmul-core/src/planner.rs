@@ -99,7 +99,13 @@ fn ladder(bound: usize, fine: bool) -> Vec<usize> {
     std::iter::successors(Some(1), next).map(|size| size.min(bound.max(1))).collect()
 }
 
-/// The ladder of each of a problem's sizes. The first, rows or queries, gets the fine one.
-pub fn ladders(bounds: Sizes) -> [Vec<usize>; 3] {
-    std::array::from_fn(|axis| ladder(bounds[axis], axis == 0))
+/// The ladder of each of a problem's sizes, up to `bounds`. The first gets the fine one, which counts rows.
+pub fn ladders<P: Problem>(problem: &P, bounds: Sizes) -> [Vec<usize>; 3] {
+    let width = problem.rows_in_one();
+    let mut first: Vec<_> = ladder(bounds[0].max(1).saturating_mul(width), true)
+        .iter()
+        .map(|rows| (rows / width).max(1))
+        .collect();
+    first.dedup();
+    [first, ladder(bounds[1], false), ladder(bounds[2], false)]
 }

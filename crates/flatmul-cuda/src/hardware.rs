@@ -41,9 +41,24 @@ impl Hardware {
         self.capability == 90
     }
 
+    /// The most blocks in a cluster. Every Hopper takes 8. One that has more than 15 multiprocessors for each of its
+    /// eight processing clusters has a processing cluster of 16.
+    pub fn largest_cluster(&self) -> usize {
+        match self.multiprocessors {
+            _ if !self.is_hopper() => 1,
+            ..=120 => 8,
+            _ => 16,
+        }
+    }
+
     /// The most shared memory that each of `resident` blocks on one multiprocessor can have.
     pub fn shared_limit(&self, resident: usize) -> usize {
         (self.shared_bytes / resident).saturating_sub(self.reserved_bytes) / 128 * 128
+    }
+
+    /// The least shared memory that keeps a multiprocessor from taking more than `resident` blocks.
+    pub fn shared_floor(&self, resident: usize) -> usize {
+        self.shared_limit(resident + 1) + 128
     }
 
     /// Bytes a microsecond that a long read reaches. An H100 gives 96% of its peak: 3.22 TB/s.

@@ -50,6 +50,9 @@ pub trait Function: Send + Sync {
     /// `parameters` points to the kernel's one parameter. With that and `grid`, the kernel touches only memory
     /// that it may.
     unsafe fn launch(&self, grid: Grid, parameters: *const c_void, stream: Option<usize>) -> Result<()>;
+
+    /// Whether the machine's last launch was a product. It is a guess at what runs ahead of the next launch.
+    fn follows_product(&self) -> bool;
 }
 
 /// A GPU with a compiler and one stream. Methods that `Backend` also has keep its contracts.

@@ -19,6 +19,11 @@ enum Type { F32, F16, BF16 };
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
 DEVICE int block_count() { return gridDim.x; }
+// Keeps the compiler from working out ahead of a loop what follows from this value, which would take registers.
+DEVICE u32 afresh(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 DEVICE u32 shared_base() {
   extern __shared__ __align__(1024) char shared_memory[];
   return __cvta_generic_to_shared(shared_memory);
@@ -29,6 +34,7 @@ DEVICE u32 shared_base() {
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 DEVICE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+DEVICE float fused_toward_zero(float a, float b, float c) { return __fmaf_rz(a, b, c); }
 DEVICE float larger(float a, float b) { return fmaxf(a, b); }
 DEVICE float square_root(float x) { return __fsqrt_rn(x); }
 DEVICE float power_of_two(float x) {
@@ -81,6 +87,7 @@ DEVICE u32 select_bits(u32 mask, u32 a, u32 b) {
   asm("lop3.b32 %0, %0, %1, %2, 0xE2;" : "+r"(a) : "r"(mask), "r"(b));
   return a;
 }
+DEVICE int count_bits(u32 bits) { return __popc(bits); }
 // Four of the eight bytes of `a` and `b`, numbered by the nibbles of `order`.
 DEVICE u32 pick_bytes(u32 a, u32 b, u32 order) { return __byte_perm(a, b, order); }
 
@@ -96,6 +103,9 @@ DEVICE u32 load_global(u64 address) {
   else
     asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(bits) : "l"(address));
   return bits;
+}
+DEVICE void load_global_two(u32* w, u64 address) {
+  asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
 }
 // A store that is not `present` is skipped without a branch.
 template <int BYTES>
@@ -141,6 +151,17 @@ DEVICE void store_shared_four(u32 address, const float* v) {
 // Starts to copy 16 bytes, or, unless `present`, to write 16 zeros without reading.
 DEVICE void copy_async(u32 to, u64 from, bool present = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
+}
+// An L2 policy for data that is read once, or for data that other blocks will read.
+DEVICE u64 cache_policy(bool once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return once ? first : normal;
+}
+DEVICE void copy_async(u32 to, u64 from, bool present, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(present ? 16 : 0), "l"(policy));
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int PENDING>
@@ -241,6 +262,23 @@ DEVICE void borrow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+// Arrives, and makes the phase wait for `bytes` more bytes.
+DEVICE void barrier_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+// The cluster's barrier orders no memory: the default form would fence the whole GPU's.
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+// Writes four floats to the shared memory of the cluster's block `rank`, and counts them at its barrier.
+DEVICE void send_four(u32 rank, u32 address, const float* v, u32 barrier) {
+  asm volatile(
+      "{.reg .u32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %2, %0;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [a], {%3, %4, %5, %6}, [b];}" ::"r"(rank),
+      "r"(address), "r"(barrier), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+      : "memory");
+}
+
 DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
@@ -295,31 +333,7 @@ DEVICE bool elect_one() {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
-DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-// Arrives, and makes the phase wait for `bytes` more bytes.
-DEVICE void barrier_expect(u32 barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-}
 
-// The cluster's barrier orders no memory: the default form would fence the whole GPU's.
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-// Writes four floats to the shared memory of the cluster's block `rank`, and counts them at its barrier.
-DEVICE void send_four(u32 rank, u32 address, const float* v, u32 barrier) {
-  asm volatile(
-      "{.reg .u32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %2, %0;"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [a], {%3, %4, %5, %6}, [b];}" ::"r"(rank),
-      "r"(address), "r"(barrier), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
-      : "memory");
-}
-
-// An L2 policy for data that is read once, or for data that other blocks will read.
-DEVICE u64 cache_policy(bool once) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return once ? first : normal;
-}
 DEVICE void copy_bulk(u32 to, u64 from, u32 bytes, u32 barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::

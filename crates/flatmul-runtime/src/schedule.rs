@@ -19,7 +19,7 @@ impl<P: Problem> Schedule<P> {
     /// Asks the planner at the upper end of each range.
     pub(crate) fn cheapest(backend: &dyn Backend, problem: P) -> Result<Self> {
         problem.validate()?;
-        let ladders = ladders(problem.bounds());
+        let ladders = ladders(&problem, problem.bounds());
         let [first, second, third] = &ladders;
         let corners = first
             .iter()

@@ -221,6 +221,10 @@ impl Problem for Attention {
         [self.queries, self.keys, self.batch]
     }
 
+    fn rows_in_one(&self) -> usize {
+        self.ratio()
+    }
+
     fn with_bounds(self, [queries, keys, batch]: Sizes) -> Self {
         Self { queries, keys, batch, ..self }
     }

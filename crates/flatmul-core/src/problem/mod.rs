@@ -38,6 +38,11 @@ pub trait Problem: Copy + fmt::Debug + fmt::Display + Send + Sync + 'static {
         [1; 3]
     }
 
+    /// The rows of a kernel's tile that one of the first size takes.
+    fn rows_in_one(&self) -> usize {
+        1
+    }
+
     fn with_bounds(self, _bounds: Sizes) -> Self {
         self
     }

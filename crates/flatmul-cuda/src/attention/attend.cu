@@ -6,67 +6,121 @@
 //   BORROWED   registers of a multiplying thread once the loaders have lent theirs, or 0 if they need not
 //   KEPT       registers that a loader then has
 
+constexpr bool MAY_MERGE = ENGINE == WARPGROUPS && !WALK;
+
+DEVICE u32 sent_patches(const Attention& p, const Shared& shared) {
+  return shared.sent_weights((p.tile_rows + 15) / 16u * p.seats);
+}
+
 // The softmax so far of one thread's two rows. Until `finish`, a denominator covers the thread's own columns.
 struct State {
-  float sums[SUMS] = {}, maximum[2] = {minus_infinity(), minus_infinity()}, denominator[2] = {};
+  float sums[SUMS] = {}, maximum[2], denominator[2];
 
-  // Turns scores into weights, and rescales what came before. In a `fresh` lane nothing did.
-  DEVICE void absorb(float (&scores)[SCORES], bool fresh) {
-    float raised[2], keep[2];
-    UNROLL for (int r = 0; r < 2; r++) {
-      if (fresh) maximum[r] = minus_infinity(), denominator[r] = 0;
-      raised[r] = maximum[r];
-    }
-    UNROLL for (int i = 0; i < SCORES; i++) raised[i / 2 % 2] = larger(raised[i / 2 % 2], scores[i]);
+  DEVICE void restart() {
+    UNROLL for (int r = 0; r < 2; r++) maximum[r] = minus_infinity(), denominator[r] = 0;
+  }
+
+  // Takes in the largest of a block's scores, and rescales what came before. In a `fresh` lane nothing did.
+  DEVICE void raise(const float (&scores)[SCORES], bool fresh) {
+    float raised[2] = {maximum[0], maximum[1]}, keep[2];
+    UNROLL for (int i = 0; i < SCORES; i += 2) raised[i / 2 % 2] = larger(raised[i / 2 % 2], larger(scores[i], scores[i + 1]));
     UNROLL for (int r = 0; r < 2; r++) {
       UNROLL for (int other = 1; other <= 2; other++) raised[r] = larger(raised[r], exchange(raised[r], other));
       keep[r] = power_of_two(maximum[r] - finite_or_zero(raised[r]));
       maximum[r] = raised[r], denominator[r] *= keep[r];
     }
-    UNROLL for (int i = 0; i < SCORES; i++) {
-      scores[i] = power_of_two(scores[i] - finite_or_zero(maximum[i / 2 % 2]));
-      denominator[i / 2 % 2] += scores[i];
-    }
     if (!fresh)
       UNROLL for (int i = 0; i < SUMS; i++) sums[i] *= keep[i / 2 % 2];
+  }
+
+  // Turns the scores of 16 keys into weights.
+  DEVICE void weigh(float* scores) {
+    UNROLL for (int i = 0; i < 8; i++) scores[i] = power_of_two(scores[i] - finite_or_zero(maximum[i / 2 % 2]));
+    UNROLL for (int i = 0; i < 8; i += 2) denominator[i / 2 % 2] += scores[i] + scores[i + 1];
   }
 
   DEVICE void finish() {
     UNROLL for (int i = 0; i < 4; i++) denominator[i / 2] += exchange(denominator[i / 2], 1 + i % 2);
   }
 
+  DEVICE void patch(float (&four)[4], int r, int j) const {
+    UNROLL for (int i = 0; i < 4; i++) four[i] = sums[8 * j + 2 * r + i / 2 * 4 + i % 2];
+  }
+
+  // To a seat in scratch memory.
+  DEVICE void leave(const Attention& p, const Tile& tile, int seat, bool spoiled) const {
+    const u32 lane = afresh(thread_index()) % 32u;
+    UNROLL for (int r = 0; r < 2; r++) {
+      const u32 row = own_row() + 8 * r;
+      if (row >= tile.rows) return;
+      const u64 band = u64(tile.group) * p.bands() + (tile.first_row + row) / 8;
+      store_two<F32>(p.seat_weights + (band * p.seats + seat) * 64 + lane / 4 * 8, maximum[r],
+                     spoiled ? SPOILED : denominator[r], lane % 4 == 0 && tile.first_column == 0);
+      if (maximum[r] == minus_infinity()) continue;
+      u64 at = p.seat_sums + ((band * p.patches + tile.first_column / 16) * p.seats + seat) * PATCH_BYTES + 16 * lane;
+      UNROLL for (int j = 0; j < PATCHES; j++, at += p.seats * PATCH_BYTES) {
+        float four[4];
+        patch(four, r, j);
+        store_global_four(at, four[0], four[1], four[2], four[3]);
+      }
+    }
+  }
+
+  // To the blocks that fold. The tile's patches are dealt to the cluster's blocks, and each gets all weights.
+  DEVICE void send(const Attention& p, const Shared& shared, const Tile& tile, int warp, bool spoiled) const {
+    const u32 lane = afresh(thread_index()) % 32u;
+    if (16 * warp >= tile.rows) return;
+    const float weights[4] = {maximum[0], spoiled ? SPOILED : denominator[0], maximum[1],
+                              spoiled ? SPOILED : denominator[1]};
+    UNROLL for (int i = 0; i < 2 * PATCHES; i++) {
+      if (i == PATCHES && 16 * warp + 8 >= tile.rows) break;
+      const u32 index = 2 * PATCHES * warp + i, owner = index % p.takers;
+      float four[4];
+      patch(four, i / PATCHES, i % PATCHES);
+      send_four(owner, sent_patches(p, shared) + (index - owner + tile.seat) * PATCH_BYTES + 16 * lane, four,
+                shared.seats_arrived());
+    }
+    ROLLED for (int owner = lane % 4; owner < p.seats; owner += 4)
+      send_four(owner, shared.sent_weights(warp * p.seats + tile.seat) + lane / 4 * 16, weights, shared.seats_arrived());
+  }
+};
+
+// The lanes so far of a walk, for the same two rows. Registers are short, so only the sums are in them.
+struct Total {
+  const Shared& shared;
+  float sums[SUMS] = {};
+
+  DEVICE explicit Total(const Shared& shared) : shared(shared) {
+    UNROLL for (int r = 0; r < 2; r++) set(r, minus_infinity(), 0);
+  }
+
+  DEVICE void set(int r, float maximum, float denominator) const {
+    const u32 lane = afresh(thread_index());
+    sync_warp();
+    if (lane % 4 < 2) store_shared<4>(shared.totals(own_row() + 8 * r) + lane % 2 * 4, as_bits(lane % 2 ? denominator : maximum));
+    sync_warp();
+  }
+
   DEVICE void join(const State& lane) {
-    const Fold folds[2] = {Fold(maximum[0], lane.maximum[0]), Fold(maximum[1], lane.maximum[1])};
-    UNROLL for (int r = 0; r < 2; r++)
-      maximum[r] = folds[r].maximum, denominator[r] = folds[r](denominator[r], lane.denominator[r]);
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = folds[i / 2 % 2](sums[i], lane.sums[i]);
+    UNROLL for (int r = 0; r < 2; r++) {
+      float before[2];
+      load_two_shared<F32>(before, shared.totals(own_row() + 8 * r));
+      const Fold fold(before[0], lane.maximum[r]);
+      set(r, fold.maximum, fold(before[1], lane.denominator[r]));
+      UNROLL for (int i = 0; i < SUMS; i++)
+        if (i / 2 % 2 == r) sums[i] = fold(sums[i], lane.sums[i]);
+    }
   }
 
-  // Row r of all lanes, to the output.
-  DEVICE void write(const Attention& p, const Tile& tile, int r, int row, int quarter, bool spoiled) const {
-    const Ending ending(p, p.head_of(tile.group, row), maximum[r], denominator[r], spoiled);
-    const int first = tile.first_column + quarter * 2, columns = p.value_size - first;
-    const u64 out = p.row_of(p.out, tile.group, row) + first * SIZE;
-    UNROLL for (int j = 0; j < VALUE; j += 8) {
-      const float low = ending(sums[j / 2 + 2 * r]), high = ending(sums[j / 2 + 2 * r + 1]);
-      if (p.paired_out)
-        store_two<TYPE>(out + j * SIZE, low, high, j < columns);
-      else
-        store_float(TYPE, out, j, low, j < columns), store_float(TYPE, out, j + 1, high, j + 1 < columns);
-    }
-    if (first == 0) ending.store_log_sum_exp(p, tile.group, row);
-  }
-
-  // Row r of one lane, to its seat.
-  DEVICE void leave(const Attention& p, const Tile& tile, int r, int row, int quarter, bool spoiled) const {
-    const u64 seat = (u64(tile.group) * p.rows() + row) * p.seats + tile.seat;
-    const int first = tile.first_column + quarter * 4;
-    if (first == 0) store_two<F32>(p.seat_weights + 8 * seat, maximum[r], spoiled ? SPOILED : denominator[r]);
-    if (maximum[r] == minus_infinity()) return;
-    UNROLL for (int j = 0; j < VALUE; j += 16) {
-      const float* own = sums + j / 2 + 2 * r;
-      store_global_four(p.seat_sums + (seat * p.width + first + j) * 4, own[0], own[1], own[4], own[5]);
-    }
+  DEVICE void write(const Attention& p, const Tile& tile, int r, int quarter, bool spoiled) const {
+    const int first = tile.first_column + quarter * 2;
+    float weights[2];
+    load_two_shared<F32>(weights, shared.totals(own_row() + 8 * r));
+    Output output(p, tile.group, tile.first_row + own_row() + 8 * r);
+    output.load_sink();
+    output.weigh(weights[0], weights[1], spoiled, first == 0);
+    UNROLL for (int j = 0; j < VALUE; j += 8)
+      output.store(first + j, p.value_size, sums[j / 2 + 2 * r], sums[j / 2 + 2 * r + 1]);
   }
 };
 
@@ -87,77 +141,130 @@ DEVICE Sequence own_sequence(const Attention& p, const Shared& shared, const Til
   return Sequence(words, tile.group / p.kv_heads);
 }
 
-// Whether the loaders met a page outside the pool.
+// Whether the loaders met a page outside the pool, once they have ended. It is reported too.
 DEVICE bool met_bad_page(const Attention& p, const Shared& shared) {
   if (!p.batch.page_table) return false;
-  u32 warps[4];
+  u32 spoiled;
   barrier_wait(shared.loads_ended(), 0);
-  load_shared<4>(warps, shared.spoiled());
-  return warps[0] | warps[1] | warps[2] | warps[3];
+  load_shared<1>(&spoiled, shared.spoiled() + thread_index() % (LOADERS / 32) * 4);
+  if (spoiled) set_bits_global(p.batch.status, BAD_INDEX);
+  return lanes_with(spoiled);
 }
 
 DEVICE void work(const Attention& p, const Shared& shared, const Tile& tile, int warp) {
-  const int lane = thread_index() % 32u, own_row = 16 * warp + lane / 4, staged = 16 * warp + lane % 16;
+  const int lane = thread_index() % 32u, staged = 16 * warp + lane % 16;
   const u64 query = staged < tile.rows ? p.row_of(p.q, tile.group, tile.first_row + staged) : ZEROS;
-  wait_for_previous_launch();
-  copy_rows<16, SIZE>(p, shared.queries(), 16 * warp, {query, p.q.head_stride, p.head_size * SIZE});
-  publish_rows(p, shared.queries_arrived());
-
   const Sequence sequence = own_sequence(p, shared, tile);
-  if (sequence.bad) set_bits_global(p.batch.status, BAD_INDEX);
   Deal deal(p, sequence, tile);
-  Masks masks(p, shared, sequence, tile, own_row, lane);
-  State total, state;
+  if (MASK == TREE) wait_for_previous_launch();
+  Masks masks(p, shared, sequence, tile, lane);
+  if constexpr (MAY_MERGE)
+    if (p.merges) cluster_wait();  // the other blocks have their barriers
+  copy_to(shared.queries(), 16 * warp, p.head_size * SIZE, false).scattered<16, 8, SIZE>(p.aligned, query, true, [&] {
+    wait_for_previous_launch();
+  });
+  publish_rows(p, shared.queries_arrived());
+  if (sequence.bad) set_bits_global(p.batch.status, BAD_INDEX);
+
+  if (deal.goes_on()) masks.fetch(deal.key, 0);
+  State state;
   Ring ring = {0, 0};
   barrier_wait(shared.queries_arrived(), 0);
-  ROLLED for (bool fresh = true; deal.goes_on(); ring.advance()) {
+  // Takes one block of keys, and returns whether the lane has ended.
+  const auto step = [&](bool fresh) {
     float scores[SCORES];
     barrier_wait(shared.full(ring.stage, 0), ring.parity);
     show_to_tensor_cores();
-    score<TYPE, ENGINE>(scores, shared.queries(), shared.keys(ring.stage), warp, lane,
-                        [&] { masks.fetch(deal.key, 0); });
+    score<TYPE, ENGINE>(scores, shared.queries(), shared.keys(ring.stage), warp, lane, [&] {
+      barrier_wait(shared.full(ring.stage, 1), ring.parity);
+      show_to_tensor_cores();
+    });
     barrier_arrive(shared.empty(ring.stage, 0));
     masks.apply(scores, deal.key);
-    state.absorb(scores, fresh);
-    barrier_wait(shared.full(ring.stage, 1), ring.parity);
-    show_to_tensor_cores();
-    accumulate<TYPE, ENGINE>(state.sums, fresh, scores, shared.values(ring.stage), shared.weights(warp), lane);
+    const bool ended = deal.advance();
+    if (deal.goes_on()) masks.fetch(deal.key, 0);  // after the fences, which would wait for it
+    state.raise(scores, fresh);
+    accumulate<TYPE, ENGINE>(state.sums, fresh, scores, shared.values(ring.stage), shared.weights(warp), lane,
+                             [&](float* some) { state.weigh(some); });
     barrier_arrive(shared.empty(ring.stage, 1));
-    fresh = deal.advance();
-    if (fresh) state.finish();
-    if (fresh && WALK) total.join(state);
-  }
+    ring.advance(p.stages);
+    return ended;
+  };
+  const auto take_lane = [&] {
+    state.restart();
+    if (WALK || deal.goes_on())
+      ROLLED for (bool fresh = true; !step(fresh);) fresh = false;
+    state.finish();
+  };
 
-  const bool spoiled = met_bad_page(p, shared);
-  if (spoiled) set_bits_global(p.batch.status, BAD_INDEX);
-  UNROLL for (int r = 0; r < 2; r++) {
-    if (own_row + 8 * r >= tile.rows) continue;
-    if (WALK)
-      total.write(p, tile, r, tile.first_row + own_row + 8 * r, lane % 4, spoiled);
-    else
-      state.leave(p, tile, r, tile.first_row + own_row + 8 * r, lane % 4, spoiled);
+  if constexpr (WALK) {
+    Total total(shared);
+    ROLLED while (deal.goes_on()) take_lane(), total.join(state);
+    const bool spoiled = met_bad_page(p, shared);
+    UNROLL for (int r = 0; r < 2; r++)
+      if (own_row() + 8 * r < tile.rows) total.write(p, tile, r, lane % 4, spoiled);
+  } else {
+    ROLLED for (int seat = tile.seat; seat < p.seats; seat += p.takers) {
+      take_lane();
+      const bool spoiled = seat + p.takers >= p.seats && met_bad_page(p, shared);
+      if (!MAY_MERGE || !p.merges)
+        state.leave(p, tile, seat, spoiled);
+      else if constexpr (MAY_MERGE)
+        state.send(p, shared, tile, warp, spoiled);
+    }
   }
 }
 
+// Folds the patches that were sent to this block. The loaders help, unless they have lent their registers.
+DEVICE void merge(const Attention& p, const Shared& shared, const Tile& tile, int warp) {
+  constexpr int WARPS_AT_WORK = (BORROWED > 0 ? WORKERS : THREADS) / 32;
+  const int lane = thread_index() % 32u, patches = (tile.rows + 7) / 8u * PATCHES;
+  wait_for_previous_launch();
+  ROLLED for (int first = warp * p.seats; first + tile.seat < patches; first += WARPS_AT_WORK * p.seats) {
+    const u32 index = first + tile.seat, band = index / PATCHES, row = 8 * band + lane / 4;
+    Output output(p, tile.group, tile.first_row + least(row, tile.rows - 1));
+    output.load_sink();
+    barrier_wait(shared.seats_arrived(), 0);
+    fold_patch(output, sent_patches(p, shared) + first * PATCH_BYTES + 16 * lane,
+               shared.sent_weights(band / 2 * p.seats) + lane / 4 * 16 + band % 2 * 8, 128,
+               tile.first_column + index % PATCHES * 16 + lane % 4 * 2, row < tile.rows ? p.value_size : 0);
+  }
+  if (warp == 0) barrier_wait(shared.seats_arrived(), 0);  // a block without patches still gets the weights
+}
+
+DEVICE int bytes_to_merge(const Attention& p, const Tile& tile) {
+  const int owned = ((tile.rows + 7) / 8u * PATCHES - tile.seat + p.seats - 1) / p.takers;
+  return (owned * PATCH_BYTES + (tile.rows + 15) / 16u * 128) * p.seats;
+}
+
 KERNEL(attend, Attention, THREADS, 1) {
-  const Shared shared;
+  admit_next_launch();
+  const Shared shared = {p.stages};
   const Tile tile(p);
   const int warp = uniform(thread_index() / 32u);
   if (thread_index() == 0) {
-    UNROLL for (int i = 0; i < 2 * STAGES; i++)
+    UNROLL for (int i = 0; i < 2 * MOST_STAGES; i++)
       barrier_init(shared.full(i / 2, i % 2), LOADERS), barrier_init(shared.empty(i / 2, i % 2), tile.workers());
     barrier_init(shared.queries_arrived(), tile.workers()), barrier_init(shared.loads_ended(), LOADERS);
+    if constexpr (MAY_MERGE)
+      if (p.merges) barrier_init(shared.seats_arrived(), 1), barrier_expect(shared.seats_arrived(), bytes_to_merge(p, tile));
   }
   if (thread_index() == 32 && p.settled_keys > 0) share_sequence(p, shared, tile);
-  admit_next_launch();
+  if constexpr (MAY_MERGE) publish_barriers();
   sync_block();
+  if constexpr (MAY_MERGE)
+    if (p.merges) cluster_arrive();
 
   if (warp < LOADERS / 32) {
     if constexpr (BORROWED > 0) lend_registers<KEPT>();
     const Sequence sequence = own_sequence(p, shared, tile);
     Loader{p, shared, sequence, Deal(p, sequence, tile), tile.group % p.kv_heads, tile.first_column}.run<RAW_STAGES>();
-  } else if (32 * warp < LOADERS + tile.workers()) {
+  } else {
     if constexpr (BORROWED > 0) borrow_registers<BORROWED>();
-    work(p, shared, tile, warp - LOADERS / 32);
+    if (32 * warp < LOADERS + tile.workers()) work(p, shared, tile, warp - LOADERS / 32);
+    if constexpr (MAY_MERGE && BORROWED > 0)
+      if (p.merges) merge(p, shared, tile, warp - LOADERS / 32);
   }
+  if constexpr (MAY_MERGE && BORROWED == 0)
+    if (p.merges) merge(p, shared, tile, warp);
 }

@@ -3,6 +3,22 @@
 
 constexpr int MAX_EXTENT = 1 << 30;
 
+// Divides numbers from 0 up to 2^31 in three instructions, where a plain division takes some twenty. Mirrors
+// `Divisor` in cache.rs.
+struct Divisor {
+  u32 value, factor, shift;
+
+  DEVICE operator int() const { return value; }
+};
+template <class Number>
+DEVICE Number operator/(Number n, const Divisor& d) {
+  return (u32(u64(u32(n)) * d.factor >> 32) + n) >> d.shift;
+}
+template <class Number>
+DEVICE Number operator%(Number n, const Divisor& d) {
+  return n - n / d * d.value;
+}
+
 // An array of rank 4 whose last axis has no gaps. Strides count bytes. Mirrors `Heads` in cache.rs.
 struct Heads {
   u64 address, outer_stride, head_stride, stride;
@@ -21,7 +37,8 @@ struct Planes {
 struct Batch {
   u64 key_counts, query_counts, first_positions, page_table, table_stride, status;
   int keys, queries;  // the room that a sequence has
-  int pages, slots, ring;
+  int pages, ring;
+  Divisor slots;
 };
 
 // A key's sequence or page, and its slot there.
@@ -56,12 +73,16 @@ struct Sequence {
   // The keys before this one are padding.
   DEVICE int start() const { return most(0, -first); }
 
-  // For a key from `start` up to `keys`. It is not found if its page is outside the pool.
-  DEVICE Place place(const Batch& batch, u32 key) const {
+  // The table's entry for a key from `start` up to `keys`, or 0 without a table.
+  DEVICE u32 page(const Batch& batch, u32 key) const {
+    if (!batch.page_table) return 0;
+    return load_global<4>(batch.page_table + index * batch.table_stride + 4 * u64(key / batch.slots));
+  }
+
+  // Of such a key, which is not found if its page is outside the pool.
+  DEVICE Place place(const Batch& batch, u32 key, u32 page) const {
     if (batch.ring) return {u32(index), (u32(first) + key) % batch.slots, true};
     if (!batch.page_table) return {u32(index), key, true};
-    const u32 entry = key / batch.slots,
-              page = load_global<4>(batch.page_table + index * batch.table_stride + 4 * u64(entry));
-    return {page, key - entry * batch.slots, page < u32(batch.pages)};
+    return {page, key % batch.slots, page < u32(batch.pages)};
   }
 };

@@ -5,6 +5,23 @@ use flatmul_core::{CacheLayout, Operand};
 
 pub const CACHE: &str = include_str!("cache.cuh");
 
+/// Mirrors `Divisor` in cache.cuh.
+#[repr(C)]
+pub struct Divisor {
+    value: u32,
+    factor: u32,
+    shift: u32,
+}
+
+impl Divisor {
+    /// `2^32 + factor` is `2^(32 + shift) / value`, rounded up. No kernel divides by a `value` of 0.
+    pub fn new(value: usize) -> Self {
+        let shift = value.next_power_of_two().ilog2();
+        let factor = (1u128 << (32 + shift)).div_ceil(value.max(1) as u128);
+        Self { value: value as u32, factor: factor as u32, shift }
+    }
+}
+
 /// Mirrors `Heads` in cache.cuh.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -54,8 +71,8 @@ pub struct Batch {
     keys: i32,
     queries: i32,
     pages: i32,
-    slots: i32,
     ring: i32,
+    slots: Divisor,
 }
 
 impl Batch {
@@ -76,8 +93,25 @@ impl Batch {
             keys: sequences.capacity(planes) as i32,
             queries: queries as i32,
             pages: pages as i32,
-            slots: slots as i32,
+            slots: Divisor::new(slots),
             ring: (layout == CacheLayout::Ring).into(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Divisor;
+
+    #[test]
+    fn a_divisor_is_exact_up_to_two_to_the_31() {
+        for value in (1..300).chain([4097, 65535, (1 << 30) - 1, 1 << 30]) {
+            let Divisor { factor, shift, .. } = Divisor::new(value as usize);
+            let last = i32::MAX as u32 / value * value;
+            for n in [0, value - 1, value, last - 1, last, i32::MAX as u32] {
+                let high = (u64::from(n) * u64::from(factor) >> 32) as u32;
+                assert_eq!((high + n) >> shift, n / value, "{n} / {value}");
+            }
         }
     }
 }

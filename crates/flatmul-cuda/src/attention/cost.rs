@@ -3,8 +3,9 @@
 use flatmul_core::planner::Cost;
 use flatmul_core::problem::Attention;
 
-use super::shape::{Shape, seats};
-use super::{Engine, RUN, Tile};
+use super::shape::Shape;
+use super::spread::Spread;
+use super::{Engine, Tile};
 use crate::Hardware;
 
 /// Microseconds: from a block's start to its first product, and of a fold that moves nothing.
@@ -14,14 +15,9 @@ const FOLD: f64 = 1.5;
 const INTAKE: f64 = 40.0;
 
 impl Tile {
-    pub fn cost(&self, problem: &Attention, hardware: &Hardware, shape: &Shape) -> Cost {
-        let (rows, seats) = (
-            problem.ratio() * problem.queries,
-            if self.walks { 1 } else { seats(problem, self.rows, false) },
-        );
-        let blocks = self.blocks(problem, shape, seats);
-        let keys = problem.span(self.rows.div_ceil(problem.ratio()).min(problem.queries));
-        let steps = keys.min(keys.div_ceil(RUN * seats) * RUN).div_ceil(shape.block) as f64;
+    pub fn cost(&self, problem: &Attention, hardware: &Hardware, shape: &Shape, spread: &Spread) -> Cost {
+        let (rows, seats, blocks, steps) =
+            (problem.ratio() * problem.queries, spread.seats, spread.grid.blocks, spread.steps as f64);
         let waves = blocks.div_ceil(hardware.multiprocessors).max(1);
 
         // Clocks of one step, on a quarter of a multiprocessor, which has one warp of each 64 rows.
@@ -34,10 +30,10 @@ impl Tile {
         let warps = self.rows.min(rows).div_ceil(64) as f64;
         let stage = (shape.block * problem.cache.row_bytes(problem.dtype, shape.head + shape.value)) as f64;
         let busy = (multiplying + 5.0 * shape.block as f64).max(1.2 * warps * multiplying);
-        let clocks = if shape.stages > 1 { busy.max(stage / INTAKE) } else { busy + 0.5 * stage / INTAKE };
+        let clocks = if spread.stages > 1 { busy.max(stage / INTAKE) } else { busy + 0.5 * stage / INTAKE };
 
         let sums = (problem.batch * problem.kv_heads * rows * seats * problem.value_size * 4) as f64;
-        let (moved, fold) = if self.walks { (0.0, 0.0) } else { (2.0 * sums, FOLD) };
+        let (moved, fold) = if self.walks() || spread.merges { (0.0, 0.0) } else { (2.0 * sums, FOLD) };
         let working = waves as f64 * (START + steps * clocks / hardware.megahertz);
         Cost {
             bytes: blocks as f64 * steps * stage + moved,

@@ -1,10 +1,30 @@
 
 // The order of attention's sums, which no kernel may change, and what both launches of a call share.
 //
-// Keys are dealt to LANES lanes by absolute position, RUN at a time, like cards to players. Each lane takes its keys
-// in order through an online softmax, and the lanes are folded in order by one rule. A sink comes last.
+// Keys are dealt to 32 lanes by absolute position, RUN at a time, like cards to players: two rounds to the first 16
+// lanes, then two to the others. So a short sequence has few lanes to fold, and a long one fills the chip. Each lane
+// takes its keys in order through an online softmax, and the lanes are folded in order by one rule. A sink comes last.
 //
-// Settings: TYPE, LANES, RUN.
+// Settings: TYPE, RUN.
+
+constexpr int LANES = 32, ROUND = LANES / 2, PERIOD = 2 * LANES;  // the last two count runs
+
+// A bit for each lane that gets one of these runs.
+DEVICE u32 lanes_of(u32 first_run, u32 runs) {
+  if (runs >= PERIOD) return ~0u;
+  const u64 row = (u64(1) << runs) - 1, ring = row << first_run % PERIOD | row >> 1 >> (PERIOD - 1 - first_run % PERIOD);
+  const u64 rounds = ring | ring >> ROUND;
+  return (u32(rounds) & 0xFFFF) | u32(rounds >> 32) << ROUND;
+}
+
+// A lane's first run from `run` on.
+DEVICE u32 first_run_of(u32 lane, u32 run) {
+  const u32 own = lane + (lane & ROUND);
+  return run + least((own - run) % PERIOD, (own + ROUND - run) % PERIOD);
+}
+
+// From a run to the next of its lane.
+DEVICE u32 runs_to_next(u32 run) { return run & ROUND ? PERIOD - ROUND : ROUND; }
 
 // Mirrors `Parameters` in launch.rs. A row is one query of one head: query by query, the heads of one KV head together.
 struct Attention {
@@ -12,11 +32,16 @@ struct Attention {
   Heads q, out, mask, log_sum_exp;
   Planes k, v;
   u64 sinks;
-  // A split leaves these for the fold. A seat is one of the lanes that can have keys, and seats go in their order.
-  u64 seat_sums;     // f32 [sequence][KV head][row][seat][width]
-  u64 seat_weights;  // f32 [sequence][KV head][row][seat][2]: the largest score, and the denominator
-  int seats, width;
-  int kv_heads, ratio, head_size, value_size;
+  // A split leaves these for the fold. A seat is one of the lanes that can have keys, and seats go in their order. A
+  // band is 8 rows, and a patch 16 columns of a band.
+  u64 seat_sums;     // [sequence][KV head][band][patch][seat][PATCH_BYTES]
+  u64 seat_weights;  // f32 [sequence][KV head][band][seat][row][2]: the largest score, and the denominator
+  Divisor takers;    // the blocks that share out a tile's seats
+  Divisor slices, tiles, groups, kv_heads, ratio;
+  int seats, patches, tile_rows, stages;
+  int merges;     // whether a tile's seats are a cluster, which folds them itself
+  int read_once;  // whether no other block reads a block's keys
+  int head_size, value_size;
   int causal, window, settled_keys;
   int last_mask_key;  // 0 where the mask is the same for all keys
   int mask_type, sink_type;
@@ -26,6 +51,7 @@ struct Attention {
   float scale, cap;  // the factors before and after a soft cap's tanh. Scores are in units of ln 2
 
   DEVICE int rows() const { return ratio * batch.queries; }
+  DEVICE int bands() const { return (rows() + 7) / 8u; }
   // `group` counts the KV heads of all sequences.
   DEVICE int head_of(int group, int row) const { return group % kv_heads * ratio + row % ratio; }
   DEVICE u64 row_of(const Heads& array, int group, int row) const {
@@ -36,13 +62,10 @@ struct Attention {
 // The denominator of a lane that met a page outside the pool.
 constexpr float SPOILED = -1;
 
-// A seat's sums lie as threads hold them, four neighbours at a time. This is the column at an index.
-DEVICE int column_at(int index) { return index / 16 * 16 + index / 2 % 2 * 8 + index / 4 % 4 * 2 + index % 2; }
-
 DEVICE float finite_or_zero(float maximum) { return maximum == minus_infinity() ? 0 : maximum; }
 
-// A mask or a sink in the scores' units. The lowest finite value stays finite.
-DEVICE float as_score(float logit) { return (logit < -2e38f && logit > minus_infinity() ? -2e38f : logit) * LOG2_E; }
+// Adds a mask's or a sink's logit to a score. Rounding toward zero keeps the lowest finite value finite.
+DEVICE float add_logit(float score, float logit) { return fused_toward_zero(logit, LOG2_E, score); }
 
 // Joins a lane to the lanes before it. A lane that saw no key changes nothing.
 struct Fold {
@@ -55,19 +78,67 @@ struct Fold {
 };
 
 // From a row's folded lanes to its output.
-struct Ending {
-  float factor, log_sum_exp;
+struct Output {
+  const Attention& p;
+  const int head;
+  const u64 out, log_sum_exp;
+  float sink = minus_infinity(), factor;
 
-  DEVICE Ending(const Attention& p, int head, float maximum, float denominator, bool spoiled) {
-    const Fold sink(maximum, p.sinks ? as_score(load_float(p.sink_type, p.sinks, head)) : minus_infinity());
-    denominator = spoiled ? 0 : sink(denominator, 1);
-    factor = denominator == 0 ? 0 : sink.keep * reciprocal(denominator);
-    log_sum_exp = (sink.maximum + logarithm(denominator)) * 0.693147182f;
+  DEVICE Output(const Attention& p, int group, int row)
+      : p(p),
+        head(p.head_of(group, row)),
+        out(p.row_of(p.out, group, row)),
+        log_sum_exp(p.row_of(p.log_sum_exp, group, row)) {}
+
+  DEVICE void load_sink() {
+    if (p.sinks) sink = add_logit(0, load_float(p.sink_type, p.sinks, head));
   }
-  // Adding zero hides the sign of a zero sum, which hidden keys could change.
-  DEVICE float operator()(float sum) const { return fused(sum, factor, 0); }
 
-  DEVICE void store_log_sum_exp(const Attention& p, int group, int row) const {
-    if (p.log_sum_exp.address) store_float(F32, p.row_of(p.log_sum_exp, group, row), 0, log_sum_exp);
+  // The thread that has column 0 `leads`.
+  DEVICE void weigh(float maximum, float denominator, bool spoiled, bool leads) {
+    const Fold last(maximum, sink);
+    denominator = spoiled ? 0 : last(denominator, 1);
+    factor = denominator == 0 ? 0 : last.keep * reciprocal(denominator);
+    store_float(F32, log_sum_exp, 0, (last.maximum + logarithm(denominator)) * 0.693147182f,
+                leads && p.log_sum_exp.address);
+  }
+
+  // Two neighbours, of those before `end`. Adding zero hides the sign of a zero sum, which hidden keys could change.
+  DEVICE void store(int column, int end, float low, float high) const {
+    low = fused(low, factor, 0), high = fused(high, factor, 0);
+    const u64 at = out + column * size_of(TYPE);
+    if (p.paired_out)
+      store_two<TYPE>(at, low, high, column < end);
+    else
+      store_float(TYPE, at, 0, low, column < end), store_float(TYPE, at, 1, high, column + 1 < end);
   }
 };
+
+// A patch's sums lie as a warp holds them. Lane i has row i / 4, and columns c, c + 1, c + 8 and c + 9 for c = i % 4 * 2.
+constexpr int PATCH_BYTES = 512;
+
+// Folds the seats of one patch, which are in shared memory, and stores the columns before `end`. The addresses are the
+// thread's own, and `pitch` leads from one seat's weights to the next.
+DEVICE void fold_patch(Output& output, u32 sums, u32 weights, u32 pitch, int column, int end) {
+  constexpr int BATCH = 8;
+  float maximum = minus_infinity(), denominator = 0, totals[4] = {};
+  bool spoiled = false;
+  ROLLED for (int left = output.p.seats; left > 0; left -= BATCH, sums += BATCH * PATCH_BYTES, weights += BATCH * pitch) {
+    u32 pairs[BATCH][2], words[BATCH][4] = {};
+    UNROLL for (int i = 0; i < BATCH; i++) {
+      pairs[i][0] = as_bits(minus_infinity()), pairs[i][1] = 0;
+      if (i < left) load_shared<2>(pairs[i], weights + i * pitch);
+    }
+    // An empty seat may have written no sums.
+    UNROLL for (int i = 0; i < BATCH; i++)
+      if (as_float(pairs[i][0]) != minus_infinity()) load_shared<4>(words[i], sums + i * PATCH_BYTES);
+    UNROLL for (int i = 0; i < BATCH; i++) {
+      const Fold fold(maximum, as_float(pairs[i][0]));
+      spoiled |= as_float(pairs[i][1]) == SPOILED;
+      maximum = fold.maximum, denominator = fold(denominator, as_float(pairs[i][1]));
+      UNROLL for (int j = 0; j < 4; j++) totals[j] = fold(totals[j], as_float(words[i][j]));
+    }
+  }
+  output.weigh(maximum, denominator, spoiled, column == 0 && end > 0);
+  output.store(column, end, totals[0], totals[1]), output.store(column + 8, end, totals[2], totals[3]);
+}

@@ -8,9 +8,10 @@ use flatmul_core::problem::{Attention, AttentionOperands};
 use flatmul_core::{MAX_EXTENT, Mask, Operand, Result};
 
 use super::Tile;
-use super::cache::{Batch, Heads, Planes};
-use super::shape::{Shape, seats};
-use crate::machine::{Function, Grid, Reporting};
+use super::cache::{Batch, Divisor, Heads, Planes};
+use super::shape::Shape;
+use super::spread::{BAND_WEIGHT_BYTES, PATCH_BYTES, Spread, bands};
+use crate::machine::{Function, Reporting};
 use crate::settings::type_code;
 
 /// Mirrors `Attention` in lanes.cuh.
@@ -26,10 +27,18 @@ struct Parameters {
     sinks: usize,
     seat_sums: usize,
     seat_weights: usize,
+    takers: Divisor,
+    slices: Divisor,
+    tiles: Divisor,
+    groups: Divisor,
+    kv_heads: Divisor,
+    ratio: Divisor,
     seats: i32,
-    width: i32,
-    kv_heads: i32,
-    ratio: i32,
+    patches: i32,
+    tile_rows: i32,
+    stages: i32,
+    merges: i32,
+    read_once: i32,
     head_size: i32,
     value_size: i32,
     causal: i32,
@@ -47,8 +56,7 @@ struct Parameters {
 
 /// The bytes of the seats' sums, and of their weights.
 pub fn seat_bytes(problem: &Attention, shape: &Shape, seats: usize) -> [usize; 2] {
-    [4 * shape.slices * shape.value, 8]
-        .map(|bytes| problem.batch * problem.heads * problem.queries * seats * bytes)
+    [shape.patches() * PATCH_BYTES, BAND_WEIGHT_BYTES].map(|bytes| bands(problem) * seats * bytes)
 }
 
 /// Whether each row is whole pieces of `bytes` bytes, which are aligned.
@@ -70,7 +78,7 @@ impl Ready {
         &self,
         problem: &Attention,
         operands: &AttentionOperands,
-        seats: usize,
+        spread: &Spread,
         scratch: usize,
     ) -> Parameters {
         let AttentionOperands { q, k, v, out, scale, cap, mask, sinks, log_sum_exp, sequences, .. } =
@@ -96,11 +104,19 @@ impl Ready {
             v: Planes::of(v),
             sinks: sinks.map_or(0, |sinks| sinks.address),
             seat_sums: scratch,
-            seat_weights: scratch + seat_bytes(problem, &self.shape, seats)[0],
-            seats: seats as i32,
-            width: (self.shape.slices * self.shape.value) as i32,
-            kv_heads: problem.kv_heads as i32,
-            ratio: problem.ratio() as i32,
+            seat_weights: scratch + seat_bytes(problem, &self.shape, spread.seats)[0],
+            seats: spread.seats as i32,
+            patches: self.shape.patches() as i32,
+            tile_rows: spread.tile_rows as i32,
+            stages: spread.stages as i32,
+            merges: spread.merges.into(),
+            read_once: (spread.tiles * self.shape.slices == 1).into(),
+            takers: Divisor::new(spread.takers),
+            slices: Divisor::new(self.shape.slices),
+            tiles: Divisor::new(spread.tiles),
+            groups: Divisor::new(problem.batch * problem.kv_heads),
+            kv_heads: Divisor::new(problem.kv_heads),
+            ratio: Divisor::new(problem.ratio()),
             head_size: problem.head_size as i32,
             value_size: problem.value_size as i32,
             causal: matches!(problem.mask, Mask::Causal | Mask::Tree).into(),
@@ -121,26 +137,17 @@ impl Ready {
 impl Launch<Attention> for Ready {
     unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
         let (problem, shifted) = (self.bounds.sized(operands), operands.sequences.first_positions.is_some());
-        let seats = if self.tile.walks { 1 } else { seats(&problem, self.tile.rows, shifted) };
-        let parameters = self.parameters(&problem, operands, seats, context.scratch);
+        let hardware = self.device.machine.hardware();
+        let spread = self.tile.spread(&problem, hardware, &self.shape, shifted);
+        let parameters = self.parameters(&problem, operands, &spread, context.scratch);
         let parameters = ptr::from_ref(&parameters).cast();
-        let rows = Grid {
-            blocks: problem.batch * problem.heads * problem.queries,
-            threads: 128,
-            cluster: 1,
-            shared_bytes: 0,
-        };
-        let tiles = Grid {
-            blocks: self.tile.blocks(&problem, &self.shape, seats),
-            threads: 128 + 2 * self.tile.rows,
-            cluster: 1,
-            shared_bytes: self.shape.shared_bytes,
-        };
+        let rows = spread.fold_grid(&problem, hardware, &self.shape);
         // SAFETY: the parameter mirrors the kernels', the grids cover the operands that the caller vouches for,
         // and the scratch has room for the seats of the bounds, which these sizes do not exceed.
         unsafe {
-            self.attend.launch(tiles, parameters, context.stream)?;
-            self.fold.as_ref().map_or(Ok(()), |fold| fold.launch(rows, parameters, context.stream))
+            self.attend.launch(spread.grid, parameters, context.stream)?;
+            let fold = self.fold.as_ref().filter(|_| !spread.merges);
+            fold.map_or(Ok(()), |fold| fold.launch(rows, parameters, context.stream))
         }
     }
 }

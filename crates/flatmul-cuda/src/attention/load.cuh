@@ -1,75 +1,116 @@
 
-// Brings rows of a cache of any layout into shared memory. Each lane finds one row, and its warp copies them all.
+// Brings rows of a cache of any layout into shared memory. A warp's instructions are what limits the rate, so rows
+// that follow each other in memory have a short way of their own.
 
 // In place of a row's address: fill it with zeros.
 constexpr u64 ZEROS = 0;
 
-// Each loading warp has this many of a block's rows.
-constexpr int WARP_KEYS = BLOCK / 4;
+// Each loading warp has this many of a block's rows, in chunks that fit the usual page.
+constexpr int WARP_KEYS = BLOCK / (LOADERS / 32), CHUNK = least(WARP_KEYS, 16), CHUNKS = WARP_KEYS / CHUNK;
 
 DEVICE u64 address_from_lane(u64 address, int lane) {
   return u64(from_lane(u32(address >> 32), lane % 32)) << 32 | from_lane(u32(address), lane % 32);
 }
 
-// One lane's row of a copy.
-struct Row {
-  u64 address;
-  u64 stride;  // a guess at the distance to the next row. Where it holds, the lanes need not pass addresses around
-  int bytes;   // that exist; the rest becomes zeros
-  bool wanted = true;
-};
+// A warp's copy into the rows from `first_row` on. Of each row `bytes` bytes exist, and the rest becomes zeros.
+template <int COUNT, int BYTES>
+struct Copy {
+  // One instruction copies ACROSS pieces of 16 bytes of each of DOWN rows.
+  static constexpr u32 ACROSS = BYTES > 256 ? 32 : BYTES > 128 ? 16 : BYTES > 64 ? 8 : 4, DOWN = 32 / ACROSS;
+  const Panels<COUNT, BYTES> to;
+  const u32 first_row;
+  const int bytes;
+  const u64 policy;
+  const u32 lane = afresh(thread_index()) % 32u, down = lane / ACROSS;
 
-// Starts to fill SHARE rows from `first_row` on. Lane i gives row i.
-template <int SHARE, int ELEMENT, int COUNT, int BYTES>
-DEVICE void copy_rows(const Attention& p, Panels<COUNT, BYTES> to, u32 first_row, Row own) {
-  const u32 lane = thread_index() % 32u, wanted = lanes_with(own.wanted);
-  if (!p.aligned) {
-    ROLLED for (int row = 0; row < SHARE; row++) {
-      const u64 from = address_from_lane(own.address, row);
-      ROLLED for (int byte = lane * ELEMENT; byte < BYTES && wanted >> row & 1; byte += 32 * ELEMENT)
-          store_shared<ELEMENT>(to.at(first_row + row, byte),
-                                from != ZEROS && byte < own.bytes ? load_global<ELEMENT>(from + byte) : 0);
-    }
-    return;
-  }
-  // Rows go in chunks that fit the usual page. One instruction copies ACROSS pieces of each of DOWN rows.
-  constexpr u32 CHUNK = least(SHARE, 16);
-  constexpr u32 ACROSS = BYTES > 256 ? 32 : BYTES > 128 ? 16 : BYTES > 64 ? 8 : 4, DOWN = 32 / ACROSS;
-  const u32 down = lane / ACROSS;
-  const bool in_line = own.address == address_from_lane(own.address, lane / CHUNK * CHUNK) + lane % CHUNK * own.stride;
-  const u32 irregular = lanes_with(!(in_line && own.wanted && own.address != ZEROS));
-  ROLLED for (u32 chunk = 0; chunk < SHARE; chunk += CHUNK) {
+  // Calls `work` with the thread's first byte of each pass across the rows, and a function that starts a copy.
+  template <int SHARE, class Work>
+  DEVICE void passes(Work work) const {
     ROLLED for (int start = 0; start < BYTES; start += ACROSS * 16) {
       const int byte = start + lane % ACROSS * 16;
-      const bool inside = (BYTES % (ACROSS * 16) == 0 || byte < BYTES) && (DOWN <= CHUNK || down < CHUNK);
-      const u32 corner = to.at(first_row + chunk + down, byte);
-      const auto target = [&](u32 row) { return (corner ^ row % 8 * 16) + row * 128; };
-      if ((irregular >> chunk) % (1 << CHUNK) == 0) {
-        u64 from = address_from_lane(own.address, chunk + down) + byte;
-        UNROLL for (u32 row = 0; row < CHUNK; row += DOWN, from += DOWN * own.stride)
-          if (inside) copy_async(target(row), from, byte < own.bytes);
-      } else if ((wanted >> chunk) % (1 << CHUNK)) {
-        // The exchanges of a batch overlap.
-        constexpr u32 BATCH = least(divide_up(CHUNK, DOWN), 2);
-        ROLLED for (u32 row = 0; row < CHUNK; row += BATCH * DOWN) {
-          u64 from[BATCH];
-          UNROLL for (u32 i = 0; i < BATCH; i++)
-            from[i] = address_from_lane(own.address, chunk + row + i * DOWN + down);
-          UNROLL for (u32 i = 0; i < BATCH; i++)
-            if (inside && wanted >> (chunk + row + i * DOWN + down) & 1)
-              copy_async(target(row + i * DOWN), from[i] + byte, from[i] != ZEROS && byte < own.bytes);
-        }
-      }
+      const bool inside = (BYTES % (ACROSS * 16) == 0 || byte < BYTES) && (DOWN <= SHARE || down < SHARE);
+      const u32 corner = to.at(first_row + down, byte);
+      work(byte, [&](u32 row, u64 from, bool present) {
+        if (inside) copy_async((corner ^ row % 8 * 16) + row * 128, from, present && byte < bytes, policy);
+      });
     }
   }
+
+  // CHUNK aligned rows at even distances.
+  DEVICE void in_line(u64 address, u64 stride) const {
+    passes<CHUNK>([&](int byte, auto copy) {
+      u64 from = address + down * stride + byte;
+      UNROLL for (u32 row = 0; row < CHUNK; row += DOWN, from += DOWN * stride) copy(row, from, true);
+    });
+  }
+
+  // SHARE rows, of which lane i gives the address of row i and whether it is wanted. Addresses are exchanged for BATCH
+  // instructions at a time, and `ready` runs between that and the copies.
+  template <int SHARE, u32 BATCH, int ELEMENT, class Ready>
+  DEVICE void scattered(bool aligned, u64 address, bool is_wanted, Ready ready) const {
+    const u32 wanted = lanes_with(is_wanted);
+    if (!aligned) {
+      ready();
+      ROLLED for (int row = 0; row < SHARE; row++) {
+        const u64 from = address_from_lane(address, row);
+        ROLLED for (int byte = lane * ELEMENT; byte < BYTES && wanted >> row & 1; byte += 32 * ELEMENT)
+            store_shared<ELEMENT>(to.at(first_row + row, byte),
+                                  from != ZEROS && byte < bytes ? load_global<ELEMENT>(from + byte) : 0);
+      }
+      return;
+    }
+    passes<SHARE>([&](int byte, auto copy) {
+      constexpr u32 AT_ONCE = least(divide_up(SHARE, DOWN), BATCH);
+      ROLLED for (u32 row = 0; row < SHARE; row += AT_ONCE * DOWN) {
+        if ((wanted >> row) % (u64(1) << AT_ONCE * DOWN) == 0) continue;
+        u64 from[AT_ONCE];
+        UNROLL for (u32 i = 0; i < AT_ONCE; i++) from[i] = address_from_lane(address, row + i * DOWN + down);
+        ready();
+        UNROLL for (u32 i = 0; i < AT_ONCE; i++)
+          if (wanted >> (row + i * DOWN + down) & 1) copy(row + i * DOWN, from[i] + byte, from[i] != ZEROS);
+      }
+    });
+  }
+};
+
+template <int COUNT, int BYTES>
+DEVICE Copy<COUNT, BYTES> copy_to(Panels<COUNT, BYTES> to, u32 first_row, int bytes, bool once) {
+  return {to, first_row, bytes, cache_policy(once)};
 }
 
-DEVICE void publish_stores(u32 barrier) { show_to_tensor_cores(), barrier_arrive(barrier); }
-
-// Arrives at a barrier once this thread's part of `copy_rows` has landed.
+// Arrives at a barrier once this thread's part of a `Copy` has landed.
 DEVICE void publish_rows(const Attention& p, u32 barrier) {
-  p.aligned ? arrive_after_copies(barrier) : publish_stores(barrier);
+  p.aligned ? arrive_after_copies(barrier) : barrier_arrive(barrier);
 }
+
+// Makes one group's codes into `code * scale + bias`, rounded once.
+struct Decoder {
+  u32 scale, bias;
+
+  DEVICE Decoder(u32 own_scale, u32 own_bias) : scale(own_scale), bias(own_bias) {
+    if constexpr (TYPE != F32) scale = splat(scale, false), bias = splat(bias, false);
+    if constexpr (TYPE == BF16) scale = fused_pair<BF16>(scale, 0x42804280, 0x80008000);  // times 2^6
+  }
+
+  // The 32 bits of floats that start with element `e`.
+  DEVICE u32 word(const u32* codes, int e) const {
+    const u32 packed = codes[e * BITS / 32];
+    if constexpr (TYPE == F32) {
+      // The code is set into the mantissa of 2^23.
+      const float code = as_float(select_bits((1 << BITS) - 1, packed >> e * BITS % 32, 0x4B000000)) - 8388608;
+      return as_bits(fused(code, as_float(scale), as_float(bias)));
+    } else {
+      // In f16 a code is set into the mantissa of 1024. As a bf16, a byte is its own value times 2^-133.
+      constexpr u32 BASE = TYPE == F16 ? 0x64006400 : 0;
+      const u32 byte = e * BITS / 8 % 4;
+      const u32 pair = BITS == 8 ? pick_bytes(packed, BASE, 0x5150 + 0x101 * byte)
+                                 : select_bits(0x000F000F, pick_bytes(packed, packed >> 4, 0x400 + 0x101 * byte), BASE);
+      const u32 exact = TYPE == F16 ? fused_pair<F16>(pair, 0x3C003C00, 0xE400E400)
+                                    : fused_pair<BF16>(pair, 0x7F007F00, 0x80008000);  // less 1024, or times 2^127
+      return fused_pair<TYPE>(exact, scale, bias);
+    }
+  }
+};
 
 // One thread's groups of one row of a quantized block. The lanes that have the same row share them out.
 template <int WIDTH>
@@ -93,30 +134,30 @@ struct Groups {
 
   template <class Codes, class Floats>
   DEVICE void decode(Codes codes, Floats floats, int row) const {
-    constexpr int IN_WORD = 32 / most(BITS, 4), IN_PIECE = 4 * IN_WORD, IN_STORE = 16 / SIZE;
+    // A piece is 16 bytes of codes. The loads of a batch go out together.
+    constexpr int IN_PIECE = 128 / most(BITS, 4), PIECES = LENGTH / IN_PIECE, BATCH = least(PIECES, 4);
     UNROLL for (int i = 0; i < COUNT; i++) {
       if (group(i) * LENGTH >= WIDTH) continue;
-      const float scale = TYPE == F32 ? as_float(scales[i]) : widen(TYPE, scales[i]);
-      const float bias = TYPE == F32 ? as_float(biases[i]) : widen(TYPE, biases[i]);
-      ROLLED for (int column = group(i) * LENGTH; column < (group(i) + 1) * LENGTH; column += IN_PIECE) {
-        u32 words[4];
-        load_shared<4>(words, codes.at(row, column * BITS / 8));
-        // A code is set into the mantissa of 2^23.
-        const auto value = [&](int e) {
-          const u32 bytes = BITS == 8 ? words[e / IN_WORD] : words[e / IN_WORD] >> e % 2 * 4 & 0x0F0F0F0F;
-          return fused(as_float(pick_bytes(bytes, 0x4B000000, 0x7650 + e % IN_WORD * BITS / 8)) - 8388608, scale, bias);
-        };
-        UNROLL for (int e = 0; e < IN_PIECE; e += IN_STORE) {
-          float piece[4];
-          UNROLL for (int w = 0; w < 4; w++) {
-            const int low = e + w * IN_STORE / 4;
-            piece[w] = TYPE == F32 ? value(low) : as_float(round_pair<TYPE>(value(low), value(low | 1)));
-          }
-          store_shared_four(floats.at(row, (column + e) * SIZE), piece);
+      const Decoder decoder(scales[i], biases[i]);
+      UNROLL for (int first = 0; first < PIECES; first += BATCH) {
+        const int column = group(i) * LENGTH + first * IN_PIECE;
+        u32 words[4 * most(BATCH, 1)];
+        UNROLL for (int j = 0; j < BATCH; j++) load_shared<4>(words + 4 * j, codes.at(row, column * BITS / 8 + 16 * j));
+        UNROLL for (int e = 0; e < BATCH * IN_PIECE; e += 16 / SIZE) {
+          float four[4];
+          UNROLL for (int w = 0; w < 4; w++) four[w] = as_float(decoder.word(words, e + w * 4 / SIZE));
+          store_shared_four(floats.at(row, (column + e) * SIZE), four);
         }
       }
     }
   }
+};
+
+// Where a warp's rows of a block lie. If they are `in_line`, these are the places of the chunks. Otherwise the first is
+// that of the lane's own row.
+struct Places {
+  Place at[CHUNKS];
+  bool in_line;
 };
 
 struct Loader {
@@ -125,44 +166,76 @@ struct Loader {
   const Sequence& sequence;
   Deal deal;
   const int head, first_column;
-  const int first_row = uniform(thread_index() / 32) * WARP_KEYS, row = first_row + thread_index() % WARP_KEYS;
+  const int first_row = uniform(thread_index() / 32) * WARP_KEYS;
   Ring ring = {0, 1};
   bool waited = false, spoiled = false;
+  u32 next_page = own_page(deal);  // looked up a block ahead, so that no copy waits for the table
 
-  // The place of this thread's row of the present block. A row that no query sees is not read.
-  DEVICE Place find() {
-    if (deal.key + row < deal.start || deal.key + row >= deal.end) return {0, 0, false};
-    const Place place = sequence.place(p.batch, deal.key + row);
-    spoiled |= !place.found;
-    return place;
+  DEVICE int first_key() const { return deal.key + first_row; }
+  DEVICE static int in_warp() { return afresh(thread_index()) % WARP_KEYS; }
+
+  // The page of the lane's own row.
+  DEVICE u32 own_page(const Deal& block) const {
+    const int key = block.key + first_row + in_warp();
+    return block.goes_on() && key >= block.start && key < block.end ? sequence.page(p.batch, key) : 0;
   }
 
-  // Of the columns from `first` up to `end`.
-  DEVICE Row source(const Heads& array, Place place, int first, int end, bool wanted = true) const {
+  // Once for each block. A row that no query sees is not read.
+  DEVICE Places find(bool together) {
+    const u32 page = next_page;
+    u32 pages[CHUNKS] = {};
+    if (p.batch.page_table) {
+      UNROLL for (int i = 0; i < CHUNKS; i++) pages[i] = from_lane(page, i * CHUNK);
+      Deal next = deal;
+      next.advance(), next_page = own_page(next);
+    }
+    Places places;
+    places.in_line = together && p.aligned && first_key() >= deal.start && first_key() + WARP_KEYS <= deal.end;
+    if (places.in_line) {
+      bool whole = true;
+      UNROLL for (int i = 0; i < CHUNKS; i++) places.at[i] = sequence.place(p.batch, first_key() + i * CHUNK, pages[i]);
+      UNROLL for (int i = 0; i < CHUNKS; i++) whole &= places.at[i].found && places.at[i].slot + CHUNK <= p.batch.slots.value;
+      places.in_line = !lanes_with(!whole);
+      if (places.in_line) return places;
+    }
+    const int key = first_key() + in_warp();
+    places.at[0] = {0, 0, false};
+    if (key >= deal.start && key < deal.end)
+      places.at[0] = sequence.place(p.batch, key, page), spoiled |= !places.at[0].found;
+    return places;
+  }
+
+  // The columns from `first` up to `end`.
+  template <class Target>
+  DEVICE void copy(Target to, const Heads& array, const Places& places, int first, int end, bool wanted = true) const {
     constexpr int WIDTH = BITS ? BITS : 8 * SIZE;
-    const u64 address = place.found ? array.row(place.outer, head, place.slot) + first * WIDTH / 8 : ZEROS;
-    return {address, array.stride, (end - first) * WIDTH / 8, wanted};
+    const auto from = [&](Place place) { return array.row(place.outer, head, place.slot) + first * WIDTH / 8; };
+    const auto rows = [&](int row) { return copy_to(to, row, (end - first) * WIDTH / 8, !WALK && p.read_once); };
+    if (places.in_line)
+      UNROLL for (int i = 0; i < CHUNKS; i++) rows(first_row + i * CHUNK).in_line(from(places.at[i]), array.stride);
+    else
+      rows(first_row).template scattered<WARP_KEYS, WALK ? 2 : 4, BITS ? 4 : SIZE>(
+          p.aligned, places.at[0].found ? from(places.at[0]) : ZEROS, wanted, [] {});
   }
 
-  DEVICE bool must_wait() const { return !waited && least(deal.key + BLOCK, deal.end) > p.settled_keys; }
+  DEVICE bool must_wait() const {
+    return !waited && first_key() < deal.end && least(first_key() + WARP_KEYS, deal.end) > p.settled_keys;
+  }
   DEVICE void wait() { wait_for_previous_launch(), waited = true; }
 
   DEVICE void load_floats() {
-    ROLLED for (; deal.goes_on(); deal.advance(), ring.advance()) {
-      const Place place = find();
-      if (must_wait() && most(deal.key, deal.start) >= p.settled_keys) wait();
-      // A block that is settled in part takes two passes, one on each side of the wait.
-      const bool twice = must_wait(), settled = deal.key + row < p.settled_keys || !place.found;
+    ROLLED for (; deal.goes_on(); deal.advance(), ring.advance(p.stages)) {
+      // Rows of which only some must wait take two passes, one on each side of the wait, unless in a long walk.
+      const bool twice = !WALK && must_wait() && (first_key() < p.settled_keys || first_key() + WARP_KEYS > deal.end);
+      const Places places = find(!twice);
       ROLLED for (int last = !twice; last < 2; last++) {
-        if (twice && last) wait();
-        const bool now = !twice || settled != bool(last);
+        if (last && must_wait()) wait();
+        const bool now = !twice || (first_key() + in_warp() < p.settled_keys || !places.at[0].found) != bool(last);
         barrier_wait(shared.empty(ring.stage, 0), ring.parity);
-        copy_rows<WARP_KEYS, SIZE>(p, shared.keys(ring.stage), first_row,
-                                   source(p.k.elements, place, 0, p.head_size, now));
+        copy(shared.keys(ring.stage), p.k.elements, places, 0, p.head_size, now);
         if (last) publish_rows(p, shared.full(ring.stage, 0));
         barrier_wait(shared.empty(ring.stage, 1), ring.parity);
-        copy_rows<WARP_KEYS, SIZE>(p, shared.values(ring.stage), first_row,
-                                   source(p.v.elements, place, first_column, p.value_size, now));
+        copy(shared.values(ring.stage), p.v.elements, places, first_column, p.value_size, now);
         if (last) publish_rows(p, shared.full(ring.stage, 1));
       }
     }
@@ -171,36 +244,35 @@ struct Loader {
   // A warp copies its own rows' codes, and decodes them while those of the next block arrive.
   template <int DEPTH>
   DEVICE void load_codes() {
-    Groups<HEAD> k, next_k;
-    Groups<VALUE> v, next_v;
-    int requested = 0;
-    const auto request = [&] {
-      if (deal.goes_on()) {
-        if (must_wait()) wait();
-        const Place place = find();
-        const int columns = p.value_size - first_column, stage = requested++ % DEPTH;
-        copy_rows<WARP_KEYS, 4>(p, shared.key_codes(stage), first_row, source(p.k.elements, place, 0, HEAD));
-        copy_rows<WARP_KEYS, 4>(p, shared.value_codes(stage), first_row,
-                                source(p.v.elements, place, first_column, p.value_size));
-        next_k.load(p.k, place, head, 0, HEAD), next_v.load(p.v, place, head, first_column, columns);
-        deal.advance();
+    Groups<HEAD> k[DEPTH];
+    Groups<VALUE> v[DEPTH];
+    // The turn of a stage decodes what it holds, and requests more. The first turns only request.
+    for (int turn = 0, requested = 0; turn < DEPTH + requested;) {
+      UNROLL for (int stage = 0; stage < DEPTH; stage++, turn++) {
+        if (turn >= DEPTH && turn < DEPTH + requested) {
+          wait_for_copies<DEPTH - 1>();
+          sync_warp();
+          barrier_wait(shared.empty(ring.stage, 0), ring.parity);
+          k[stage].decode(shared.key_codes(stage), shared.keys(ring.stage), first_row + in_warp());
+          barrier_arrive(shared.full(ring.stage, 0));
+          barrier_wait(shared.empty(ring.stage, 1), ring.parity);
+          v[stage].decode(shared.value_codes(stage), shared.values(ring.stage), first_row + in_warp());
+          barrier_arrive(shared.full(ring.stage, 1));
+          sync_warp();
+          ring.advance(p.stages);
+        }
+        if (deal.goes_on()) {
+          if (must_wait()) wait();
+          const Places places = find(true);
+          copy(shared.key_codes(stage), p.k.elements, places, 0, HEAD);
+          copy(shared.value_codes(stage), p.v.elements, places, first_column, p.value_size);
+          Place own = places.in_line && in_warp() >= CHUNK ? places.at[CHUNKS - 1] : places.at[0];
+          if (places.in_line) own.slot += in_warp() % CHUNK;
+          k[stage].load(p.k, own, head, 0, HEAD), v[stage].load(p.v, own, head, first_column, p.value_size - first_column);
+          deal.advance(), requested++;
+        }
+        commit_copies();
       }
-      commit_copies();
-    };
-    request();
-    ROLLED for (int used = 0; used < requested; used++, ring.advance()) {
-      k = next_k, v = next_v;
-      if (DEPTH > 1) request();
-      wait_for_copies<DEPTH - 1>();
-      sync_warp();
-      barrier_wait(shared.empty(ring.stage, 0), ring.parity);
-      k.decode(shared.key_codes(used % DEPTH), shared.keys(ring.stage), row);
-      publish_stores(shared.full(ring.stage, 0));
-      barrier_wait(shared.empty(ring.stage, 1), ring.parity);
-      v.decode(shared.value_codes(used % DEPTH), shared.values(ring.stage), row);
-      publish_stores(shared.full(ring.stage, 1));
-      sync_warp();
-      if (DEPTH == 1) request();
     }
   }
 

@@ -40,21 +40,22 @@ struct Masks {
   static constexpr bool PAIRS = MASK == BOOLEAN || TYPE != F32, ARRAY = MASK == BOOLEAN || MASK == ADDITIVE;
   static constexpr int WORDS = PAIRS ? SCORES / 2 : SCORES;
   // Loads that are in flight at a time, as far as the registers go.
-  static constexpr int BATCH = least(WORDS, WALK ? 8 : ROWS > 64 ? 16 : 32);
+  static constexpr int BATCH = least(WORDS, WALK ? 8 : 32);
 
   const Attention& p;
+  const Shared& shared;  // has the ranges of the rows. They are seldom needed, and registers are short
   const int column, root;  // the thread's first column of a block, and the key of query 0
-  const u32 ranges;        // of the thread's rows. They are seldom needed, and registers are short
   u64 masks[2];
   int common_start, common_end;  // the keys that all the warp's rows see, apart from an array
   u32 words[BATCH];
 
-  DEVICE Masks(const Attention& p, const Shared& shared, const Sequence& sequence, const Tile& tile, int row, int lane)
-      : p(p), column(lane % 4 * 2), root(sequence.key_of(0)), ranges(shared.range(row)) {
+  DEVICE Masks(const Attention& p, const Shared& shared, const Sequence& sequence, const Tile& tile, int lane)
+      : p(p), shared(shared), column(lane % 4 * 2), root(sequence.key_of(0)) {
     common_start = 0, common_end = MASK == TREE ? root : MAX_EXTENT;
     UNROLL for (int r = 0; r < 2; r++) {
-      const Sight sight(p, sequence, tile.group, tile.first_row + least(row + 8 * r, tile.rows - 1));
-      if (column == 0) store_shared<4>(ranges + 64 * r, sight.start), store_shared<4>(ranges + 64 * r + 4, sight.end);
+      const Sight sight(p, sequence, tile.group, tile.first_row + least(own_row() + 8 * r, tile.rows - 1));
+      const u32 range = shared.range(own_row() + 8 * r);
+      if (column == 0) store_shared<4>(range, sight.start), store_shared<4>(range + 4, sight.end);
       masks[r] = sight.mask, common_start = most(common_start, sight.start), common_end = least(common_end, sight.end);
     }
     sync_warp();
@@ -96,13 +97,13 @@ struct Masks {
         if (i > 0 && i % (SCORES / WORDS * BATCH) == 0) fetch(key, word);
         const float bias =
             PAIRS ? widen(MASK == BOOLEAN ? BF16 : TYPE, words[word % BATCH], i % 2) : as_float(words[word % BATCH]);
-        scores[i] = bias == minus_infinity() ? bias : MASK == BOOLEAN ? scores[i] : scores[i] + as_score(bias);
+        scores[i] = bias == minus_infinity() ? bias : MASK == BOOLEAN ? scores[i] : add_logit(scores[i], bias);
       }
     }
     if (key >= common_start && key + BLOCK <= common_end) return;
     UNROLL for (int r = 0; r < 2; r++) {
       u32 range[2];
-      load_shared<2>(range, ranges + 64 * r);
+      load_shared<2>(range, shared.range(own_row() + 8 * r));
       const u32 skipped = key + column - range[0], length = range[1] - range[0];
       UNROLL for (int j = 0; j < SCORES / 2; j++) {
         const int offset = j / 2 * 8 + j % 2, node = key + column + offset - root;

@@ -4,6 +4,7 @@ pub(crate) mod cache;
 mod cost;
 mod launch;
 mod shape;
+mod spread;
 
 use flatmul_core::backend::{Kernel, Launch, Source};
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
@@ -12,7 +13,7 @@ use flatmul_core::{Mask, Result};
 
 use self::cache::CACHE;
 use self::launch::{Ready, seat_bytes};
-use self::shape::{Shape, seats};
+use self::shape::Shape;
 use crate::machine::Reporting;
 use crate::settings::{NUMBERS, PTX, Settings};
 
@@ -30,6 +31,7 @@ static ATTEND: [&str; 9] = [
     include_str!("attend.cu"),
 ];
 
+/// As in lanes.cuh.
 const LANES: usize = 32;
 const RUN: usize = 128;
 const MAX_SCRATCH_BYTES: usize = 128 << 20;
@@ -47,14 +49,23 @@ enum Engine {
 struct Tile {
     engine: Engine,
     rows: usize,
-    /// Whether a block walks every lane. Otherwise each lane has its own, and a second launch folds them.
-    walks: bool,
+    way: Way,
+}
+
+/// How the lanes are shared out and folded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Way {
+    /// Each lane has its own block, and a second launch folds them.
+    Split,
+    /// The same program, whose blocks fold as a cluster. A call with too many seats for that splits.
+    Merge,
+    /// A block takes every lane in turn.
+    Walk,
 }
 
 impl Tile {
-    fn blocks(&self, problem: &Attention, shape: &Shape, seats: usize) -> usize {
-        let tiles = (problem.ratio() * problem.queries).div_ceil(self.rows);
-        problem.batch * problem.kv_heads * seats * tiles * shape.slices
+    fn walks(&self) -> bool {
+        self.way == Way::Walk
     }
 }
 
@@ -64,7 +75,9 @@ pub fn kernels(device: &Reporting) -> Vec<Box<dyn Kernel<Attention>>> {
     let forms = [(Warpgroups, 64), (Warpgroups, 128), (Warps, 64), (Warps, 16), (Scalars, 64), (Scalars, 16)];
     let forms =
         forms.into_iter().filter(|form| form.0 != Warpgroups || device.machine.hardware().is_hopper());
-    let tiles = forms.flat_map(|(engine, rows)| [false, true].map(|walks| Tile { engine, rows, walks }));
+    let tiles = forms
+        .flat_map(|(engine, rows)| [Way::Split, Way::Merge, Way::Walk].map(|way| Tile { engine, rows, way }))
+        .filter(|tile| tile.way != Way::Merge || tile.engine == Warpgroups);
     tiles.map(|tile| Box::new(Attend { device: device.clone(), tile }) as _).collect()
 }
 
@@ -82,11 +95,11 @@ impl Attend {
 
 impl Kernel<Attention> for Attend {
     fn name(&self) -> String {
-        let Tile { engine, rows, walks } = self.tile;
+        let Tile { engine, rows, way } = self.tile;
         format!(
             "attend-{}-q{rows}-{}",
             ["wgmma", "mma", "fma"][engine as usize],
-            if walks { "walk" } else { "split" }
+            ["split", "merge", "walk"][way as usize]
         )
     }
 
@@ -99,29 +112,29 @@ impl Kernel<Attention> for Attend {
         let hardware = self.device.machine.hardware();
         let shape = self.tile.shape(problem, hardware)?;
         require(self.scratch_bytes(problem) <= MAX_SCRATCH_BYTES, "its lanes' sums would take over 128 MiB")?;
-        Ok(self.tile.cost(problem, hardware, &shape))
+        let spread = self.tile.spread(problem, hardware, &shape, false);
+        require(spread.merges == (self.tile.way == Way::Merge), "its lanes do not fit a cluster")?;
+        Ok(self.tile.cost(problem, hardware, &shape, &spread))
     }
 
     fn scratch_bytes(&self, problem: &Attention) -> usize {
-        let seats = if self.tile.walks { 0 } else { seats(problem, self.tile.rows, true) };
+        let seats = if self.tile.walks() { 0 } else { spread::seats(problem, self.tile.rows, true).max(2) };
         seat_bytes(problem, &self.shape(problem), seats).iter().sum()
     }
 
     fn sources(&self, problem: &Attention) -> Vec<Source> {
-        let (Tile { engine, rows, walks }, shape) = (self.tile, self.shape(problem));
+        let (Tile { engine, rows, .. }, walks, shape) = (self.tile, self.tile.walks(), self.shape(problem));
         let ((bits, group), (borrowed, kept)) =
             (problem.cache.bits_and_group().unwrap_or((0, 0)), shape.registers.unwrap_or((0, 0)));
         let array = match problem.mask {
             Mask::None | Mask::Causal => "NO_ARRAY".into(),
             mask => mask.to_string().to_uppercase(),
         };
-        let order =
-            || Settings::default().set_type("TYPE", problem.dtype).set("LANES", LANES).set("RUN", RUN);
+        let order = || Settings::default().set_type("TYPE", problem.dtype).set("RUN", RUN);
         let mut attend = order()
             .set("ENGINE", format!("{engine:?}").to_uppercase())
             .set("ROWS", rows)
             .set("WALK", walks)
-            .set("STAGES", shape.stages)
             .set("RAW_STAGES", shape.raw_stages)
             .set("BLOCK", shape.block)
             .set("HEAD", shape.head)
@@ -131,7 +144,8 @@ impl Kernel<Attention> for Attend {
             .set("BITS", bits)
             .set("GROUP", group)
             .set("BORROWED", borrowed)
-            .set("KEPT", kept);
+            .set("KEPT", kept)
+            .set("LOADERS", shape.loaders);
         if engine == Engine::Warpgroups {
             attend = attend.set_wgmma("WGMMA", problem.dtype, shape.value, 4).set_wgmma(
                 "SCORE",

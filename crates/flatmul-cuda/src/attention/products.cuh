@@ -47,12 +47,15 @@ DEVICE void score(float (&scores)[SCORES], Queries q, Keys k, int warp, int lane
   }
 }
 
-// Adds the values, weighted, to the sums, or if `fresh` replaces those. `table` is the warp's own.
-template <Type T, Engine BY>
-DEVICE void accumulate(float (&sums)[SUMS], bool fresh, const float (&weights)[SCORES], Values v, u32 table, int lane) {
+// Adds the values, weighted, to the sums, or if `fresh` replaces those. `weights` holds scores, until `weigh` has had
+// them, 16 keys at a time. `table` is the warp's own.
+template <Type T, Engine BY, class Weigh>
+DEVICE void accumulate(float (&sums)[SUMS], bool fresh, float (&weights)[SCORES], Values v, u32 table, int lane,
+                       Weigh weigh) {
   if (BY != WARPGROUPS && fresh)
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0;
   if constexpr (BY == SCALARS) {
+    UNROLL for (int i = 0; i < SCORES; i += 8) weigh(weights + i);
     const u32 rows = table + lane / 4 * WEIGHT_PITCH;
     sync_warp();
     UNROLL for (int i = 0; i < SCORES; i++)
@@ -71,17 +74,27 @@ DEVICE void accumulate(float (&sums)[SUMS], bool fresh, const float (&weights)[S
     }
   } else {
     u32 a[SCORES / 2];
-    UNROLL for (int i = 0; i < SCORES / 2; i++) a[i] = round_pair<T>(weights[2 * i], weights[2 * i + 1]);
+    const auto prepare = [&](int step) {
+      weigh(weights + 8 * step);
+      UNROLL for (int i = 4 * step; i < 4 * step + 4; i++) a[i] = round_pair<T>(weights[2 * i], weights[2 * i + 1]);
+    };
     if constexpr (BY == WARPGROUPS) {
       pin(sums);
-      mma_fence();
-      UNROLL for (int step = 0; step < BLOCK / 16; step++)
+      // The exponentials of 16 keys overlap the product before them, which takes as long, if there are registers.
+      constexpr int GROUPED = WALK && ROWS > 64 ? BLOCK / 16 : 1;
+      UNROLL for (int step = 0; step < BLOCK / 16; step++) {
+        if (step % GROUPED == 0) {
+          UNROLL for (int i = step; i < step + GROUPED; i++) prepare(i);
+          mma_fence();
+        }
         warpgroup_values<T>(sums, a + 4 * step, in_pieces(v.start) + step * 128, Values::PANEL_BYTES,
                             step > 0 || !fresh);
+      }
       mma_commit();
       mma_wait<0>();
       pin(sums);
     } else {
+      UNROLL for (int step = 0; step < BLOCK / 16; step++) prepare(step);
       UNROLL for (int j = 0; j < VALUE / 16; j++) {
         UNROLL for (int step = 0; step < BLOCK / 16; step++) {
           u32 b[4];

@@ -1,10 +1,10 @@
-//! How a tile fits a problem: its step of keys, its slices of V, its stages and its registers.
+//! How a tile fits a problem: its step of keys, its slices of V, its shared memory and its registers.
 
 use flatmul_core::planner::{Declined, require};
 use flatmul_core::problem::Attention;
 use flatmul_core::{DType, Mask, Precision};
 
-use super::{Engine, LANES, RUN, Tile};
+use super::{Engine, Tile, Way};
 use crate::Hardware;
 
 /// What barriers take of shared memory, as in tile.cuh.
@@ -17,11 +17,21 @@ pub struct Shape {
     pub head: usize,
     pub value: usize,
     pub slices: usize,
-    pub stages: usize,
     pub raw_stages: usize,
-    pub shared_bytes: usize,
+    /// The shared memory ahead of the stages, and that of one stage.
+    pub fixed_bytes: usize,
+    pub stage_bytes: usize,
     /// The registers of a multiplying thread and of a loader, if the one borrows from the other.
     pub registers: Option<(usize, usize)>,
+    /// The threads that load.
+    pub loaders: usize,
+}
+
+impl Shape {
+    /// Across all slices.
+    pub fn patches(&self) -> usize {
+        self.slices * self.value / 16
+    }
 }
 
 pub fn uses_tensor_cores(problem: &Attention) -> bool {
@@ -36,16 +46,10 @@ pub fn block(problem: &Attention, hardware: &Hardware) -> usize {
         ..=256 if tensor => 64,
         _ => 32,
     };
-    let probe = Tile { engine: if tensor { Engine::Warps } else { Engine::Scalars }, rows: 64, walks: true };
+    let probe =
+        Tile { engine: if tensor { Engine::Warps } else { Engine::Scalars }, rows: 64, way: Way::Walk };
     let fits = |&block: &usize| block <= most && probe.shape_at(problem, hardware, block).is_ok();
     [128, 64, 32].into_iter().find(fits).unwrap_or(16)
-}
-
-/// The lanes that a tile's keys can lie in. Unless they are `shifted`, sequences start at position 0.
-pub fn seats(problem: &Attention, tile_rows: usize, shifted: bool) -> usize {
-    let span = problem.span((tile_rows.div_ceil(problem.ratio()) + 1).min(problem.queries));
-    let anywhere = span.saturating_sub(1).div_ceil(RUN) + 1;
-    if shifted { anywhere } else { anywhere.min(problem.keys.div_ceil(RUN)) }.clamp(1, LANES)
 }
 
 impl Tile {
@@ -64,7 +68,7 @@ impl Tile {
         // A thread holds half of a block's scores and of a slice's sums, and in a walk as many totals.
         let extras = !matches!(problem.mask, Mask::None | Mask::Causal) || problem.capped;
         let has_array = matches!(problem.mask, Mask::Boolean | Mask::Additive);
-        let widest = match (self.engine, self.walks) {
+        let widest = match (self.engine, self.walks()) {
             (Engine::Warpgroups, false) => 256,
             (engine, true) if block == 128 && (engine == Engine::Warps || has_array) => 64,
             (Engine::Scalars, _) if block == 16 => 64,
@@ -78,24 +82,40 @@ impl Tile {
         let stage = panels(block, head * size) + panels(block, value * size);
         let raw_stage = panels(block, head * bits / 8) + panels(block, value * bits / 8);
         let table = if self.engine == Engine::Scalars { self.rows * (block * 4 + 16) } else { 0 };
-        let fixed = panels(self.rows, head * size) + BARRIER_BYTES + 8 * self.rows + table;
+        let fixed =
+            (panels(self.rows, head * size) + BARRIER_BYTES + 16 * self.rows + table).next_multiple_of(1024);
         let room = hardware.shared_limit(1).saturating_sub(fixed);
         let raw_stages = (room.saturating_sub(stage) / raw_stage.max(1)).clamp(1, 2) * usize::from(bits > 0);
-        // A split leaves room for the blocks of its fold.
-        let most = if self.walks { 3 } else { (128 << 10) / stage }.clamp(2, 4);
-        let stages = (room.saturating_sub(raw_stages * raw_stage) / stage).min(most);
-        require(stages > 0, "too little shared memory")?;
+        require(raw_stages * raw_stage + stage <= room, "too little shared memory")?;
 
-        let registers =
-            (self.rows > 64).then_some(if self.walks && bits == 0 { (224, 56) } else { (208, 88) });
+        // Decoding a quantized cache keeps eight warps busy.
+        let doubled = bits > 0 && block == 128 && self.engine == Engine::Warpgroups && !self.walks();
+        let loaders = if doubled && (self.rows == 64 || !extras) { 256 } else { 128 };
+        let sums = block / 2 + if self.walks() { value } else { value / 2 };
+        let registers = match (self.rows, loaders) {
+            (64, 256) => Some((248, 128)),
+            (128, 256) => Some((176, 80)),
+            (128, _) if bits > 0 => Some((208, 88)),
+            (128, _) if self.walks() => Some((232, 40)),
+            (128, _) if extras => Some((216, 72)),
+            (128, _) => Some((208, 88)),
+            _ => None,
+        };
         require(registers.is_none() || bits == 0 || block == 128, "its loaders have too few registers")?;
-        let sums = block / 2 + if self.walks { value } else { value / 2 };
         require(
-            registers.is_none_or(|(own, _)| sums + if extras { 56 } else { 40 } <= own),
+            registers.is_none_or(|(own, _)| sums + if extras { 56 } else { 32 } <= own),
             "too few registers",
         )?;
-        let shared_bytes = fixed + stages * stage + raw_stages * raw_stage;
-        let slices = problem.value_size.div_ceil(value);
-        Ok(Shape { block, head, value, slices, stages, raw_stages, shared_bytes, registers })
+        Ok(Shape {
+            block,
+            head,
+            value,
+            slices: problem.value_size.div_ceil(value),
+            raw_stages,
+            fixed_bytes: fixed + raw_stages * raw_stage,
+            stage_bytes: stage,
+            registers,
+            loaders,
+        })
     }
 }

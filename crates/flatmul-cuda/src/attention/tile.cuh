@@ -2,12 +2,13 @@
 // One block's share of the work, and its shared memory.
 //
 // Settings:
-//   ROWS, STAGES
+//   ROWS     the most rows in a tile
+//   LOADERS  the threads that load
 //   BLOCK    keys in a stage, and in one step of the online softmax
 //   HEAD     the head size, padded to 16
 //   VALUE    the columns of V that one block takes, padded to 16
 //   ENGINE   what multiplies
-//   WALK     whether a block walks every lane. Otherwise it takes one, and fold.cu follows
+//   WALK     whether a block walks every lane. Otherwise it takes some, and its cluster or fold.cu folds them
 //   MASK     the kind of the mask's array
 //   CAPPED   whether scores have a soft cap
 //   BITS, GROUP   of a quantized cache, or 0
@@ -16,8 +17,8 @@
 enum Engine { WARPGROUPS, WARPS, SCALARS };
 enum MaskArray { NO_ARRAY, BOOLEAN, ADDITIVE, TREE };
 
-constexpr int SIZE = size_of(TYPE), WORKERS = ROWS * 2, LOADERS = 128, THREADS = LOADERS + WORKERS;
-constexpr int SCORES = BLOCK / 2, SUMS = VALUE / 2;
+constexpr int SIZE = size_of(TYPE), WORKERS = ROWS * 2, THREADS = LOADERS + WORKERS;
+constexpr int SCORES = BLOCK / 2, SUMS = VALUE / 2, PATCHES = VALUE / 16, MOST_STAGES = 4;
 
 // COUNT rows of BYTES bytes in shared memory, as wgmma wants them: in panels 128 bytes wide, in which a row's pieces
 // of 16 bytes are exchanged so that eight neighbouring rows lie in different banks.
@@ -42,26 +43,34 @@ constexpr int WEIGHT_PITCH = BLOCK * 4 + 16;
 
 // shape.rs counts this.
 struct Shared {
+  static constexpr int TABLE_BYTES = ENGINE == SCALARS ? ROWS * WEIGHT_PITCH : 0;
+  static constexpr int FIXED_BYTES = divide_up(Queries::EXTENT + 256 + 16 * ROWS + TABLE_BYTES, 1024) * 1024;
+  const int stages;
   const u32 base = shared_base();
 
   DEVICE Queries queries() const { return {base}; }
-  DEVICE Keys keys(int stage) const { return {base + Queries::EXTENT + stage * (Keys::EXTENT + Values::EXTENT)}; }
-  DEVICE Values values(int stage) const { return {keys(stage).start + Keys::EXTENT}; }
-  DEVICE KeyCodes key_codes(int stage) const {
-    return {keys(STAGES).start + stage * (KeyCodes::EXTENT + ValueCodes::EXTENT)};
-  }
-  DEVICE ValueCodes value_codes(int stage) const { return {key_codes(stage).start + KeyCodes::EXTENT}; }
   // Barriers, for a stage's keys (0) or values (1).
-  DEVICE u32 full(int stage, int side) const { return key_codes(RAW_STAGES).start + stage * 32 + side * 8; }
+  DEVICE u32 full(int stage, int side) const { return base + Queries::EXTENT + stage * 32 + side * 8; }
   DEVICE u32 empty(int stage, int side) const { return full(stage, side) + 16; }
-  DEVICE u32 queries_arrived() const { return full(STAGES, 0); }
-  DEVICE u32 loads_ended() const { return full(STAGES, 1); }
+  DEVICE u32 queries_arrived() const { return full(MOST_STAGES, 0); }
+  DEVICE u32 loads_ended() const { return full(MOST_STAGES, 1); }
+  DEVICE u32 seats_arrived() const { return empty(MOST_STAGES, 0); }
   // A word for each loading warp: whether it met a page outside the pool.
-  DEVICE u32 spoiled() const { return empty(STAGES, 0); }
-  DEVICE u32 sequence() const { return spoiled() + 16; }
+  DEVICE u32 spoiled() const { return full(MOST_STAGES + 1, 0); }
+  DEVICE u32 sequence() const { return spoiled() + 32; }
   // Two words for each row: the range of keys that it sees.
   DEVICE u32 range(int row) const { return full(0, 0) + 256 + 8 * row; }
-  DEVICE u32 weights(int warp) const { return range(ROWS) + 16 * warp * WEIGHT_PITCH; }
+  // Two words for each row of a walk: the largest score and the denominator of the lanes so far.
+  DEVICE u32 totals(int row) const { return range(ROWS + row); }
+  DEVICE u32 weights(int warp) const { return totals(ROWS) + 16 * warp * WEIGHT_PITCH; }
+  DEVICE KeyCodes key_codes(int stage) const {
+    return {base + FIXED_BYTES + stage * (KeyCodes::EXTENT + ValueCodes::EXTENT)};
+  }
+  DEVICE ValueCodes value_codes(int stage) const { return {key_codes(stage).start + KeyCodes::EXTENT}; }
+  DEVICE Keys keys(int stage) const { return {key_codes(RAW_STAGES).start + stage * (Keys::EXTENT + Values::EXTENT)}; }
+  DEVICE Values values(int stage) const { return {keys(stage).start + Keys::EXTENT}; }
+  // What a cluster sends to this block: for each warp and seat the weights of all 16 rows, and then its own patches.
+  DEVICE u32 sent_weights(int index) const { return keys(stages).start + index * 128; }
 };
 
 // A position in the ring of stages, with the parity that its barriers wait on.
@@ -69,23 +78,30 @@ struct Ring {
   int stage;
   u32 parity;
 
-  DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
+  DEVICE void advance(int stages) {
+    if (++stage == stages) stage = 0, parity ^= 1;
   }
 };
 
-// Blocks go by slice of V, tile of rows, seat and KV head. A walk takes the last rows of all heads first, as they
-// see the most keys.
+// Blocks that read the same keys are neighbours, unless a cluster needs its seats to be. A walk takes the last rows
+// of all heads first, as they see the most keys.
 struct Tile {
-  int first_column, first_row, rows, seat, group;
+  int first_column, first_row, rows, group;
+  int seat = 0;  // the first that it takes
 
   DEVICE explicit Tile(const Attention& p) {
-    const u32 slices = p.width / VALUE, tiles = divide_up(p.rows(), ROWS), rest = block_index() / slices;
-    const u32 groups = block_count() / slices / tiles;
-    first_column = block_index() % slices * VALUE,
-    first_row = (tiles - 1 - (WALK ? rest / groups : rest % tiles)) * ROWS;
-    seat = WALK ? 0 : rest / tiles % p.seats, group = WALK ? rest % groups : rest / tiles / p.seats;
-    rows = least(ROWS, p.rows() - first_row);
+    u32 rest = block_index();
+    const auto take = [&](const Divisor& count) {
+      const u32 digit = rest % count;
+      return rest = rest / count, digit;
+    };
+    if (!WALK && p.merges) seat = take(p.takers);
+    first_column = take(p.slices) * VALUE;
+    if (WALK) group = take(p.groups);
+    first_row = (p.tiles - 1 - (WALK ? rest : take(p.tiles))) * p.tile_rows;
+    if (!WALK && !p.merges) seat = take(p.takers);
+    if (!WALK) group = rest;
+    rows = least(p.tile_rows, p.rows() - first_row);
   }
 
   // The threads that multiply. A warpgroup works as a whole.
@@ -94,6 +110,12 @@ struct Tile {
     return divide_up(rows, STEP) * STEP * 2;
   }
 };
+
+// The first of a multiplying thread's two rows of the tile. The other is 8 further on.
+DEVICE int own_row() {
+  const u32 thread = afresh(thread_index()) - LOADERS;
+  return thread / 32 * 16 + thread % 32 / 4;
+}
 
 // The keys that a query sees, apart from a mask's array and a tree.
 DEVICE int first_seen(const Attention& p, const Sequence& sequence, int query) {
@@ -107,35 +129,37 @@ DEVICE int end_of_seen(const Attention& p, const Sequence& sequence, int query) 
 struct Deal {
   int start, end;
   int key;  // the first of the present block. Blocks lie by position, so it may be before `start`
-  int seat, seats;
+  u32 lanes;  // a bit for each that is still to end
   u32 phase;  // makes a key into its position, as far as the deal cares
 
-  DEVICE Deal(const Attention& p, const Sequence& sequence, const Tile& tile) : seat(tile.seat) {
+  DEVICE Deal(const Attention& p, const Sequence& sequence, const Tile& tile) {
     const int first = tile.first_row / p.ratio,
               last = least((tile.first_row + tile.rows - 1) / p.ratio, sequence.queries - 1);
     start = first_seen(p, sequence, MASK == TREE ? 0 : first), end = end_of_seen(p, sequence, last);
-    phase = u32(sequence.first) % (LANES * RUN);
-    seats = first <= last && start < end ? least(LANES, (end - 1 + phase) / RUN - (start + phase) / RUN + 1) : 0;
-    if (!WALK) seats = least(seats, seat + 1);
-    take_seat();
+    phase = u32(sequence.first) % (PERIOD * RUN);
+    const u32 first_run = (start + phase) / RUN;
+    lanes = first <= last && start < end ? lanes_of(first_run, (end - 1 + phase) / RUN - first_run + 1) : 0;
+    if (!WALK) {
+      const u32 own = 1u << thread_index() % 32u;
+      lanes &= lanes_with(count_bits(lanes & (own - 1)) % p.takers == tile.seat);
+    }
+    take_lane();
   }
 
-  // Where the runs go past the last lane and on to the first, the later runs have the earlier seats.
-  DEVICE void take_seat() {
-    const u32 first_run = (start + phase) / RUN, runs = (end - 1 + phase) / RUN - first_run + 1;
-    const int wrapped = most(0, int(first_run % LANES) + least(LANES, runs) - LANES);
-    const u32 run = first_run + (seat < wrapped ? LANES - first_run % LANES + seat : seat - wrapped);
+  DEVICE void take_lane() {
+    const u32 run = first_run_of(count_bits(~lanes & (lanes - 1)), (start + phase) / RUN);
     key = most(run * RUN, (start + phase) / BLOCK * BLOCK) - phase;
   }
 
-  DEVICE bool goes_on() const { return seat < seats; }
+  DEVICE bool goes_on() const { return lanes; }
 
   // Returns whether the lane has ended.
   DEVICE bool advance() {
-    key += BLOCK + ((key + BLOCK + phase) % RUN ? 0 : (LANES - 1) * RUN);
+    const u32 position = key + phase;
+    key += BLOCK + ((position + BLOCK) % RUN ? 0 : (runs_to_next(position / RUN) - 1) * RUN);
     if (key < end) return false;
-    seat++;
-    if (WALK) take_seat();
+    lanes &= lanes - 1;
+    take_lane();
     return true;
   }
 };

@@ -26,6 +26,7 @@ pub mod attribute {
 
 pub const FUNCTION_MAX_SHARED_BYTES: i32 = 8;
 pub const FUNCTION_SHARED_CARVEOUT: i32 = 9;
+pub const FUNCTION_LARGE_CLUSTERS: i32 = 14;
 pub const LAUNCH_CLUSTER_DIMENSION: u32 = 4;
 pub const LAUNCH_PROGRAMMATIC_SERIALIZATION: u32 = 6;
 pub const STREAM_NON_BLOCKING: u32 = 1;

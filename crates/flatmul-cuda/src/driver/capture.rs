@@ -1,4 +1,4 @@
-//! Records launches as a graph, on a stream of their own.
+//! Records launches as a graph.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -8,40 +8,66 @@ use flatmul_core::backend::{Capture, Replay};
 use super::api::{CAPTURE_RELAXED, STREAM_NON_BLOCKING, call};
 use super::context::{Context, Owned};
 
-pub struct Capturing {
-    stream: Owned,
+/// A stream that records its launches until this is finished or dropped.
+pub struct Recorder {
+    context: Arc<Context>,
+    stream: usize,
     ended: bool,
 }
 
-impl Capturing {
-    pub fn begin(context: &Arc<Context>) -> Result<Self> {
-        // SAFETY: the stream is made with its own destructor, and is ours alone.
-        let stream = unsafe {
-            let stream = Owned::new(context, context.api.cuStreamDestroy_v2, |api, stream| {
-                call!(api, cuStreamCreate(stream, STREAM_NON_BLOCKING))
-            })?;
-            context.within(|api| call!(api, cuStreamBeginCapture_v2(stream.handle, CAPTURE_RELAXED)))?;
-            stream
-        };
-        Ok(Self { stream, ended: false })
+impl Recorder {
+    /// # Safety
+    /// The stream belongs to the context, and outlives the recorder.
+    pub unsafe fn begin(context: &Arc<Context>, stream: usize) -> Result<Self> {
+        // SAFETY: the caller vouches for the stream.
+        context.within(|api| unsafe { call!(api, cuStreamBeginCapture_v2(stream, CAPTURE_RELAXED)) })?;
+        Ok(Self { context: context.clone(), stream, ended: false })
     }
 
     fn end(&mut self) -> Result<Owned> {
-        let Owned { context, handle, .. } = &self.stream;
         self.ended = true;
         // SAFETY: the stream is alive, and a relaxed capture may end on any thread.
         unsafe {
-            Owned::new(context, context.api.cuGraphDestroy, |api, graph| {
-                call!(api, cuStreamEndCapture(*handle, graph))
+            Owned::new(&self.context, self.context.api.cuGraphDestroy, |api, graph| {
+                call!(api, cuStreamEndCapture(self.stream, graph))
+            })
+        }
+    }
+
+    /// The graph, ready to launch.
+    pub fn finish(mut self) -> Result<Owned> {
+        let graph = self.end()?;
+        // SAFETY: the graph is alive, and what is made from it does not need it afterwards.
+        unsafe {
+            Owned::new(&self.context, self.context.api.cuGraphExecDestroy, |api, ready| {
+                call!(api, cuGraphInstantiateWithFlags(ready, graph.handle, 0))
             })
         }
     }
 }
 
-impl Drop for Capturing {
+impl Drop for Recorder {
     fn drop(&mut self) {
         if !self.ended {
             let _ = self.end();
+        }
+    }
+}
+
+/// A recorder on a stream of its own. It comes first, so that it is dropped first.
+pub struct Capturing {
+    recorder: Recorder,
+    stream: Owned,
+}
+
+impl Capturing {
+    pub fn begin(context: &Arc<Context>) -> Result<Self> {
+        // SAFETY: the stream is made with its own destructor, and is kept beside the recorder.
+        unsafe {
+            let stream = Owned::new(context, context.api.cuStreamDestroy_v2, |api, stream| {
+                call!(api, cuStreamCreate(stream, STREAM_NON_BLOCKING))
+            })?;
+            Ok(Self { recorder: Recorder::begin(context, stream.handle)?, stream })
         }
     }
 }
@@ -51,15 +77,8 @@ impl Capture for Capturing {
         self.stream.handle
     }
 
-    fn finish(mut self: Box<Self>) -> Result<Box<dyn Replay>> {
-        let graph = self.end()?;
-        // SAFETY: the graph is alive, and what is made from it does not need it afterwards.
-        let ready = unsafe {
-            Owned::new(&graph.context, graph.context.api.cuGraphExecDestroy, |api, ready| {
-                call!(api, cuGraphInstantiateWithFlags(ready, graph.handle, 0))
-            })?
-        };
-        Ok(Box::new(Graph(Mutex::new(ready))))
+    fn finish(self: Box<Self>) -> Result<Box<dyn Replay>> {
+        Ok(Box::new(Graph(Mutex::new(self.recorder.finish()?))))
     }
 }
 

@@ -1,6 +1,7 @@
 //! A context with its stream, and the driver's objects that live in it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use flatmul_core::Result;
 
@@ -14,6 +15,8 @@ pub struct Context {
     /// The device whose primary context we retained.
     retained: Option<i32>,
     owns_stream: bool,
+    /// Whether its last launch, on any stream, was a product.
+    pub launched_product: AtomicBool,
 }
 
 impl Context {
@@ -27,7 +30,8 @@ impl Context {
         }
         let retained = options.context.is_none().then_some(device);
         let mut stream = options.stream.unwrap_or(0);
-        let mut context = Self { api, handle, stream, retained, owns_stream: false };
+        let mut context =
+            Self { api, handle, stream, retained, owns_stream: false, launched_product: false.into() };
         if options.stream.is_none() {
             // SAFETY: the pointer is to a local.
             context.within(|api| unsafe { call!(api, cuStreamCreate(&mut stream, STREAM_NON_BLOCKING)) })?;

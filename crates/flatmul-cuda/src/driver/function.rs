@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use flatmul_core::{Result, error};
 
@@ -14,6 +15,7 @@ pub struct Loaded {
     module: Arc<Owned>,
     handle: Handle,
     dependent_launch: bool,
+    is_product: bool,
 }
 
 impl Loaded {
@@ -23,10 +25,13 @@ impl Loaded {
         module.context.within(|api| unsafe {
             call!(api, cuModuleGetFunction(&mut handle, module.handle, name.as_ptr()))?;
             call!(api, cuFuncSetAttribute(handle, api::FUNCTION_MAX_SHARED_BYTES, shared_bytes))?;
+            if hardware.largest_cluster() > 8 {
+                call!(api, cuFuncSetAttribute(handle, api::FUNCTION_LARGE_CLUSTERS, 1))?;
+            }
             // Two launches can share a multiprocessor only if they split its memory alike.
             call!(api, cuFuncSetAttribute(handle, api::FUNCTION_SHARED_CARVEOUT, 100))
         })?;
-        Ok(Self { module, handle, dependent_launch })
+        Ok(Self { module, handle, dependent_launch, is_product: name == c"matmul" })
     }
 }
 
@@ -40,6 +45,7 @@ impl Function for Loaded {
         ];
         let attributes = &attributes[usize::from(grid.cluster == 1)..1 + usize::from(self.dependent_launch)];
         let context = &self.module.context;
+        context.launched_product.store(self.is_product, Ordering::Relaxed);
         let config = LaunchConfig {
             grid: [blocks as u32, 1, 1],
             block: [grid.threads as u32, 1, 1],
@@ -52,5 +58,9 @@ impl Function for Loaded {
         context.within(|api| unsafe {
             call!(api, cuLaunchKernelEx(&config, self.handle, &parameters, std::ptr::null()))
         })
+    }
+
+    fn follows_product(&self) -> bool {
+        self.module.context.launched_product.load(Ordering::Relaxed)
     }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use flatmul_core::Result;
 
-use super::api::{CAPTURE_RELAXED, call};
+use super::api::call;
+use super::capture::Recorder;
 use super::context::{Context, Owned};
 
 pub fn time(
@@ -13,22 +14,15 @@ pub fn time(
     calls: &mut dyn FnMut() -> Result<()>,
 ) -> Result<Vec<f64>> {
     let (api, stream) = (context.api, context.stream);
-    let mut called = Ok(());
-    // SAFETY: each object is made with its own destructor, from handles that outlive the call.
-    let (replay, events) = unsafe {
-        let graph = Owned::new(context, api.cuGraphDestroy, |api, graph| {
-            call!(api, cuStreamBeginCapture_v2(stream, CAPTURE_RELAXED))?;
-            called = calls();
-            call!(api, cuStreamEndCapture(stream, graph))
-        });
-        let graph = called.and(graph)?;
-        let replay = Owned::new(context, api.cuGraphExecDestroy, |api, replay| {
-            call!(api, cuGraphInstantiateWithFlags(replay, graph.handle, 0))
-        })?;
-        let event =
-            |_| Owned::new(context, api.cuEventDestroy_v2, |api, event| call!(api, cuEventCreate(event, 0)));
-        (replay, (0..=replays).map(event).collect::<Result<Vec<_>>>()?)
+    // SAFETY: the context keeps its stream alive.
+    let recorder = unsafe { Recorder::begin(context, stream) }?;
+    calls()?;
+    let replay = recorder.finish()?;
+    // SAFETY: an event is made with its own destructor.
+    let event = |_| unsafe {
+        Owned::new(context, api.cuEventDestroy_v2, |api, event| call!(api, cuEventCreate(event, 0)))
     };
+    let events = (0..=replays).map(event).collect::<Result<Vec<_>>>()?;
     // SAFETY: the graph and the events are alive, and so is what `calls` used, which it still borrows.
     context.within(|api| unsafe {
         for event in &events {

@@ -135,6 +135,8 @@ pub struct Cover {
     pub most_places: usize,
     /// For the kernels that load x through a tensor map.
     pub pacing: Option<Pacing>,
+    /// That of a launch which follows no product, if it is to share no multiprocessor with one.
+    pub pacing_apart: Option<Pacing>,
 }
 
 impl Cover {
@@ -206,9 +208,15 @@ impl Ready {
 
     /// # Safety
     /// As for [`Launch::run`], of the operands that `product` names.
-    unsafe fn multiply(&self, product: Product, context: Context) -> Result<()> {
+    unsafe fn multiply(&self, mut product: Product, context: Context) -> Result<()> {
         let places = self.cover.places(&self.task, product.m as usize).min(self.cover.most_places);
-        let grid = Grid { blocks: places * self.cover.place.blocks, ..self.cover.place };
+        let mut grid = Grid { blocks: places * self.cover.place.blocks, ..self.cover.place };
+        if let Some(pacing) = self.cover.pacing_apart.filter(|_| !self.matmul.follows_product()) {
+            // Its blocks are placed while multiprocessors fall idle one by one, and the first would take too many.
+            let hardware = self.machine.hardware();
+            let floor = hardware.shared_floor(grid.blocks.div_ceil(hardware.multiprocessors));
+            (grid.shared_bytes, product.pacing) = (grid.shared_bytes.max(floor), pacing);
+        }
         // SAFETY: the parameter mirrors the kernel's, and the grid is the one that its settings were made for.
         unsafe { self.matmul.launch(grid, ptr::from_ref(&product).cast(), context.stream) }
     }

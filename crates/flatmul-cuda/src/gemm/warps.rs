@@ -58,7 +58,14 @@ impl Tile {
             cluster: 1,
             shared_bytes: ways * stages * self.stage_bytes(task),
         };
-        Cover { tokens: self.tokens, tiles: self.depth, place, most_places: usize::MAX, pacing: None }
+        Cover {
+            tokens: self.tokens,
+            tiles: self.depth,
+            place,
+            most_places: usize::MAX,
+            pacing: None,
+            pacing_apart: None,
+        }
     }
 
     pub fn cost(&self, task: &Task, hardware: &Hardware) -> Result<Cost, Declined> {

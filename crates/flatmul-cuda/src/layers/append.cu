@@ -35,23 +35,24 @@ DEVICE void quantize(const Append& p, const float (&values)[8], u32 (&words)[2],
 
 KERNEL(append, Append, THREADS, 1) {
   admit_next_launch();
-  wait_for_previous_launch();
   // Whole warps take part, for the exchanges.
   for_each_index<THREADS>((p.pieces + 31) / 32 * 32, [&](u64 piece) {
     const u32 in_row = divide_up(p.width, 8);
     const u64 line = (piece < p.pieces ? piece : 0) / in_row, plane = line / p.batch.queries;
-    const int column = piece % in_row * 8, row = line % p.batch.queries, head = plane % p.heads;
-    const u64 x = p.x.row(plane / p.heads, head, row);
+    const int column = afresh(piece % in_row * 8), row = afresh(line % p.batch.queries), index = afresh(plane / p.heads);
+    const int head = plane - u64(index) * p.heads;
+    const u64 x = p.x.row(index, head, row);
+    wait_for_previous_launch();
     float values[8], scale, bias;
     u32 words[2];
     UNROLL for (int i = 0; i < 8; i++) values[i] = load_float(TYPE, x, least(column + i, p.width - 1));
-    const Sequence sequence(p.batch, plane / p.heads);
+    const Sequence sequence(p.batch, index);
     if (p.bits) quantize(p, values, words, scale, bias);
 
     const int key = sequence.key_of(row);
     if (sequence.bad) set_bits_global(p.batch.status, BAD_INDEX);
     if (piece >= p.pieces || row >= sequence.queries || (key >= 0 && key < sequence.start())) return;
-    const Place place = key < 0 ? Place{0, 0, false} : sequence.place(p.batch, key);
+    const Place place = key < 0 ? Place{0, 0, false} : sequence.place(p.batch, key, sequence.page(p.batch, key));
     if (!place.found) return set_bits_global(p.batch.status, BAD_INDEX);
     const auto own = [&](const Heads& array) { return array.row(place.outer, head, place.slot); };
     if (p.bits) {

@@ -3,7 +3,7 @@
 //
 // Settings: TYPE, that of the activations.
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, NORM_THREADS = 512;
 
 // Mirrors `Array` in mod.rs. Shorter shapes are padded at the front.
 struct Array {
@@ -30,42 +30,83 @@ DEVICE void start() {
   wait_for_previous_launch();
 }
 
-// One block a row: a is x, and b the weight.
-KERNEL(rms_norm, Layer, THREADS, 1) {
-  start();
+// Four neighbours in a row, as they are stored. Those from `columns` on are zeros.
+struct Four {
+  u32 words[4] = {};
+
+  DEVICE void load(int type, u64 row, int column, int columns) {
+    const u64 at = row + u64(column) * size_of(type);
+    if (column + 4 <= columns && at % 8 == 0) {
+      load_global_two(words, at);
+      if (type == F32) load_global_two(words + 2, at + 8);
+      return;
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+      if (column + i >= columns) return;
+      if (type == F32)
+        words[i] = load_global<4>(at + 4 * i);
+      else
+        words[i / 2] |= load_global<2>(at + 2 * i) << i % 2 * 16;
+    }
+  }
+
+  DEVICE float get(int type, int i) const { return type == F32 ? as_float(words[i]) : widen(type, words[i / 2], i % 2); }
+};
+
+// Stores `value` of 0 to 3 from `column` on, as far as the row goes.
+template <class Value>
+DEVICE void store_four(u64 row, int column, int columns, Value value) {
+  const u64 at = row + u64(column) * size_of(TYPE);
+  const float v[4] = {value(0), value(1), value(2), value(3)};
+  if (column + 4 > columns || at % (4 * size_of(TYPE)))
+    UNROLL for (int i = 0; i < 4; i++) store_float(TYPE, at, i, v[i], column + i < columns);
+  else if constexpr (TYPE == F32)
+    store_global_four(at, v[0], v[1], v[2], v[3]);
+  else
+    store_global<8>(true, at, round_pair<TYPE>(v[0], v[1]), round_pair<TYPE>(v[2], v[3]));
+}
+
+// One block a row: a is x, and b the weight. The time is that of the loads' latency, so a batch of them goes out
+// together, and stays in registers if it is the only one.
+KERNEL(rms_norm, Layer, NORM_THREADS, 2) {
+  constexpr int BATCH = 2, STRIDE = 4 * NORM_THREADS;
   const u64 x = p.a.row(block_index()), y = p.y.row(block_index());
-  // Loads go out BATCH at a time, since a row is too short to hide their latency otherwise.
-  constexpr int BATCH = 8;
-  const auto load = [&](float* values, int type, u64 array, int first) {
-    UNROLL for (int i = 0; i < BATCH; i++)
-      values[i] = first + i * THREADS < p.shape[3] ? load_float(type, array, first + i * THREADS) : 0;
+  const int columns = p.shape[3];
+  Four values[BATCH], weights[BATCH];
+  const auto load = [&](Four* fours, int type, u64 row, int first) {
+    UNROLL for (int i = 0; i < BATCH; i++) fours[i] = {}, fours[i].load(type, row, first + i * STRIDE, columns);
   };
-  float values[BATCH], weights[BATCH], squares = 0;
-  for (int first = thread_index(); first < p.shape[3]; first += BATCH * THREADS) {
+  start();
+  float squares = 0;
+  load(weights, p.b.type, p.b.address, 4 * thread_index());
+  ROLLED for (int first = 4 * thread_index(); first < columns; first += BATCH * STRIDE) {
     load(values, TYPE, x, first);
-    UNROLL for (int i = 0; i < BATCH; i++) squares = fused(values[i], values[i], squares);
+    UNROLL for (int i = 0; i < 4 * BATCH; i++)
+      squares = fused(values[i / 4].get(TYPE, i % 4), values[i / 4].get(TYPE, i % 4), squares);
   }
   UNROLL for (int distance = 1; distance < 32; distance *= 2) squares += exchange(squares, distance);
   if (thread_index() % 32 == 0) store_shared<4>(shared_base() + thread_index() / 32 * 4, as_bits(squares));
   sync_block();
   float total[4] = {};
-  UNROLL for (int warp = 0; warp < THREADS / 32; warp += 4) add_from_shared(total, shared_base() + 4 * warp);
-  const float factor = 1 / square_root(((total[0] + total[1]) + (total[2] + total[3])) / p.shape[3] + p.epsilon);
-  for (int first = thread_index(); first < p.shape[3]; first += BATCH * THREADS) {
-    load(values, TYPE, x, first), load(weights, p.b.type, p.b.address, first);
+  UNROLL for (int warp = 0; warp < NORM_THREADS / 32; warp += 4) add_from_shared(total, shared_base() + 4 * warp);
+  const float factor = 1 / square_root(((total[0] + total[1]) + (total[2] + total[3])) / columns + p.epsilon);
+  ROLLED for (int first = 4 * thread_index(); first < columns; first += BATCH * STRIDE) {
+    if (columns > BATCH * STRIDE) load(values, TYPE, x, first), load(weights, p.b.type, p.b.address, first);
     UNROLL for (int i = 0; i < BATCH; i++)
-      if (first + i * THREADS < p.shape[3]) store_float(TYPE, y, first + i * THREADS, values[i] * factor * weights[i]);
+      store_four(y, first + i * STRIDE, columns,
+                 [&](int j) { return values[i].get(TYPE, j) * factor * weights[i].get(p.b.type, j); });
   }
 }
 
 // y is [1, M, H, D], a the positions and b the table. The option is whether neighbours turn together.
 KERNEL(rope, Layer, THREADS, 1) {
-  start();
+  admit_next_launch();
   const int pairs = p.rotated / 2, in_row = p.shape[2] * pairs;
   for_each_index<THREADS>(u64(p.shape[1]) * in_row, [&](u64 index) {
-    const int token = index / in_row, head = int(index % in_row) / pairs, pair = int(index % in_row) % pairs;
+    const int token = afresh(index / in_row), rest = index - u64(token) * in_row, head = afresh(rest / pairs);
+    const int pair = rest - head * pairs, i = p.option ? 2 * pair : pair, j = p.option ? i + 1 : i + pairs;
     const u64 x = p.y.row(head) + token * p.y.strides[1] * size_of(TYPE);
-    const int i = p.option ? 2 * pair : pair, j = p.option ? i + 1 : i + pairs;
+    wait_for_previous_launch();
     const u32 position = load_global<4>(p.a.address + 4 * u64(token));
     float first = load_float(TYPE, x, i), second = load_float(TYPE, x, j), cosine = 0, sine = 0;
     if (position < u32(p.table_rows))
@@ -77,14 +118,17 @@ KERNEL(rope, Layer, THREADS, 1) {
   });
 }
 
-// Sets each element of y [M, C] to `combine` of those of a and b.
+// Sets each element of y [M, C] to `combine` of those of a and b. A thread takes four.
 template <class Combine>
 DEVICE void elementwise(const Layer& p, Combine combine) {
-  start();
-  for_each_index<THREADS>(p.count(), [&](u64 i) {
-    const u64 row = i / p.shape[3], column = i % p.shape[3];
-    const float a = load_float(TYPE, p.a.row(row), column), b = load_float(TYPE, p.b.row(row), column);
-    store_float(TYPE, p.y.row(row), column, combine(a, b));
+  admit_next_launch();
+  const int columns = p.shape[3], in_row = divide_up(columns, 4);
+  for_each_index<THREADS>(u64(p.shape[2]) * in_row, [&](u64 index) {
+    const int row = afresh(index / in_row), column = 4 * (index - u64(row) * in_row);
+    Four a, b;
+    wait_for_previous_launch();
+    a.load(TYPE, p.a.row(row), column, columns), b.load(TYPE, p.b.row(row), column, columns);
+    store_four(p.y.row(row), column, columns, [&](int i) { return combine(a.get(TYPE, i), b.get(TYPE, i)); });
   });
 }
 

@@ -16,7 +16,9 @@ use crate::settings::{NUMBERS, PTX, Settings, type_code};
 
 static FILES: [&str; 3] = [PTX, NUMBERS, include_str!("layers.cu")];
 
+/// As in layers.cu.
 const THREADS: usize = 256;
+const NORM_THREADS: usize = 512;
 
 /// The cost of a kernel that has no rival, for a problem that states no sizes.
 const ONE_LAUNCH: Cost = Cost { bytes: 0.0, operations: 0.0, fill: 1.0, micros: 2.0 };
@@ -114,13 +116,14 @@ impl Launch<Layers> for Ready {
             epsilon: 0.0,
         };
         let covering = |indices| Grid::covering(indices, THREADS, self.device.machine.hardware());
+        let in_fours = |y: &Operand| covering(y.shape::<2>()[0] * y.shape::<2>()[1].div_ceil(4));
         let (function, grid, layer) = match operands {
             LayerOperands::RmsNorm { x, weight, epsilon, y } => {
                 let grid = Grid {
                     blocks: y.shape::<2>()[0],
-                    threads: THREADS,
+                    threads: NORM_THREADS,
                     cluster: 1,
-                    shared_bytes: THREADS / 32 * 4,
+                    shared_bytes: NORM_THREADS / 32 * 4,
                 };
                 (&self.rms_norm, grid, Layer { epsilon: *epsilon, ..layer(x, weight, y) })
             }
@@ -137,9 +140,9 @@ impl Launch<Layers> for Ready {
             }
             LayerOperands::Gate { gate, up, activation, y } => {
                 let option = (*activation == Activation::GeluTanh).into();
-                (&self.gate, covering(y.layout.count()), Layer { option, ..layer(gate, up, y) })
+                (&self.gate, in_fours(y), Layer { option, ..layer(gate, up, y) })
             }
-            LayerOperands::Add { x, y } => (&self.add, covering(y.layout.count()), layer(x, y, y)),
+            LayerOperands::Add { x, y } => (&self.add, in_fours(y), layer(x, y, y)),
             LayerOperands::Copy { x, y } => (&self.copy, covering(y.layout.count()), layer(x, x, y)),
             LayerOperands::Argmax { x, indices, log_probabilities } => {
                 let [blocks, columns] = x.shape();

@@ -29,7 +29,12 @@ const FAULTS: [(&str, u32, &str, [&str; 2]); 8] = [
     ),
     ("unguarded_columns", 80, "edges mma-m8-", ["u32(column + i) < u32(p.n)", "column + i >= 0"]),
     ("early_release", 90, "edges wgmma-m128-", ["mma_wait<1>();", "mma_wait<3>();"]),
-    ("unused_slots_are_read", 80, "edges attend-mma-q64-split", [" || deal.key + row >= deal.end", ""]),
+    (
+        "unused_slots_are_read",
+        80,
+        "edges attend-mma-q64-split",
+        ["key >= deal.start && key < deal.end", "key >= deal.start"],
+    ),
     ("pages_are_trusted", 80, "indices attend-mma-q64-walk", ["page < u32(batch.pages)", "true"]),
     (
         "unawaited_values",

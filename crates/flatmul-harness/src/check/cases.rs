@@ -107,7 +107,7 @@ impl<'d> Cases<'d> {
 
     /// What a plan that the planner makes for `problem` compiles.
     pub fn planned_sources<P: Problem>(&self, problem: P) -> Vec<Source> {
-        let [first, second, third] = ladders(problem.bounds());
+        let [first, second, third] = ladders(&problem, problem.bounds());
         let mut sources = Vec::new();
         for &a in &first {
             for corner in second.iter().flat_map(|&b| third.iter().map(move |&c| [a, b, c])) {

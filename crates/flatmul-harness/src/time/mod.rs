@@ -53,7 +53,7 @@ pub struct Timing {
 
 /// The problem at which a plan with larger bounds asks the planner, for calls of this problem's sizes.
 pub fn as_planned<P: Problem>(problem: P) -> P {
-    let (sizes, ladders) = (problem.bounds(), ladders([MAX_EXTENT; 3]));
+    let (sizes, ladders) = (problem.bounds(), ladders(&problem, [MAX_EXTENT; 3]));
     let step = |axis: usize| ladders[axis].iter().copied().find(|&step| step >= sizes[axis]);
     problem.with_bounds(std::array::from_fn(|axis| step(axis).unwrap_or(sizes[axis])))
 }

@@ -100,12 +100,21 @@ impl Tile {
             place: Grid { blocks: cluster, threads, cluster, shared_bytes },
             most_places: if self.walks { hardware.multiprocessors * resident } else { usize::MAX },
             pacing: None,
+            pacing_apart: None,
         };
         let load =
             (cover.places(task, task.problem.rows) * cluster).div_ceil(hardware.multiprocessors).max(1);
         let active = load.min(resident);
         let mut fitted = Fitted { cover, resident, load, active, units, stages, steps, borrowed };
         fitted.cover.pacing = Some(self.pacing(task, &fitted));
+        // Small kernels between two products leave time to fill the rings, and must be in place by then. Larger
+        // clusters cannot use every multiprocessor, and so need the room that a launch apart gives up.
+        let apart = Pacing {
+            early_stages: stages.min(units).min(6) as u32,
+            admit_steps: units as u32,
+            ..self.pacing(task, &fitted)
+        };
+        fitted.cover.pacing_apart = (cluster <= 2).then_some(apart);
         Ok(fitted)
     }
 

@@ -7,6 +7,7 @@ mod programs;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use flatmul_core::backend::{Capture, Memory, Source};
 use flatmul_core::{Result, ensure, error};
@@ -58,7 +59,9 @@ impl Function for Loaded {
             return unsafe { capture::add(stream, self.clone(), grid, parameters) };
         }
         let Grid { blocks, threads, cluster, shared_bytes } = grid;
-        let fits = threads <= 1024 && cluster <= 8 && shared_bytes <= self.twin.hardware.shared_limit(1);
+        let fits = threads <= 1024
+            && cluster <= self.twin.hardware.largest_cluster()
+            && shared_bytes <= self.twin.hardware.shared_limit(1);
         ensure!(fits && blocks > 0 && blocks % cluster == 0, Device, "the driver would refuse {grid:?}");
         let spans = self.twin.allocations.spans();
         let launch = Launch {
@@ -74,6 +77,12 @@ impl Function for Loaded {
             ensure!(fault.is_null(), Device, "{}", CStr::from_ptr(fault).to_string_lossy());
         }
         Ok(())
+    }
+
+    /// Each answer in turn, so that both pacings run.
+    fn follows_product(&self) -> bool {
+        static ANSWER: AtomicBool = AtomicBool::new(false);
+        ANSWER.fetch_not(Ordering::Relaxed)
     }
 }
 

@@ -17,6 +17,7 @@ enum Type { F32, F16, BF16 };
 int thread_index();
 int block_index();
 int block_count();
+inline u32 afresh(u32 value) { return value; }
 // Not zero, as on a GPU whose driver keeps the first kilobyte.
 constexpr u32 shared_base() { return 1024; }
 
@@ -25,6 +26,11 @@ constexpr u32 shared_base() { return 1024; }
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fused_toward_zero(float a, float b, float c) {
+  const double wide = double(a) * b + c;
+  const float near = wide;
+  return __builtin_fabs(near) > __builtin_fabs(wide) ? __builtin_nextafterf(near, 0) : near;
+}
 inline float larger(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float square_root(float x) { return __builtin_sqrtf(x); }
 inline float power_of_two(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
@@ -47,6 +53,7 @@ u32 fused_pair(u32 a, u32 b, u32 c) {
 }
 inline u32 splat(u32 pair, bool high) { return (high ? pair >> 16 : pair & 0xFFFF) * 0x10001; }
 inline u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
+inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline u32 pick_bytes(u32 a, u32 b, u32 order) {
   u32 picked = 0;
   for (int i = 0; i < 4; i++) picked |= u32((u64(b) << 32 | a) >> 8 * (order >> 4 * i & 7) & 0xFF) << 8 * i;
@@ -65,6 +72,7 @@ u32 load_global(u64 address) {
   __builtin_memcpy(&bits, global_bytes(address, BYTES, BYTES, READ), BYTES);
   return bits;
 }
+inline void load_global_two(u32* w, u64 address) { __builtin_memcpy(w, global_bytes(address, 8, 8, READ), 8); }
 template <int BYTES>
 void store_global(bool present, u64 address, u32 bits, u32 next_bits = 0) {
   const u32 words[2] = {bits, next_bits};
@@ -89,6 +97,8 @@ inline void store_shared_four(u32 address, const float* v) { __builtin_memcpy(sh
 
 // An asynchronous copy fills its target with NaNs at once, and lands as late as it may.
 void copy_async(u32 to, u64 from, bool present = true);
+inline u64 cache_policy(bool) { return 0; }
+inline void copy_async(u32 to, u64 from, bool present, u64) { copy_async(to, from, present); }
 void commit_copies();
 void land_copies(int pending);
 template <int PENDING>
@@ -140,7 +150,6 @@ void cluster_arrive();
 void cluster_wait();
 void send_four(u32 rank, u32 address, const float* v, u32 barrier);
 
-inline u64 cache_policy(bool) { return 0; }
 void copy_bulk(u32 to, u64 from, u32 bytes, u32 barrier, u64 policy);
 inline void prefetch_bulk(u64 from, u32 bytes, u64) { global_bytes(from, bytes, 16, READ); }
 inline void prefetch_map(const void*) {}

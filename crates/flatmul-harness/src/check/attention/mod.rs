@@ -58,7 +58,7 @@ fn variant(levels: &[usize]) -> Attention {
 
 /// How many values there are of the queries, the keys, the batch and KV heads, the head ratio, the window; the
 /// scores, the sinks, raggedness, the origin, the mask's shape; the spacing, the storage and the settled keys.
-const FREE: [usize; 13] = [5, 12, 3, 4, 5, 4, 2, 2, 3, 6, 4, 8, 3];
+const FREE: [usize; 13] = [5, 13, 3, 4, 5, 4, 2, 2, 3, 6, 4, 8, 3];
 
 fn edge_case(
     base: Attention,
@@ -70,7 +70,8 @@ fn edge_case(
     let (tile, deal) = ((rows / ratio).max(1), run * lanes);
     let queries = [1, tile - 1, tile, tile + 1, 2 * tile + tile / 2 + 2][free[0]];
     let near = [0, 1, queries / 2, block - 1, block, block + 1, run - 1, run, run + 1, 2 * run + block + 3];
-    let keys = near.get(free[1]).copied().unwrap_or([deal + 1, deal + run + block + 5][free[1] % 2]);
+    let far = [deal / 2 - 3, deal + 1, 2 * deal + run + block + 5];
+    let keys = near.get(free[1]).copied().unwrap_or(far[free[1] % far.len()]);
     let [batch, kv_heads] = [[1, 1], [1, 2], [3, 2]][free[2]];
     let window = [None, None, Some(1), Some(3), Some(run + 9)][free[4]];
     let problem = Attention { batch, queries, keys, kv_heads, heads: kv_heads * ratio, window, ..base };

@@ -1,0 +1,105 @@
+//! How one call's rows and lanes are spread over blocks.
+
+use flatmul_core::problem::Attention;
+
+use super::shape::Shape;
+use super::{LANES, RUN, Tile, Way};
+use crate::Hardware;
+use crate::machine::Grid;
+
+/// As in lanes.cuh and tile.cuh.
+const ROUND: usize = LANES / 2;
+const MOST_STAGES: usize = 4;
+const BAND: usize = 8;
+pub const PATCH_BYTES: usize = 512;
+pub const BAND_WEIGHT_BYTES: usize = 64;
+/// Starting and ending a block takes about as long as this many steps.
+const START_STEPS: usize = 3;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Spread {
+    pub seats: usize,
+    /// The blocks that share out a tile's seats.
+    pub takers: usize,
+    pub tiles: usize,
+    pub tile_rows: usize,
+    /// The most steps of keys that a block takes.
+    pub steps: usize,
+    pub stages: usize,
+    pub merges: bool,
+    pub grid: Grid,
+}
+
+/// Of all sequences and KV heads.
+pub fn bands(problem: &Attention) -> usize {
+    problem.batch * problem.kv_heads * (problem.ratio() * problem.queries).div_ceil(BAND)
+}
+
+/// The most runs that a tile's keys can lie in. Unless they are `shifted`, sequences start at position 0.
+fn runs(problem: &Attention, tile_rows: usize, shifted: bool) -> usize {
+    let span = problem.span((tile_rows.div_ceil(problem.ratio()) + 1).min(problem.queries));
+    let anywhere = span.saturating_sub(1).div_ceil(RUN) + 1;
+    if shifted { anywhere } else { anywhere.min(problem.keys.div_ceil(RUN)) }.max(1)
+}
+
+/// The most lanes that those runs can go to.
+pub fn seats(problem: &Attention, tile_rows: usize, shifted: bool) -> usize {
+    let opened =
+        if shifted { LANES } else { problem.keys.div_ceil(RUN).saturating_sub(ROUND).clamp(ROUND, LANES) };
+    runs(problem, tile_rows, shifted).min(opened)
+}
+
+impl Tile {
+    pub fn spread(&self, problem: &Attention, hardware: &Hardware, shape: &Shape, shifted: bool) -> Spread {
+        let (rows, runs) = (problem.ratio() * problem.queries, runs(problem, self.rows, shifted));
+        let (seats, own_runs) = match self.way {
+            Way::Walk => (1, runs),
+            _ => (
+                seats(problem, self.rows, shifted),
+                runs / (4 * ROUND) * 2 + (runs % (4 * ROUND)).div_ceil(ROUND).min(2),
+            ),
+        };
+        // A launch of one block is no cluster.
+        let seats = if self.way == Way::Merge { seats.max(2) } else { seats };
+        // Even tiles keep step, so that the L2 still holds the keys that the first of them read.
+        let even = rows.div_ceil(rows.div_ceil(self.rows).max(1));
+        let tile_rows = if self.walks() { self.rows.min(rows) } else { even }.max(1).next_multiple_of(BAND);
+        let tiles = rows.div_ceil(tile_rows);
+
+        let room = hardware.shared_limit(1) - shape.fixed_bytes;
+        let parcels = (tile_rows / BAND * shape.value / 16).next_multiple_of(seats) * PATCH_BYTES
+            + tile_rows.div_ceil(2 * BAND) * seats * 2 * BAND_WEIGHT_BYTES;
+        let merges = self.way == Way::Merge
+            && seats <= hardware.largest_cluster()
+            && parcels + shape.stage_bytes <= room;
+        let parcels = if merges { parcels } else { 0 };
+        let (lane_steps, columns) =
+            ((own_runs * RUN).div_ceil(shape.block), problem.batch * problem.kv_heads * tiles * shape.slices);
+        let time = |takers: &usize| {
+            (columns * takers).div_ceil(hardware.multiprocessors)
+                * (START_STEPS + seats.div_ceil(*takers) * lane_steps)
+        };
+        let takers = (1..=seats).min_by_key(time).filter(|_| !merges).unwrap_or(seats);
+        let steps = seats.div_ceil(takers) * lane_steps;
+        // A split leaves room for the blocks of its fold.
+        let wanted = if self.walks() { 3 } else { (128 << 10) / shape.stage_bytes }.clamp(2, MOST_STAGES);
+        let stages = wanted.min(steps).min((room - parcels) / shape.stage_bytes);
+        let grid = Grid {
+            blocks: columns * takers,
+            threads: shape.loaders + 2 * self.rows,
+            cluster: if merges { seats } else { 1 },
+            shared_bytes: shape.fixed_bytes + stages * shape.stage_bytes + parcels,
+        };
+        Spread { seats, takers, tiles, tile_rows, steps, stages, merges, grid }
+    }
+}
+
+impl Spread {
+    /// The first multiprocessors to fall idle would take all blocks, so these ask for more shared memory than they use.
+    pub fn fold_grid(&self, problem: &Attention, hardware: &Hardware, shape: &Shape) -> Grid {
+        let blocks = bands(problem) * shape.patches();
+        let most = 2 * blocks.div_ceil(hardware.multiprocessors) + 1;
+        let shared_bytes = (self.seats * (PATCH_BYTES + BAND_WEIGHT_BYTES)).max(hardware.shared_floor(most));
+        Grid { blocks, threads: 32, cluster: 1, shared_bytes }
+    }
+}
