@@ -21,6 +21,11 @@ pub struct Hardware {
 /// What a launch adds to the time of a kernel that only reads, on an H100.
 const LAUNCH_MICROS: f64 = 1.6;
 
+/// A maximum with a rounded corner: two limits that are near each other both show.
+pub(crate) fn soft_max(sharpness: f64, values: &[f64]) -> f64 {
+    values.iter().map(|value| value.powf(sharpness)).sum::<f64>().powf(sharpness.recip())
+}
+
 impl Hardware {
     /// The card on which the cost models were fitted.
     pub fn h100() -> Self {
@@ -49,6 +54,13 @@ impl Hardware {
             ..=120 => 8,
             _ => 16,
         }
+    }
+
+    /// How many clusters of `size` blocks run at once, if each block fills a multiprocessor. A cluster lies within a
+    /// processing cluster, and an H100 has only seven that are sure to take 16 blocks.
+    pub fn resident_clusters(&self, size: usize) -> usize {
+        let in_groups = (self.multiprocessors / 18).max(1) * (16 / size);
+        if size <= 2 { in_groups.max(self.multiprocessors / size) } else { in_groups }
     }
 
     /// The most shared memory that each of `resident` blocks on one multiprocessor can have.

@@ -3,7 +3,7 @@
 //! Kernels are header-free `.cu` files, which NVRTC specialises. They reach the GPU through [`Machine`], for which
 //! the tests have a twin that runs on the host.
 
-mod attention;
+pub mod attention;
 mod backend;
 pub mod compiler;
 mod driver;

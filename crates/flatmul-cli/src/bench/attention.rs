@@ -29,8 +29,9 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: DType, common: &Common
     let largest = problem(keys.largest())?;
     keys.0.iter().try_for_each(|&keys| AttentionBench::check(&problem(keys)?, heads.page_size))?;
     let (mask, size, precision) = (largest.mask, largest.head_size, largest.precision);
+    let cache = largest.cache.format.map_or(String::new(), |format| format!(", {format} cache"));
     eprintln!(
-        "{}/{} heads of {size}, {dtype}, {precision}, on {}",
+        "{}/{} heads of {size}, {dtype}{cache}, {precision}, on {}",
         largest.heads,
         largest.kv_heads,
         device.name()

@@ -52,11 +52,12 @@ struct State {
     const u32 lane = afresh(thread_index()) % 32u;
     UNROLL for (int r = 0; r < 2; r++) {
       const u32 row = own_row() + 8 * r;
-      if (row >= tile.rows) return;
+      // A band's weights are written whole. The fold reads them so, and would wait for memory to supply a gap.
+      if (row / 8 * 8 >= tile.rows) return;
       const u64 band = u64(tile.group) * p.bands() + (tile.first_row + row) / 8;
       store_two<F32>(p.seat_weights + (band * p.seats + seat) * 64 + lane / 4 * 8, maximum[r],
                      spoiled ? SPOILED : denominator[r], lane % 4 == 0 && tile.first_column == 0);
-      if (maximum[r] == minus_infinity()) continue;
+      if (row >= tile.rows || maximum[r] == minus_infinity()) continue;
       u64 at = p.seat_sums + ((band * p.patches + tile.first_column / 16) * p.seats + seat) * PATCH_BYTES + 16 * lane;
       UNROLL for (int j = 0; j < PATCHES; j++, at += p.seats * PATCH_BYTES) {
         float four[4];

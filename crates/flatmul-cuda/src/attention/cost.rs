@@ -1,47 +1,106 @@
-//! The time that a tile takes, from counts of bytes and instructions. It is not fitted to measurements.
+//! The time that a tile takes: a start, a rounded maximum of reading and of its steps, and the folding of its lanes.
 
-use flatmul_core::planner::Cost;
+use flatmul_core::Mask;
+use flatmul_core::planner::{Cost, Declined, require};
 use flatmul_core::problem::Attention;
 
 use super::shape::Shape;
-use super::spread::Spread;
-use super::{Engine, Tile};
+use super::spread::{Spread, bands};
+use super::{Constants, Engine, Tile, Way};
 use crate::Hardware;
-
-/// Microseconds: from a block's start to its first product, and of a fold that moves nothing.
-const START: f64 = 1.2;
-const FOLD: f64 = 1.5;
-/// The bytes that a multiprocessor takes from the L2 in a clock.
-const INTAKE: f64 = 40.0;
+use crate::hardware::soft_max;
 
 impl Tile {
-    pub fn cost(&self, problem: &Attention, hardware: &Hardware, shape: &Shape, spread: &Spread) -> Cost {
-        let (rows, seats, blocks, steps) =
-            (problem.ratio() * problem.queries, spread.seats, spread.grid.blocks, spread.steps as f64);
-        let waves = blocks.div_ceil(hardware.multiprocessors).max(1);
+    pub fn cost(&self, problem: &Attention, hardware: &Hardware, c: &Constants) -> Result<Cost, Declined> {
+        let shape = self.shape(problem, hardware)?;
+        let spread = self.spread(problem, hardware, &shape, false);
+        require(spread.merges == (self.way == Way::Merge), "its lanes do not fit one wave of clusters")?;
+        let Spread { seats, takers, tile_rows, steps, grid, .. } = spread;
+        let (waves, all_steps) =
+            (grid.blocks.div_ceil(hardware.multiprocessors).max(1), (grid.blocks * steps) as f64);
 
-        // Clocks of one step, on a quarter of a multiprocessor, which has one warp of each 64 rows.
-        let products = (2 * 16 * shape.block * (shape.head + shape.value)) as f64;
-        let multiplying = match self.engine {
-            Engine::Warpgroups => 4.0 * products / hardware.tensor_width(),
-            Engine::Warps => 8.0 * products / hardware.tensor_width(),
-            Engine::Scalars => products / 24.0,
+        let fill = grid.blocks as f64 / (waves * hardware.multiprocessors) as f64;
+        // In units of 64 rows of 128 columns.
+        let sums = (tile_rows * shape.value) as f64 / 8192.0;
+        let ending = sums
+            * match self.way {
+                Way::Split => c.leaving * seats.div_ceil(takers) as f64,
+                Way::Merge => c.sending + c.exchanging * fill + c.merging / seats as f64,
+                Way::Walk => c.writing,
+            };
+        let stepping = steps as f64 * self.step_micros(problem, hardware, &shape, &spread, c);
+        let loaded = all_steps
+            * (shape.block * problem.cache.row_bytes(problem.dtype, shape.head + shape.value)) as f64;
+        let reading = (c.reading * problem.work().bytes + c.loading * loaded) / hardware.bandwidth();
+        let working = soft_max(
+            c.corner,
+            &[reading, waves as f64 * stepping + (waves - 1) as f64 * (c.restart + ending)],
+        );
+
+        let patches = if self.way == Way::Split { bands(problem) * shape.patches() } else { 0 };
+        let left = (patches * seats * super::spread::PATCH_BYTES) as f64;
+        // Blocks of 128 rows leave no registers for those of the fold, which must wait unless there is room elsewhere.
+        let crowding =
+            if self.rows > 64 { c.crowding * soft_max(-3.0, &[1.0, patches as f64 / c.crowd]) } else { 0.0 };
+        let folding = if patches > 0 { crowding + c.folding * left / hardware.bandwidth() } else { 0.0 };
+        let rereading = if spread.tiles > 1 { c.rereading * (steps as f64).min(4.0) } else { 0.0 };
+        Ok(Cost {
+            bytes: loaded + 2.0 * left,
+            operations: all_steps * (2 * self.rows * shape.block * (shape.head + shape.value)) as f64,
+            fill,
+            micros: c.start[self.way as usize] + rereading + working + ending + folding,
+        })
+    }
+
+    fn step_micros(
+        &self,
+        problem: &Attention,
+        hardware: &Hardware,
+        shape: &Shape,
+        spread: &Spread,
+        c: &Constants,
+    ) -> f64 {
+        let (keys, width) = (shape.block as f64 / 128.0, (shape.head + shape.value) as f64 / 256.0);
+        let pace = match self.engine {
+            Engine::Warpgroups => 1.0,
+            Engine::Warps => c.warps * 4096.0 / hardware.tensor_width(),
+            // Not fitted: it counts the multiply-adds.
+            Engine::Scalars => 25.0,
         };
-        let warps = self.rows.min(rows).div_ceil(64) as f64;
-        let stage = (shape.block * problem.cache.row_bytes(problem.dtype, shape.head + shape.value)) as f64;
-        let busy = (multiplying + 5.0 * shape.block as f64).max(1.2 * warps * multiplying);
-        let clocks = if spread.stages > 1 { busy.max(stage / INTAKE) } else { busy + 0.5 * stage / INTAKE };
+        let pair = usize::from(spread.tile_rows > 64);
+        let array = if matches!(problem.mask, Mask::Boolean | Mask::Additive) { c.array } else { 0.0 };
+        let multiplying = c.softmax[pair] + array + pace * c.products[pair] * width;
+        let decoding = problem.cache.format.map_or(0.0, |_| c.decoding * width);
+        let exposed = if spread.stages < spread.steps.min(2) { 1.5 } else { 1.0 };
+        let spare = if self.rows > 64 && pair == 0 { c.half_empty } else { 1.0 };
+        keys * exposed * spare * soft_max(c.corner, &[multiplying, decoding]) / hardware.megahertz
+    }
+}
 
-        let sums = (problem.batch * problem.kv_heads * rows * seats * problem.value_size * 4) as f64;
-        let (moved, fold) = if self.walks() || spread.merges { (0.0, 0.0) } else { (2.0 * sums, FOLD) };
-        let working = waves as f64 * (START + steps * clocks / hardware.megahertz);
-        Cost {
-            bytes: blocks as f64 * steps * stage + moved,
-            operations: blocks as f64 * steps * products * (self.rows / 16) as f64,
-            fill: blocks as f64 / (waves * hardware.multiprocessors) as f64,
-            micros: (problem.work().bytes / hardware.bandwidth()).hypot(working)
-                + fold
-                + moved / hardware.bandwidth(),
-        }
+#[cfg(test)]
+mod tests {
+    use flatmul_core::DType;
+
+    use super::*;
+
+    /// The planner's tile and its time.
+    fn pick(problem: Attention) -> (Tile, f64) {
+        let hardware = Hardware::h100();
+        let offers = Tile::all(&hardware)
+            .filter_map(|tile| Some((tile, tile.cost(&problem, &hardware, &Constants::H100).ok()?.micros)));
+        offers.min_by(|a, b| a.1.total_cmp(&b.1)).unwrap()
+    }
+
+    #[test]
+    fn short_caches_merge_long_ones_split_and_prompts_walk() {
+        let way = |kv_heads, queries, keys| {
+            pick(Attention { queries, keys, ..Attention::plain(DType::BF16, 32, kv_heads, 128) }).0.way
+        };
+        assert_eq!(
+            [way(8, 1, 1024), way(8, 1, 16384), way(8, 2048, 2048)],
+            [Way::Merge, Way::Split, Way::Walk]
+        );
+        // Eight clusters of ten blocks would take two waves.
+        assert_eq!([way(4, 1, 1280), way(8, 1, 1280)], [Way::Merge, Way::Split]);
     }
 }

@@ -40,7 +40,7 @@ struct Masks {
   static constexpr bool PAIRS = MASK == BOOLEAN || TYPE != F32, ARRAY = MASK == BOOLEAN || MASK == ADDITIVE;
   static constexpr int WORDS = PAIRS ? SCORES / 2 : SCORES;
   // Loads that are in flight at a time, as far as the registers go.
-  static constexpr int BATCH = least(WORDS, WALK ? 8 : 32);
+  static constexpr int BATCH = least(WORDS, WALK ? 8 : MASK == BOOLEAN && ENGINE == WARPS ? 16 : 32);
 
   const Attention& p;
   const Shared& shared;  // has the ranges of the rows. They are seldom needed, and registers are short
@@ -87,6 +87,12 @@ struct Masks {
     }
   }
 
+  // A bit for each of the 32 keys from `key` on, which is set if the tree hides it from a row.
+  DEVICE u32 hidden_nodes(int r, int key) const {
+    const int node = key - root;
+    return MASK != TREE || node <= -32 || node >= 64 ? 0 : node < 0 ? masks[r] << -node : masks[r] >> node;
+  }
+
   // `fetch(key, 0)` has come before.
   DEVICE void apply(float (&scores)[SCORES], int key) {
     UNROLL for (int i = 0; i < SCORES; i++)
@@ -106,8 +112,8 @@ struct Masks {
       load_shared<2>(range, shared.range(own_row() + 8 * r));
       const u32 skipped = key + column - range[0], length = range[1] - range[0];
       UNROLL for (int j = 0; j < SCORES / 2; j++) {
-        const int offset = j / 2 * 8 + j % 2, node = key + column + offset - root;
-        if (skipped + offset >= length || (MASK == TREE && node >= 0 && masks[r] >> (node & 63) & 1))
+        const int offset = j / 2 * 8 + j % 2;
+        if (skipped + offset >= length || hidden_nodes(r, key + column + offset / 32 * 32) >> offset % 32 & 1)
           scores[j / 2 * 4 + 2 * r + j % 2] = minus_infinity();
       }
     }

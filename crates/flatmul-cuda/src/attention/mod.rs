@@ -1,6 +1,7 @@
 //! The host's side of attend.cu and fold.cu. lanes.cuh fixes the order of their sums.
 
 pub(crate) mod cache;
+mod constants;
 mod cost;
 mod launch;
 mod shape;
@@ -12,8 +13,10 @@ use flatmul_core::problem::{Attention, AttentionEdges};
 use flatmul_core::{Mask, Result};
 
 use self::cache::CACHE;
+pub use self::constants::Constants;
 use self::launch::{Ready, seat_bytes};
 use self::shape::Shape;
+use crate::Hardware;
 use crate::machine::Reporting;
 use crate::settings::{NUMBERS, PTX, Settings};
 
@@ -46,7 +49,7 @@ enum Engine {
 
 /// The choices that make a kernel.
 #[derive(Clone, Copy, Debug)]
-struct Tile {
+pub struct Tile {
     engine: Engine,
     rows: usize,
     way: Way,
@@ -57,28 +60,42 @@ struct Tile {
 enum Way {
     /// Each lane has its own block, and a second launch folds them.
     Split,
-    /// The same program, whose blocks fold as a cluster. A call with too many seats for that splits.
+    /// The same program, whose blocks fold as a cluster. A call with too many seats or tiles for that splits.
     Merge,
     /// A block takes every lane in turn.
     Walk,
 }
 
 impl Tile {
+    pub fn all(hardware: &Hardware) -> impl Iterator<Item = Self> + use<> {
+        use Engine::*;
+        // The tiles of 16 rows are for heads so wide that 64 queries do not fit in shared memory.
+        let forms =
+            [(Warpgroups, 64), (Warpgroups, 128), (Warps, 64), (Warps, 16), (Scalars, 64), (Scalars, 16)];
+        let hopper = hardware.is_hopper();
+        forms
+            .into_iter()
+            .flat_map(|(engine, rows)| {
+                [Way::Split, Way::Merge, Way::Walk].map(|way| Tile { engine, rows, way })
+            })
+            .filter(move |tile| if tile.engine == Warpgroups { hopper } else { tile.way != Way::Merge })
+    }
+
+    pub fn name(&self) -> String {
+        let (engine, way) =
+            (["wgmma", "mma", "fma"][self.engine as usize], ["split", "merge", "walk"][self.way as usize]);
+        format!("attend-{engine}-q{}-{way}", self.rows)
+    }
+
     fn walks(&self) -> bool {
         self.way == Way::Walk
     }
 }
 
-pub fn kernels(device: &Reporting) -> Vec<Box<dyn Kernel<Attention>>> {
-    use Engine::*;
-    // The tiles of 16 rows are for heads so wide that 64 queries do not fit in shared memory.
-    let forms = [(Warpgroups, 64), (Warpgroups, 128), (Warps, 64), (Warps, 16), (Scalars, 64), (Scalars, 16)];
-    let forms =
-        forms.into_iter().filter(|form| form.0 != Warpgroups || device.machine.hardware().is_hopper());
-    let tiles = forms
-        .flat_map(|(engine, rows)| [Way::Split, Way::Merge, Way::Walk].map(|way| Tile { engine, rows, way }))
-        .filter(|tile| tile.way != Way::Merge || tile.engine == Warpgroups);
-    tiles.map(|tile| Box::new(Attend { device: device.clone(), tile }) as _).collect()
+pub(crate) fn kernels(device: &Reporting) -> Vec<Box<dyn Kernel<Attention>>> {
+    Tile::all(device.machine.hardware())
+        .map(|tile| Box::new(Attend { device: device.clone(), tile }) as _)
+        .collect()
 }
 
 struct Attend {
@@ -95,12 +112,7 @@ impl Attend {
 
 impl Kernel<Attention> for Attend {
     fn name(&self) -> String {
-        let Tile { engine, rows, way } = self.tile;
-        format!(
-            "attend-{}-q{rows}-{}",
-            ["wgmma", "mma", "fma"][engine as usize],
-            ["split", "merge", "walk"][way as usize]
-        )
+        self.tile.name()
     }
 
     fn edges(&self, problem: &Attention) -> AttentionEdges {
@@ -109,12 +121,9 @@ impl Kernel<Attention> for Attend {
     }
 
     fn cost(&self, problem: &Attention) -> Result<Cost, Declined> {
-        let hardware = self.device.machine.hardware();
-        let shape = self.tile.shape(problem, hardware)?;
+        let cost = self.tile.cost(problem, self.device.machine.hardware(), &Constants::H100)?;
         require(self.scratch_bytes(problem) <= MAX_SCRATCH_BYTES, "its lanes' sums would take over 128 MiB")?;
-        let spread = self.tile.spread(problem, hardware, &shape, false);
-        require(spread.merges == (self.tile.way == Way::Merge), "its lanes do not fit a cluster")?;
-        Ok(self.tile.cost(problem, hardware, &shape, &spread))
+        Ok(cost)
     }
 
     fn scratch_bytes(&self, problem: &Attention) -> usize {

@@ -53,7 +53,7 @@ pub fn block(problem: &Attention, hardware: &Hardware) -> usize {
 }
 
 impl Tile {
-    pub fn shape(&self, problem: &Attention, hardware: &Hardware) -> Result<Shape, Declined> {
+    pub(super) fn shape(&self, problem: &Attention, hardware: &Hardware) -> Result<Shape, Declined> {
         match self.engine {
             Engine::Scalars => {
                 require(!uses_tensor_cores(problem), "it has f32 products, which give other bits")?

@@ -50,7 +50,13 @@ pub fn seats(problem: &Attention, tile_rows: usize, shifted: bool) -> usize {
 }
 
 impl Tile {
-    pub fn spread(&self, problem: &Attention, hardware: &Hardware, shape: &Shape, shifted: bool) -> Spread {
+    pub(super) fn spread(
+        &self,
+        problem: &Attention,
+        hardware: &Hardware,
+        shape: &Shape,
+        shifted: bool,
+    ) -> Spread {
         let (rows, runs) = (problem.ratio() * problem.queries, runs(problem, self.rows, shifted));
         let (seats, own_runs) = match self.way {
             Way::Walk => (1, runs),
@@ -69,12 +75,13 @@ impl Tile {
         let room = hardware.shared_limit(1) - shape.fixed_bytes;
         let parcels = (tile_rows / BAND * shape.value / 16).next_multiple_of(seats) * PATCH_BYTES
             + tile_rows.div_ceil(2 * BAND) * seats * 2 * BAND_WEIGHT_BYTES;
+        let columns = problem.batch * problem.kv_heads * tiles * shape.slices;
         let merges = self.way == Way::Merge
             && seats <= hardware.largest_cluster()
+            && columns <= hardware.resident_clusters(seats)
             && parcels + shape.stage_bytes <= room;
         let parcels = if merges { parcels } else { 0 };
-        let (lane_steps, columns) =
-            ((own_runs * RUN).div_ceil(shape.block), problem.batch * problem.kv_heads * tiles * shape.slices);
+        let lane_steps = (own_runs * RUN).div_ceil(shape.block);
         let time = |takers: &usize| {
             (columns * takers).div_ceil(hardware.multiprocessors)
                 * (START_STEPS + seats.div_ceil(*takers) * lane_steps)

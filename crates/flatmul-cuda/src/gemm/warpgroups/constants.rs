@@ -1,4 +1,4 @@
-//! The fitted numbers of cost.rs. `examples/fit.rs` prints them; docs/cuda.md has the method.
+//! The fitted numbers of cost.rs. `examples/fit` prints them; docs/cuda.md has the method.
 
 use super::FORMS;
 

@@ -7,13 +7,9 @@ use crate::Hardware;
 use crate::gemm::arithmetic::Form;
 use crate::gemm::launch::Task;
 use crate::gemm::layout::{TILE_ROWS, UNIT_K};
+use crate::hardware::soft_max;
 
 const STEPS_IN_UNIT: f64 = (UNIT_K / 16) as f64;
-
-/// A maximum with a rounded corner: two limits that are near each other both show.
-fn soft_max(sharpness: f64, values: &[f64]) -> f64 {
-    values.iter().map(|value| value.powf(sharpness)).sum::<f64>().powf(sharpness.recip())
-}
 
 impl Tile {
     pub fn cost(&self, task: &Task, hardware: &Hardware) -> Result<Cost, Declined> {

@@ -1,0 +1,77 @@
+//! The fitted numbers of cost.rs. `examples/fit` prints them; docs/cuda.md has the method.
+
+/// Times are in microseconds, unless they are said to be clocks.
+#[derive(Clone, Debug)]
+pub struct Constants {
+    /// The fixed time of a call that splits, merges or walks, and that of each further wave of blocks.
+    pub start: [f64; 3],
+    pub restart: f64,
+    /// For each of the first four steps, if more than one tile needs their keys.
+    pub rereading: f64,
+    /// The shares of the time to read that show: of the cache once, and of all that blocks load.
+    pub reading: f64,
+    pub loading: f64,
+    /// Clocks of a step of 128 keys with heads of 128, for one warpgroup and for two.
+    pub softmax: [f64; 2],
+    pub products: [f64; 2],
+    /// Clocks that a mask's array adds to such a step, and those of decoding a quantized cache.
+    pub array: f64,
+    pub decoding: f64,
+    /// The factors of a step: for `mma.sync`, and for a tile of 128 rows that has only one warpgroup at work.
+    pub warps: f64,
+    pub half_empty: f64,
+    /// For 64 rows of 128 sums: to leave a seat, to send it, to merge it in one block, and to end a walk.
+    pub leaving: f64,
+    pub sending: f64,
+    pub merging: f64,
+    pub writing: f64,
+    /// What sending takes more when every multiprocessor does it.
+    pub exchanging: f64,
+    /// The fold's time over that of reading its seats from memory.
+    pub folding: f64,
+    /// The most that a fold waits for room, and the count of its blocks at which most of that shows.
+    pub crowding: f64,
+    pub crowd: f64,
+    /// The sharpness of the maxima.
+    pub corner: f64,
+}
+
+impl Constants {
+    pub const H100: Self = Self {
+        start: [3.59, 2.206, 2.248],
+        restart: 3.749,
+        rereading: 0.1566,
+        reading: 0.6832,
+        loading: 0.1798,
+        softmax: [1124.0, 937.2],
+        products: [1052.0, 1638.0],
+        array: 1002.0,
+        decoding: 1303.0,
+        warps: 1.525,
+        half_empty: 1.127,
+        leaving: 0.7236,
+        sending: 1.264,
+        merging: 2.686,
+        writing: 1.312,
+        exchanging: 1.15,
+        folding: 0.7915,
+        crowding: 1.59,
+        crowd: 582.5,
+        corner: 1.721,
+    };
+
+    pub fn values_mut(&mut self) -> Vec<&mut f64> {
+        let mut all = vec![&mut self.restart, &mut self.reading, &mut self.loading, &mut self.array];
+        all.extend([&mut self.decoding, &mut self.warps, &mut self.half_empty, &mut self.leaving]);
+        all.extend([&mut self.sending, &mut self.merging, &mut self.writing, &mut self.folding]);
+        all.extend([
+            &mut self.crowding,
+            &mut self.crowd,
+            &mut self.corner,
+            &mut self.rereading,
+            &mut self.exchanging,
+        ]);
+        all.extend(self.start.iter_mut().chain(&mut self.softmax).chain(&mut self.products));
+        all
+    }
+}
