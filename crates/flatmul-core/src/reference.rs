@@ -70,13 +70,15 @@ pub fn attention(
     let largest = scores.iter().copied().fold(f64::MIN, f64::max);
     let weights: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
     let total: f64 = weights.iter().sum();
-    let column = |i| {
-        sum(seen
-            .iter()
-            .zip(&weights)
-            .map(|(key, weight)| weight / total * f64::from(v[key * value_size + i])))
-    };
-    ((0..value_size).map(column).collect(), largest + total.ln())
+    let mut columns = vec![[0.0; 2]; value_size];
+    for (key, weight) in seen.iter().zip(&weights) {
+        for ([value, squares], &element) in columns.iter_mut().zip(&v[key * value_size..]) {
+            let term = weight / total * f64::from(element);
+            (*value, *squares) = (*value + term, *squares + term * term);
+        }
+    }
+    let sums = columns.into_iter().map(|[value, squares]| Sum { value, norm: f64::sqrt(squares) });
+    (sums.collect(), largest + total.ln())
 }
 
 /// RMS norm of each row of `x`, a row being as long as `weight`.

@@ -52,12 +52,11 @@ struct State {
     const u32 lane = afresh(thread_index()) % 32u;
     UNROLL for (int r = 0; r < 2; r++) {
       const u32 row = own_row() + 8 * r;
-      // A band's weights are written whole. The fold reads them so, and would wait for memory to supply a gap.
-      if (row / 8 * 8 >= tile.rows) return;
+      if (row >= tile.rows) return;
       const u64 band = u64(tile.group) * p.bands() + (tile.first_row + row) / 8;
       store_two<F32>(p.seat_weights + (band * p.seats + seat) * 64 + lane / 4 * 8, maximum[r],
                      spoiled ? SPOILED : denominator[r], lane % 4 == 0 && tile.first_column == 0);
-      if (row >= tile.rows || maximum[r] == minus_infinity()) continue;
+      if (maximum[r] == minus_infinity()) continue;
       u64 at = p.seat_sums + ((band * p.patches + tile.first_column / 16) * p.seats + seat) * PATCH_BYTES + 16 * lane;
       UNROLL for (int j = 0; j < PATCHES; j++, at += p.seats * PATCH_BYTES) {
         float four[4];
@@ -245,8 +244,8 @@ KERNEL(attend, Attention, THREADS, 1) {
   const int warp = uniform(thread_index() / 32u);
   if (thread_index() == 0) {
     UNROLL for (int i = 0; i < 2 * MOST_STAGES; i++)
-      barrier_init(shared.full(i / 2, i % 2), LOADERS), barrier_init(shared.empty(i / 2, i % 2), tile.workers());
-    barrier_init(shared.queries_arrived(), tile.workers()), barrier_init(shared.loads_ended(), LOADERS);
+      barrier_init(shared.full(i / 2, i % 2), LOADERS), barrier_init(shared.empty(i / 2, i % 2), tile.workers(p));
+    barrier_init(shared.queries_arrived(), tile.workers(p)), barrier_init(shared.loads_ended(), LOADERS);
     if constexpr (MAY_MERGE)
       if (p.merges) barrier_init(shared.seats_arrived(), 1), barrier_expect(shared.seats_arrived(), bytes_to_merge(p, tile));
   }
@@ -262,7 +261,7 @@ KERNEL(attend, Attention, THREADS, 1) {
     Loader{p, shared, sequence, Deal(p, sequence, tile), tile.group % p.kv_heads, tile.first_column}.run<RAW_STAGES>();
   } else {
     if constexpr (BORROWED > 0) borrow_registers<BORROWED>();
-    if (32 * warp < LOADERS + tile.workers()) work(p, shared, tile, warp - LOADERS / 32);
+    if (32 * warp < LOADERS + tile.workers(p)) work(p, shared, tile, warp - LOADERS / 32);
     if constexpr (MAY_MERGE && BORROWED > 0)
       if (p.merges) merge(p, shared, tile, warp - LOADERS / 32);
   }

@@ -29,6 +29,8 @@ pub struct Constants {
     pub exchanging: f64,
     /// The fold's time over that of reading its seats from memory.
     pub folding: f64,
+    /// For each block of the fold.
+    pub patch: f64,
     /// The most that a fold waits for room, and the count of its blocks at which most of that shows.
     pub crowding: f64,
     pub crowd: f64,
@@ -38,32 +40,39 @@ pub struct Constants {
 
 impl Constants {
     pub const H100: Self = Self {
-        start: [3.59, 2.206, 2.248],
-        restart: 3.749,
-        rereading: 0.1566,
-        reading: 0.6832,
-        loading: 0.1798,
-        softmax: [1124.0, 937.2],
-        products: [1052.0, 1638.0],
-        array: 1002.0,
-        decoding: 1303.0,
-        warps: 1.525,
-        half_empty: 1.127,
-        leaving: 0.7236,
-        sending: 1.264,
-        merging: 2.686,
-        writing: 1.312,
-        exchanging: 1.15,
-        folding: 0.7915,
-        crowding: 1.59,
-        crowd: 582.5,
-        corner: 1.721,
+        start: [3.579, 2.289, 2.307],
+        restart: 4.104,
+        rereading: 0.1777,
+        reading: 0.6838,
+        loading: 0.1794,
+        softmax: [1187.0, 897.4],
+        products: [930.5, 1599.0],
+        array: 970.5,
+        decoding: 1259.0,
+        warps: 1.464,
+        half_empty: 1.117,
+        leaving: 0.6296,
+        sending: 1.088,
+        merging: 2.703,
+        writing: 1.3,
+        exchanging: 1.442,
+        folding: 0.7656,
+        patch: 0.0002453,
+        crowding: 1.693,
+        crowd: 543.9,
+        corner: 1.67,
     };
 
     pub fn values_mut(&mut self) -> Vec<&mut f64> {
         let mut all = vec![&mut self.restart, &mut self.reading, &mut self.loading, &mut self.array];
         all.extend([&mut self.decoding, &mut self.warps, &mut self.half_empty, &mut self.leaving]);
-        all.extend([&mut self.sending, &mut self.merging, &mut self.writing, &mut self.folding]);
+        all.extend([
+            &mut self.sending,
+            &mut self.merging,
+            &mut self.writing,
+            &mut self.folding,
+            &mut self.patch,
+        ]);
         all.extend([
             &mut self.crowding,
             &mut self.crowd,

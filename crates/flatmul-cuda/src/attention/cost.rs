@@ -42,7 +42,11 @@ impl Tile {
         // Blocks of 128 rows leave no registers for those of the fold, which must wait unless there is room elsewhere.
         let crowding =
             if self.rows > 64 { c.crowding * soft_max(-3.0, &[1.0, patches as f64 / c.crowd]) } else { 0.0 };
-        let folding = if patches > 0 { crowding + c.folding * left / hardware.bandwidth() } else { 0.0 };
+        let folding = if patches > 0 {
+            crowding + c.patch * patches as f64 + c.folding * left / hardware.bandwidth()
+        } else {
+            0.0
+        };
         let rereading = if spread.tiles > 1 { c.rereading * (steps as f64).min(4.0) } else { 0.0 };
         Ok(Cost {
             bytes: loaded + 2.0 * left,

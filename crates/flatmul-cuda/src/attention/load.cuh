@@ -225,8 +225,9 @@ struct Loader {
 
   DEVICE void load_floats() {
     ROLLED for (; deal.goes_on(); deal.advance(), ring.advance(p.stages)) {
-      // Rows of which only some must wait take two passes, one on each side of the wait, unless in a long walk.
-      const bool twice = !WALK && must_wait() && (first_key() < p.settled_keys || first_key() + WARP_KEYS > deal.end);
+      // Rows of which few must wait take two passes, one on each side of the wait, unless in a long walk.
+      const bool few = first_key() < p.settled_keys && deal.end - p.settled_keys <= 16;
+      const bool twice = !WALK && must_wait() && (few || first_key() + WARP_KEYS > deal.end);
       const Places places = find(!twice);
       ROLLED for (int last = !twice; last < 2; last++) {
         if (last && must_wait()) wait();

@@ -104,10 +104,11 @@ struct Tile {
     rows = least(p.tile_rows, p.rows() - first_row);
   }
 
-  // The threads that multiply. A warpgroup works as a whole.
-  DEVICE int workers() const {
+  // The threads that multiply. A warpgroup works as a whole. A last tile with fewer would run ahead of the others,
+  // which would then find its keys gone from the L2.
+  DEVICE int workers(const Attention& p) const {
     constexpr int STEP = ENGINE == WARPGROUPS ? 64 : 16;
-    return divide_up(rows, STEP) * STEP * 2;
+    return divide_up(WALK ? rows : p.tile_rows, STEP) * STEP * 2;
   }
 };
 

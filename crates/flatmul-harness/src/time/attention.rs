@@ -1,5 +1,7 @@
 //! Timing of attention.
 
+use std::borrow::Cow;
+
 use anyhow::{Context, Result, ensure};
 use flatmul::{Buffer, CacheLayout, DType, Device, Mask, Sequences, View, quantize};
 use flatmul_core::dtype::{narrow, round, to_floats};
@@ -152,13 +154,13 @@ impl AttentionBench {
         let estimate = floor_micros.max(predicted_micros);
         let micros = self.rotation.median(backend, estimate, self.budget_micros, call)?;
 
-        for [head, query] in [[0, 0], [heads - 1, queries - 1]] {
+        [[0, 0], [heads - 1, queries - 1]].into_par_iter().try_for_each(|[head, query]| {
             let first = (head * queries + query) * head_size;
             let [q, out] =
                 [&self.q, &self.out].map(|buffer| buffer.view().narrow(0, first..first + head_size)?.bytes());
             self.judge(&problem, [head, query], &q?, &out?)
-                .with_context(|| format!("{} gave a wrong result for {problem}", kernel.name()))?;
-        }
+                .with_context(|| format!("{} gave a wrong result for {problem}", kernel.name()))
+        })?;
         Ok(Timing { kernel: kernel.name(), micros, floor_micros, predicted_micros })
     }
 
@@ -171,7 +173,10 @@ impl AttentionBench {
             let length = keys / pages.len() * head_size;
             let page =
                 |&page: &u32| &self.floats[((first + page as usize) * kv_heads + own) * length..][..length];
-            pages.iter().map(page).collect::<Vec<_>>().concat()
+            match pages {
+                [only] => Cow::Borrowed(page(only)),
+                _ => Cow::Owned(pages.iter().map(page).collect::<Vec<_>>().concat()),
+            }
         });
         let mut biases = match &self.mask {
             Some(mask) => to_floats(dtype, &mask.view().narrow(0, query..query + 1)?.bytes()?),
