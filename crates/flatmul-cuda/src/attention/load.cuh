@@ -167,6 +167,8 @@ struct Loader {
   Deal deal;
   const int head, first_column;
   const int first_row = uniform(thread_index() / 32) * WARP_KEYS;
+  // A step's tiles also read the keys of each other's queries, so that their rows stay in line.
+  const int end = WALK ? deal.end : sequence.keys;
   Ring ring = {0, 1};
   bool waited = false, spoiled = false;
   u32 next_page = own_page(deal);  // looked up a block ahead, so that no copy waits for the table
@@ -177,7 +179,7 @@ struct Loader {
   // The page of the lane's own row.
   DEVICE u32 own_page(const Deal& block) const {
     const int key = block.key + first_row + in_warp();
-    return block.goes_on() && key >= block.start && key < block.end ? sequence.page(p.batch, key) : 0;
+    return block.goes_on() && key >= block.start && key < end ? sequence.page(p.batch, key) : 0;
   }
 
   // Once for each block. A row that no query sees is not read.
@@ -190,7 +192,7 @@ struct Loader {
       next.advance(), next_page = own_page(next);
     }
     Places places;
-    places.in_line = together && p.aligned && first_key() >= deal.start && first_key() + WARP_KEYS <= deal.end;
+    places.in_line = together && p.aligned && first_key() >= deal.start && first_key() + WARP_KEYS <= end;
     if (places.in_line) {
       bool whole = true;
       UNROLL for (int i = 0; i < CHUNKS; i++) places.at[i] = sequence.place(p.batch, first_key() + i * CHUNK, pages[i]);
@@ -200,17 +202,17 @@ struct Loader {
     }
     const int key = first_key() + in_warp();
     places.at[0] = {0, 0, false};
-    if (key >= deal.start && key < deal.end)
+    if (key >= deal.start && key < end)
       places.at[0] = sequence.place(p.batch, key, page), spoiled |= !places.at[0].found;
     return places;
   }
 
-  // The columns from `first` up to `end`.
+  // The columns from `first` up to `width`.
   template <class Target>
-  DEVICE void copy(Target to, const Heads& array, const Places& places, int first, int end, bool wanted = true) const {
+  DEVICE void copy(Target to, const Heads& array, const Places& places, int first, int width, bool wanted = true) const {
     constexpr int WIDTH = BITS ? BITS : 8 * SIZE;
     const auto from = [&](Place place) { return array.row(place.outer, head, place.slot) + first * WIDTH / 8; };
-    const auto rows = [&](int row) { return copy_to(to, row, (end - first) * WIDTH / 8, !WALK && p.read_once); };
+    const auto rows = [&](int row) { return copy_to(to, row, (width - first) * WIDTH / 8, !WALK && p.read_once); };
     if (places.in_line)
       UNROLL for (int i = 0; i < CHUNKS; i++) rows(first_row + i * CHUNK).in_line(from(places.at[i]), array.stride);
     else
@@ -219,15 +221,16 @@ struct Loader {
   }
 
   DEVICE bool must_wait() const {
-    return !waited && first_key() < deal.end && least(first_key() + WARP_KEYS, deal.end) > p.settled_keys;
+    return !waited && first_key() < end && least(first_key() + WARP_KEYS, end) > p.settled_keys;
   }
   DEVICE void wait() { wait_for_previous_launch(), waited = true; }
 
   DEVICE void load_floats() {
     ROLLED for (; deal.goes_on(); deal.advance(), ring.advance(p.stages)) {
-      // Rows of which few must wait take two passes, one on each side of the wait, unless in a long walk.
-      const bool few = first_key() < p.settled_keys && deal.end - p.settled_keys <= 16;
-      const bool twice = !WALK && must_wait() && (few || first_key() + WARP_KEYS > deal.end);
+      // Rows of which few must wait take two passes, one on each side of the wait. That pays only for a block that
+      // starts well ahead of the wait, which those of several tiles find no room to do.
+      const bool few = first_key() < p.settled_keys && end - p.settled_keys <= 16;
+      const bool twice = !WALK && p.read_once && must_wait() && (few || first_key() + WARP_KEYS > end);
       const Places places = find(!twice);
       ROLLED for (int last = !twice; last < 2; last++) {
         if (last && must_wait()) wait();

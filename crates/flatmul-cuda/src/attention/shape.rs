@@ -66,8 +66,8 @@ impl Tile {
     fn shape_at(&self, problem: &Attention, hardware: &Hardware, block: usize) -> Result<Shape, Declined> {
         let (size, (bits, group)) = (problem.dtype.size(), problem.cache.bits_and_group().unwrap_or((0, 16)));
         // A thread holds half of a block's scores and of a slice's sums, and in a walk as many totals.
-        let extras = !matches!(problem.mask, Mask::None | Mask::Causal) || problem.capped;
-        let has_array = matches!(problem.mask, Mask::Boolean | Mask::Additive);
+        let has_array = !matches!(problem.mask, Mask::None | Mask::Causal);
+        let extras = has_array || problem.capped;
         let widest = match (self.engine, self.walks()) {
             (Engine::Warpgroups, false) => 256,
             (engine, true) if block == 128 && (engine == Engine::Warps || has_array) => 64,

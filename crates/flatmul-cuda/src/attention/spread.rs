@@ -67,15 +67,18 @@ impl Tile {
         };
         // A launch of one block is no cluster.
         let seats = if self.way == Way::Merge { seats.max(2) } else { seats };
+        // Merging takes as long as a tile is tall, so a tall one is halved if there is room.
+        let across = problem.batch * problem.kv_heads * shape.slices;
+        let halves = self.way == Way::Merge && rows > 40 && 2 * across <= hardware.resident_clusters(seats);
         // Even tiles keep step, so that the L2 still holds the keys that the first of them read.
-        let even = rows.div_ceil(rows.div_ceil(self.rows).max(1));
+        let even = rows.div_ceil(rows.div_ceil(self.rows).max(1 + usize::from(halves)));
         let tile_rows = if self.walks() { self.rows.min(rows) } else { even }.max(1).next_multiple_of(BAND);
         let tiles = rows.div_ceil(tile_rows);
 
         let room = hardware.shared_limit(1) - shape.fixed_bytes;
         let parcels = (tile_rows / BAND * shape.value / 16).next_multiple_of(seats) * PATCH_BYTES
             + tile_rows.div_ceil(2 * BAND) * seats * 2 * BAND_WEIGHT_BYTES;
-        let columns = problem.batch * problem.kv_heads * tiles * shape.slices;
+        let columns = across * tiles;
         let merges = self.way == Way::Merge
             && seats <= hardware.largest_cluster()
             && columns <= hardware.resident_clusters(seats)

@@ -33,7 +33,7 @@ const FAULTS: [(&str, u32, &str, [&str; 2]); 8] = [
         "unused_slots_are_read",
         80,
         "edges attend-mma-q64-split",
-        ["key >= deal.start && key < deal.end", "key >= deal.start"],
+        ["key >= deal.start && key < end", "key >= deal.start"],
     ),
     ("pages_are_trusted", 80, "indices attend-mma-q64-walk", ["page < u32(batch.pages)", "true"]),
     (
