@@ -9,9 +9,12 @@ use crate::common::Common;
 
 #[derive(clap::Args)]
 pub struct Products {
-    /// The weights' format, like affine4-g64 or bf16
+    /// The weights' format, like affine4-g64, mxfp4, q4_k or bf16
     #[arg(long, value_name = "F", default_value = "affine4-g64")]
     format: Format,
+    /// Hold the weights as [K, N], with groups along N
+    #[arg(long)]
+    transposed: bool,
     /// Weights as K x N, like 4096x4096,4096x14336
     #[arg(long, value_name = "KxN", default_value = "4096x4096", value_delimiter = ',', value_parser = shape)]
     shapes: Vec<[usize; 2]>,
@@ -21,7 +24,10 @@ impl Products {
     /// At least one.
     pub fn shapes(&self, dtype: DType, common: &Common) -> Vec<MatmulShape> {
         let (format, precision) = (self.format, common.precision.unwrap_or(default_precision(dtype)));
-        self.shapes.iter().map(|&[k, n]| MatmulShape { format, dtype, precision, k, n }).collect()
+        self.shapes
+            .iter()
+            .map(|&[k, n]| MatmulShape { format, transposed: self.transposed, dtype, precision, k, n })
+            .collect()
     }
 }
 

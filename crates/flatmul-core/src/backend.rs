@@ -156,9 +156,9 @@ pub trait Backend: Send + Sync {
     fn packed_bytes(&self, packing: &Packing) -> usize;
 
     /// Repacks weights, without loss, into [`Self::packed_bytes`] bytes of the host's that hold zeros.
-    fn pack(&self, packing: &Packing, weights: Joined<'_>, packed: &mut [u8]);
+    fn pack(&self, packing: &Packing, weights: &Joined<'_>, packed: &mut [u8]);
 
-    /// Undoes [`Self::pack`] for some rows.
+    /// Undoes [`Self::pack`] for some rows, apart from their global scale.
     fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static>;
 
     fn matmul_kernels(&self) -> &[Box<dyn Kernel<Matmul>>];

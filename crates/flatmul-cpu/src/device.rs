@@ -106,7 +106,7 @@ impl<S: Simd> Backend for Cpu<S> {
         Panels::new(packing).bytes()
     }
 
-    fn pack(&self, packing: &Packing, weights: Joined<'_>, packed: &mut [u8]) {
+    fn pack(&self, packing: &Packing, weights: &Joined<'_>, packed: &mut [u8]) {
         layout::pack(packing, weights, packed);
     }
 

@@ -80,7 +80,7 @@ impl Backend for Cuda {
         gemm::Layout::of(packing).bytes()
     }
 
-    fn pack(&self, packing: &Packing, weights: Joined<'_>, packed: &mut [u8]) {
+    fn pack(&self, packing: &Packing, weights: &Joined<'_>, packed: &mut [u8]) {
         gemm::Layout::of(packing).pack(weights, packed);
     }
 

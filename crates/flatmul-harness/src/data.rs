@@ -1,8 +1,9 @@
-//! Seeded weights and activations. Weights come from the quantizer, so that every format has them.
+//! Seeded weights and activations. Weights follow from a format's description, so that every format has them.
 
 use std::borrow::Cow;
 
-use flatmul_core::dtype::{narrow, round, to_bytes, to_floats};
+use flatmul_core::dtype::{round, to_bytes};
+use flatmul_core::format::{Arrays, CHUNK, Code, Container, Global, Offset, Scale, bits};
 use flatmul_core::random::Random;
 use flatmul_core::reference::{self, Sum};
 use flatmul_core::{DType, Encoding, Format, Matrix, Result};
@@ -10,6 +11,8 @@ use flatmul_core::{DType, Encoding, Format, Matrix, Result};
 /// A large matrix repeats this many rows, so that it is quick to make and to multiply in f64. No tile is a
 /// multiple of this prime.
 pub const DISTINCT_ROWS: usize = 251;
+/// Or this many groups of rows, where rows come in groups.
+const DISTINCT_GROUPS: usize = 7;
 
 /// The size of the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,49 +47,99 @@ impl Recipe {
         Self { encoding, rows, columns, scales: Scales::Typical, exact: false, seed: 1 }
     }
 
+    fn period(&self) -> usize {
+        match self.encoding.steps()[0] {
+            1 => DISTINCT_ROWS,
+            step => step * DISTINCT_GROUPS,
+        }
+    }
+
     /// The power of two by which a row differs from a typical one.
     pub fn factor(&self, row: usize) -> f32 {
-        let (huge, tiny) = if self.encoding.dtype() == DType::F16 { (18, -12) } else { (90, -90) };
+        let encoding = self.encoding;
+        let narrow = matches!(encoding.scale, Some(Scale::Float(DType::F16) | Scale::Nested));
+        let (huge, tiny) = if narrow || encoding.dtype() == DType::F16 { (18, -12) } else { (90, -90) };
         2f32.powi(match self.scales {
-            Scales::Typical => 0,
             Scales::Huge => huge,
             Scales::Tiny => tiny,
-            Scales::Mixed => [huge, tiny, 0][row % DISTINCT_ROWS % 3],
+            Scales::Mixed if !encoding.has_global() => {
+                [huge, tiny, 0][row % self.period() / encoding.sharers()[1] % 3]
+            }
+            _ => 0,
         })
     }
 
     /// The rows that the whole matrix repeats.
     pub fn distinct(&self) -> Result<Matrix<'static>> {
-        let Self { encoding, columns, .. } = *self;
-        let (rows, dtype) = (self.rows.min(DISTINCT_ROWS), encoding.dtype());
+        let (Self { encoding, columns, .. }, rows) = (*self, self.rows.min(self.period()));
         encoding.check_shape(self.rows, columns)?;
-        let mut random = Random::new(self.seed);
+        let planes = if encoding.across() && rows > 0 {
+            let lying = self.typical(Encoding { container: Container::Planes, ..encoding }, columns, rows)?;
+            Arrays::of(lying).transposed()?.matrix().planes().map(|plane| plane.to_vec().into())
+        } else {
+            self.typical(encoding, rows, columns)?.into_planes()
+        };
+        let mut matrix = Matrix::new(encoding, rows, columns, planes)?;
+        if encoding.has_global() {
+            // Siblings have different ones.
+            let factor = self.factor(0) / (1 << (self.seed % 2)) as f32 / E4M3_RAISE;
+            matrix.global =
+                if self.exact { Global::Factor(factor) } else { Global::Largest(2500.0 * factor) };
+            return Ok(matrix);
+        }
+        // A quantizer has a smallest scale, so the factor is applied after it.
+        let (kind, dense) =
+            (encoding.scale.unwrap_or(Scale::Float(encoding.dtype())), encoding.scale.is_none());
+        let chunk = encoding.row_bytes(CHUNK)[usize::from(!dense)];
+        for row in (0..rows).step_by(encoding.sharers()[1]).filter(|&row| self.factor(row) != 1.0) {
+            for bytes in
+                matrix.row_mut(row).into_iter().skip(usize::from(!dense)).flat_map(|p| p.chunks_mut(chunk))
+            {
+                let values = &mut [0.0; CHUNK][..(bytes.len() - kind.lead()) / kind.size()];
+                kind.widen(bytes, values);
+                values.iter_mut().for_each(|value| *value *= self.factor(row));
+                kind.narrow(values, bytes);
+            }
+        }
+        if encoding.container == Container::Blocks {
+            // A block has one factor where a matrix has one for each chunk.
+            let planes = Arrays::of(matrix).matrix().planes().map(|plane| plane.to_vec().into());
+            return Matrix::new(encoding, rows, columns, planes);
+        }
+        Ok(matrix)
+    }
+
+    /// Weights of a typical size, with groups along a row.
+    fn typical(&self, encoding: Encoding, rows: usize, columns: usize) -> Result<Matrix<'static>> {
+        let (mut random, has_bias) = (Random::new(self.seed), encoding.offset == Offset::Bias);
+        let (dtype, format) = match (encoding.code, encoding.scale) {
+            _ if rows == 0 => return Ok(Matrix::zeroed(encoding, rows, columns)),
+            (Code::Float(dtype), _) => (dtype, encoding.format),
+            (Code::Unsigned(bits), Some(Scale::Float(dtype))) if has_bias => {
+                (dtype, Format::affine(bits, encoding.group)?)
+            }
+            _ => return Ok(drawn(encoding, rows, columns, self.exact, &mut random)),
+        };
         let values = match self.exact {
             true => grid_values(encoding, rows * columns, &mut random),
             false => random.normals(rows * columns, 0.02),
         };
         let planes = [to_bytes(dtype, &values).into(), Cow::default(), Cow::default()];
         let dense = Matrix::new(Encoding::new(Format::dense(dtype)?, dtype), rows, columns, planes)?;
-        let mut matrix = dense.quantize(encoding.format())?;
-        // The quantizer has a smallest scale, so the factor is applied after it.
-        for row in (0..rows).filter(|&row| self.factor(row) != 1.0) {
-            for plane in matrix.row_mut(row).into_iter().skip(usize::from(encoding.scale.is_some())) {
-                let scaled: Vec<_> = to_floats(dtype, plane).iter().map(|v| v * self.factor(row)).collect();
-                narrow(dtype, &scaled, plane);
-            }
-        }
-        Ok(matrix)
+        Matrix::new(encoding, rows, columns, dense.quantize(format, Global::None)?.into_planes())
     }
 
     /// The whole matrix, from its [`Self::distinct`] rows.
     pub fn repeat(&self, distinct: &Matrix<'_>) -> Result<Matrix<'static>> {
-        let (mut planes, row_bytes) = (distinct.planes().into_iter(), self.encoding.row_bytes(self.columns));
-        let planes = row_bytes.map(|bytes| {
-            let mut plane = planes.next().unwrap_or_default().repeat(self.rows.div_ceil(DISTINCT_ROWS));
-            plane.truncate(self.rows * bytes);
+        let mut planes = distinct.planes().into_iter();
+        let planes = self.encoding.plane_bytes(self.rows, self.columns).map(|bytes| {
+            let mut plane = planes.next().unwrap_or_default().repeat(self.rows.div_ceil(self.period()));
+            plane.truncate(bytes);
             Cow::Owned(plane)
         });
-        Matrix::new(self.encoding, self.rows, self.columns, planes)
+        let mut matrix = Matrix::new(self.encoding, self.rows, self.columns, planes)?;
+        matrix.global = distinct.global;
+        Ok(matrix)
     }
 
     pub fn matrix(&self) -> Result<Matrix<'static>> {
@@ -98,6 +151,51 @@ impl Recipe {
         let sums = reference::matmul(x, distinct, None);
         sums.chunks(distinct.rows()).flat_map(|row| row.iter().cycle().take(self.rows)).copied().collect()
     }
+}
+
+/// Scales of E4M3 are this much larger than the others, and the global scale undoes that.
+const E4M3_RAISE: f32 = 4096.0;
+
+/// Codes and scales that are drawn, not found by a quantizer.
+fn drawn(
+    encoding: Encoding,
+    rows: usize,
+    columns: usize,
+    exact: bool,
+    random: &mut Random,
+) -> Matrix<'static> {
+    let (kind, mut matrix) =
+        (encoding.scale.expect("a quantized format"), Matrix::zeroed(encoding, rows, columns));
+    let (levels, has_bias) = (1usize << encoding.bits(), encoding.offset == Offset::Bias);
+    let centred = Encoding { offset: if has_bias { Offset::Middle } else { encoding.offset }, ..encoding };
+    let code = |random: &mut Random| match (exact, encoding.code) {
+        (true, Code::Unsigned(_)) => random.below(levels) as u8,
+        (true, _) => centred.encode(random.below(25) as f32 / 2.0 - 6.0),
+        (false, _) => centred.encode(random.normal() * centred.top() / 2.5),
+    };
+    let scale = |random: &mut Random| {
+        let size = match (exact, encoding.code) {
+            (true, Code::Unsigned(_)) => (1 + random.below(2)) as f32 / (16 * levels) as f32,
+            (true, _) => (1 + random.below(2)) as f32 / 128.0,
+            (false, _) => (50 + random.below(100)) as f32 * 5e-4 / centred.top(),
+        };
+        let sign = if has_bias || random.below(2) == 0 { 1.0 } else { -1.0 };
+        sign * size * if encoding.has_global() { E4M3_RAISE } else { 1.0 }
+    };
+    let step = encoding.row_bytes(CHUNK)[1];
+    for row in 0..rows {
+        let [codes, scales, biases] = matrix.row_mut(row);
+        bits::pack(encoding.bits(), &Vec::from_iter((0..columns).map(|_| code(random))), codes);
+        let values = Vec::from_iter((0..columns / encoding.group).map(|_| scale(random)));
+        for (chunk, values) in values.chunks(CHUNK / encoding.group).enumerate() {
+            kind.narrow(values, &mut scales[chunk * step..]);
+            if has_bias {
+                let bias = |scale: &f32| -scale * (levels / 8 * (3 + random.below(2))) as f32;
+                kind.narrow(&Vec::from_iter(values.iter().map(bias)), &mut biases[chunk * step..]);
+            }
+        }
+    }
+    matrix
 }
 
 /// Values below 1/8 that a quantizer keeps: each group lies on one grid, and reaches both its ends.

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Generate golden vectors by running the `mlx` package on the CPU.
+"""Generate golden vectors by running the `mlx` package on the CPU, and the `gguf` package.
 
     python make_vectors.py --seed 1 --out .
 
@@ -17,6 +17,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import gguf
 import mlx.core as mx
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -67,6 +68,10 @@ class Draw:
 
     def odd(self, low: int, high: int) -> int:
         return self.between(low, high) | 1
+
+    def indices(self, shape: Shape | int, count: int, sort: bool = False) -> mx.array:
+        values = self.rng.integers(0, count, shape, dtype=np.uint32)
+        return mx.array(np.sort(values) if sort else values)
 
     def keep_mask(self, shape: Shape) -> mx.array:
         """A boolean mask that keeps at least one key in every row."""
@@ -223,6 +228,16 @@ def run_qmm(
     return mx.quantized_matmul(x, wq, scales, biases, **params)
 
 
+def run_gather_qmm(
+    x: mx.array, wq: mx.array, scales: mx.array, biases: mx.array | None = None, **params: Any
+) -> mx.array:
+    return mx.gather_qmm(x, wq, scales, biases, **params)
+
+
+def run_qqmm(x: mx.array, wq: mx.array, scales: mx.array, **params: Any) -> mx.array:
+    return mx.qqmm(x, wq, scales, **params)
+
+
 def run_attention(
     q: mx.array, k: mx.array, v: mx.array, causal: bool = False, mask: mx.array | None = None, **params: Any
 ) -> mx.array:
@@ -282,6 +297,45 @@ def qmm_suite(draw: Draw) -> Suite:
     for (name, (rows, batch)), transpose in itertools.product(batches.items(), (True, False)):
         weights = draw_weights(draw, DEFAULT, "f32", transpose, 64, 64, batch)
         add(name, DEFAULT, "f32", transpose, draw.normal((*rows, 64), "f32"), weights)
+    return suite
+
+
+def gather_suite(draw: Draw) -> Suite:
+    suite = Suite("gather_qmm")
+    schemes = [DEFAULT, scheme("affine", 32, 3), scheme("affine", 32, 8), *MICRO_FLOAT]
+    for (index, s), transpose in itertools.product(enumerate(schemes), (True, False)):
+        dtype, experts = list(FLOATS)[index % 3], draw.between(3, 5)
+        k, n = (128, draw.odd(9, 21)) if transpose else (draw.odd(9, 21), 64)
+        weights = draw_weights(draw, s, dtype, transpose, k, n, (experts,))
+        layouts: dict[str, tuple[Shape, Tensors]] = {
+            "top2": ((3, 1, 1), {"rhs_indices": draw.indices((3, 2), experts)}),
+            "sorted": ((20, 1), {"rhs_indices": draw.indices((20,), experts, sort=True)}),
+            "lhs": ((2, 2), {"lhs_indices": draw.indices((experts,), 2)}),
+            "both": (
+                (2, 2, 2),
+                {"lhs_indices": draw.indices((2, 1), 4), "rhs_indices": draw.indices(3, experts)},
+            ),
+        }
+        for layout, (rows, indices) in layouts.items():
+            name = f"gather/{layout}_{label(s)}_{'t' if transpose else 'n'}_{dtype}"
+            params = {**s, "transpose": transpose, "sorted_indices": layout == "sorted"}
+            inputs = {"x": draw.normal((*rows, k), dtype), **weights, **indices}
+            suite.add_run(name, "gather_qmm", run_gather_qmm, dtype, params, inputs)
+    return suite
+
+
+def qqmm_suite(draw: Draw) -> Suite:
+    suite = Suite("qqmm")
+    variants = [(s, False) for s in MICRO_FLOAT] + [(NVFP4, True)]
+    for (s, scaled), m in itertools.product(variants, (1, 5)):
+        x, w = draw.normal((m, 128), "f32"), draw.normal((draw.odd(9, 21), 128), "f32")
+        if scaled:
+            bounds = {"global_scale_x": mx.abs(x).max(), "global_scale_w": mx.abs(w).max()}
+            inputs = {"x": x, **quantized(w, s, global_scale=bounds["global_scale_w"]), **bounds}
+        else:
+            inputs = {"x": x, **quantized(w, s)}
+        name = f"qqmm/{label(s)}{'_global' if scaled else ''}_m{m}"
+        suite.add_run(name, "qqmm", run_qqmm, "f32", s, inputs)
     return suite
 
 
@@ -351,7 +405,50 @@ def attention_suite(draw: Draw) -> Suite:
 
 
 # Each suite draws from its own stream of the seed.
-SUITES = {0: quantize_suite, 1: qmm_suite, 4: attention_suite}
+# Byte offsets of the f16 fields in a block; every other byte may take any value.
+GGUF_HALF_FIELDS: dict[str, tuple[int, ...]] = {
+    "Q4_0": (0,),
+    "Q4_1": (0, 2),
+    "Q5_0": (0,),
+    "Q8_0": (0,),
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
+    "Q6_K": (208,),
+    "MXFP4": (),
+}
+
+
+def random_blocks(rng: np.random.Generator, name: str, size: int, count: int) -> NDArray[np.uint8]:
+    blocks = rng.integers(0, 256, (count, size), dtype=np.uint8)
+    blocks[0], blocks[1] = 0x00, 0xFF
+    for offset in GGUF_HALF_FIELDS[name]:
+        halves = (rng.standard_normal((count, 1)) * 0.01).astype("<f2")
+        halves[2:5, 0] = (0, 3e-7, 65504)
+        blocks[:, offset : offset + 2] = halves.view(np.uint8)
+    if name == "MXFP4":
+        blocks[:, 0] = rng.integers(110, 140, count)
+        blocks[2:5, 0] = (0, 1, 250)
+    return blocks
+
+
+def gguf_suite(draw: Draw) -> Suite:
+    suite = Suite("gguf")
+    for name in GGUF_HALF_FIELDS:
+        kind = gguf.GGMLQuantizationType[name]
+        elements, size = gguf.GGML_QUANT_SIZES[kind]
+        sources = {"random": random_blocks(draw.rng, name, size, 12).reshape(6, -1)}
+        if not name.endswith("_K"):  # The package has no encoder for K-quants.
+            _, values = edge_rows(draw.rng, elements, huge=2e4)
+            sources["encoded"] = gguf.quantize(values.astype(np.float32), kind)
+        params = {"type": name, "type_id": int(kind), "block": elements, "block_bytes": size}
+        for source, blocks in sources.items():
+            inputs = {"blocks": mx.array(blocks)}
+            outputs = {"dequantized": mx.array(gguf.dequantize(blocks, kind))}
+            suite.add(f"gguf/{name}_{source}", "gguf_dequantize", params, inputs, outputs, "exact")
+    return suite
+
+
+SUITES = (quantize_suite, qmm_suite, gather_suite, qqmm_suite, attention_suite, gguf_suite)
 
 
 def manifest_text(summary: Fields, cases: list[Fields]) -> str:
@@ -372,7 +469,7 @@ def main() -> None:
     mx.set_default_device(mx.cpu)
     args.out.mkdir(parents=True, exist_ok=True)
     files, cases = {}, []
-    for stream, build in SUITES.items():
+    for stream, build in enumerate(SUITES):
         suite = build(Draw(args.seed, stream))
         data = suite.serialize()
         (args.out / suite.file).write_bytes(data)
@@ -382,7 +479,7 @@ def main() -> None:
 
     summary = {
         "seed": args.seed,
-        "packages": {name: version(name) for name in ("mlx", "numpy")},
+        "packages": {name: version(name) for name in ("mlx", "gguf", "numpy")},
         "backend": f"cpu {platform.machine()}",
         "tolerance": TOLERANCE,
         "files": files,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use flatmul_core::backend::{Backend, Kernel};
+use flatmul_core::format::Arrays;
 use flatmul_core::{Matrix, Result, ensure, problem};
 
 use crate::schedule::Schedule;
@@ -41,11 +42,15 @@ pub fn plan_with<O: Operation>(
 }
 
 pub fn stored(matrix: Matrix<'_>) -> Stored<'_> {
-    Stored(matrix)
+    Stored(Arrays::of(matrix))
 }
 
-pub fn matrix<'a>(stored: &'a Stored<'_>) -> &'a Matrix<'a> {
-    &stored.0
+pub fn stored_arrays(arrays: Arrays<'_>) -> Stored<'_> {
+    Stored(arrays)
+}
+
+pub fn matrix<'a>(stored: &'a Stored<'_>) -> Matrix<'a> {
+    stored.0.matrix()
 }
 
 /// The same weights with K cut into another number of segments, which changes their products' bits. No layout

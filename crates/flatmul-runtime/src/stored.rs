@@ -1,114 +1,191 @@
-//! Weights as checkpoints store them, and the quantizer.
+//! Weights as checkpoints store them.
 
 use std::borrow::Cow;
 use std::fmt;
 
-use flatmul_core::format::{Code, Offset};
-use flatmul_core::{DType, Encoding, Format, Matrix, Result, ensure, error};
+use flatmul_core::format::{Arrays, Container, Global};
+use flatmul_core::{DType, Encoding, Format, Result, ensure, error};
 
 use crate::View;
 
-/// A matrix of N rows and K columns in its stored layout, which is MLX's. Groups run along K.
+/// The weights of a product with K inputs and N outputs, in the arrays of a checkpoint.
 ///
 /// It borrows contiguous host views, whatever their alignment, and copies other views.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Stored<'a>(pub(crate) Matrix<'a>);
+pub struct Stored<'a>(pub(crate) Arrays<'a>);
 
-fn matrix_shape(name: &str, view: &View<'_>) -> Result<[usize; 2]> {
+pub(crate) fn matrix_shape(name: &str, view: &View<'_>) -> Result<[usize; 2]> {
     view.shape()
         .try_into()
         .map_err(|_| error!(Shape, "{name} must have 2 axes, not shape {:?}", view.shape()))
 }
 
-/// Quantizes `[N, K]` floats on the host. The codes, scales and biases are bit for bit those of MLX's CPU
-/// back end, and the scales take the type of `weights`. A dense format converts the type.
-pub fn quantize(weights: View<'_>, format: Format) -> Result<Stored<'static>> {
-    let [rows, columns] = matrix_shape("weights", &weights)?;
-    Encoding::new(format, weights.dtype()).check_shape(rows, columns)?;
-    Stored::dense(weights)?.0.quantize(format).map(Stored)
+pub(crate) fn check_global(format: Format, value: f32) -> Result<()> {
+    ensure!(Encoding::new(format, DType::F32).has_global(), Argument, "{format} has no global scale");
+    ensure!(
+        value.is_finite() && value >= 0.0,
+        Argument,
+        "a global scale is finite and not negative, not {value}"
+    );
+    Ok(())
 }
 
 impl<'a> Stored<'a> {
     /// `[N, K]` floats.
     pub fn dense(weights: View<'a>) -> Result<Self> {
-        let [rows, columns] = matrix_shape("weights", &weights)?;
         let encoding = Encoding::new(Format::dense(weights.dtype())?, weights.dtype());
-        encoding.check_shape(rows, columns)?;
-        Matrix::new(encoding, rows, columns, [weights.bytes()?, Cow::default(), Cow::default()]).map(Self)
+        Self::of_views(encoding, matrix_shape("weights", &weights)?, &[weights])
     }
 
     /// Affine weights: u32 `codes` `[N, K * bits / 32]`, and `scales` and `biases` `[N, K / group size]` of one
     /// float type.
     pub fn affine(format: Format, codes: View<'a>, scales: View<'a>, biases: View<'a>) -> Result<Self> {
-        let (dtype, encoding) = (scales.dtype(), Encoding::new(format, scales.dtype()));
-        ensure!(encoding.offset == Offset::Bias, Argument, "{format} is not an affine format");
-        ensure!(codes.dtype() == DType::U32, DType, "{format}: codes must be u32, not {}", codes.dtype());
+        let (encoding, [rows, groups]) =
+            (affine_encoding(format, &scales)?, matrix_shape("scales", &scales)?);
+        Self::of_views(encoding, [rows, groups.saturating_mul(encoding.group)], &[codes, scales, biases])
+    }
+
+    /// Affine weights that are packed along N and grouped along K, as metaltile's `qvm` takes them: u32 `codes`
+    /// `[K, N * bits / 32]`, and `scales` and `biases` `[K / group size, N]`.
+    pub fn affine_by_columns(
+        format: Format,
+        codes: View<'a>,
+        scales: View<'a>,
+        biases: View<'a>,
+    ) -> Result<Self> {
+        let encoding = Encoding { container: Container::ByColumns, ..affine_encoding(format, &scales)? };
+        let [groups, rows] = matrix_shape("scales", &scales)?;
+        Self::of_views(encoding, [rows, groups.saturating_mul(encoding.group)], &[codes, scales, biases])
+    }
+
+    /// Weights without biases, such as `mxfp4`, `nvfp4` or `int4`: u32 `codes` `[N, K * bits / 32]`, and `scales`
+    /// `[N, K / group size]`. Scales of eight bits are u8.
+    pub fn scaled(format: Format, codes: View<'a>, scales: View<'a>) -> Result<Self> {
+        let encoding = Encoding::new(format, DType::F32).within(Container::Planes);
+        let encoding = encoding.filter(|encoding| encoding.side_planes() == 1);
+        let encoding =
+            encoding.ok_or_else(|| error!(Argument, "{format} is not stored as codes and scales"))?;
+        let [rows, groups] = matrix_shape("scales", &scales)?;
+        Self::of_views(encoding, [rows, groups.saturating_mul(encoding.group)], &[codes, scales])
+    }
+
+    /// A GGUF tensor: u8 `blocks` `[N, bytes in a row]`. `format` is one of GGUF's types, such as `q4_k` or `mxfp4`.
+    pub fn gguf(format: Format, blocks: View<'a>) -> Result<Self> {
+        let encoding = Encoding::new(format, DType::F32).within(Container::Blocks);
+        let encoding = encoding.ok_or_else(|| error!(Argument, "{format} is not a type of GGUF's blocks"))?;
+        let ([rows, bytes], [_, elements]) = (matrix_shape("blocks", &blocks)?, encoding.steps());
+        let size = encoding.stored_bytes(1, elements);
         ensure!(
-            dtype.is_float() && biases.dtype() == dtype,
-            DType,
-            "{format}: scales and biases must have one float type, not {dtype} and {}",
-            biases.dtype()
-        );
-        let ([rows, words], shape) = (matrix_shape("codes", &codes)?, matrix_shape("scales", &scales)?);
-        ensure!(
-            biases.shape() == shape,
+            bytes.is_multiple_of(size),
             Shape,
-            "{format}: scales are {shape:?} and biases are {:?}",
-            biases.shape()
+            "{format}: a row of {bytes} bytes is not whole blocks of {size}"
         );
-        ensure!(rows == shape[0], Shape, "{format}: codes have {rows} rows and scales have {}", shape[0]);
-        let columns = shape[1].saturating_mul(encoding.group);
+        Self::of_views(encoding, [rows, (bytes / size).saturating_mul(elements)], &[blocks])
+    }
+
+    fn of_views(encoding: Encoding, [rows, columns]: [usize; 2], views: &[View<'a>]) -> Result<Self> {
         encoding.check_shape(rows, columns)?;
-        let wanted = columns * encoding.bits() / 32;
-        ensure!(
-            words == wanted,
-            Shape,
-            "{format}: {} scales a row mean K = {columns} and {wanted} words of codes a row, not {words}",
-            shape[1]
-        );
-        Matrix::new(encoding, rows, columns, [codes.bytes()?, scales.bytes()?, biases.bytes()?]).map(Self)
+        let (format, mut bytes) = (encoding.format, <[Cow<'a, [u8]>; 3]>::default());
+        let wanted = encoding.arrays(rows, columns).into_iter().flatten().zip(["codes", "scales", "biases"]);
+        for ((view, bytes), ((dtype, shape), name)) in views.iter().zip(&mut bytes).zip(wanted) {
+            ensure!(view.dtype() == dtype, DType, "{format}: {name} must be {dtype}, not {}", view.dtype());
+            ensure!(
+                view.shape() == shape,
+                Shape,
+                "{format}: scales of shape {:?} mean N = {rows} and K = {columns}, so {name} must be {shape:?}, not {:?}",
+                views.get(1).unwrap_or(view).shape(),
+                view.shape()
+            );
+            *bytes = view.bytes()?;
+        }
+        Arrays::new(encoding, rows, columns, bytes).map(Self)
+    }
+
+    /// The same arrays, taken as `[K, N]`: the product is then `x · W`, which is MLX's `transpose=false`, and groups
+    /// run along N. Doing it again undoes it. GGUF's blocks and [`Self::affine_by_columns`] are refused.
+    pub fn transposed(self) -> Result<Self> {
+        self.0.transposed().map(Self)
+    }
+
+    /// `nvfp4` weights with MLX's global scale, which is the magnitude that the largest code and scale stand for.
+    pub fn with_global_scale(mut self, largest: f32) -> Result<Self> {
+        check_global(self.format(), largest)?;
+        self.0.global = Global::Largest(largest);
+        Ok(self)
+    }
+
+    /// `nvfp4` weights whose scales are all multiplied by `factor`. It replaces a global scale of 2688 times as much.
+    pub fn with_global_factor(mut self, factor: f32) -> Result<Self> {
+        check_global(self.format(), factor)?;
+        self.0.global = Global::Factor(factor);
+        Ok(self)
     }
 
     /// The format.
     pub fn format(&self) -> Format {
-        self.0.encoding().format()
+        self.0.encoding().format
     }
 
     /// N, the number of outputs.
     pub fn rows(&self) -> usize {
-        self.0.rows()
+        self.0.shape()[0]
     }
 
     /// K, the number of inputs.
     pub fn columns(&self) -> usize {
-        self.0.columns()
+        self.0.shape()[1]
     }
 
-    fn plane(&self, plane: usize, dtype: DType) -> Option<View<'_>> {
-        let width = self.0.encoding().row_bytes(self.columns())[plane] / dtype.size();
-        View::from_bytes(self.0.planes()[plane], dtype, &[self.rows(), width]).ok().filter(|_| width > 0)
+    /// Whether the first axis of its arrays runs along K.
+    pub fn is_transposed(&self) -> bool {
+        self.0.encoding().container.has_k_first()
     }
 
-    /// The packed codes, or the floats of a dense format.
+    fn array(&self, index: usize) -> Option<View<'_>> {
+        let (dtype, shape) = self.0.encoding().arrays(self.rows(), self.columns())[index]?;
+        Some(View::from_bytes(self.0.bytes()[index], dtype, &shape).expect("the bytes fit the shape"))
+    }
+
+    /// The packed codes, the floats of a dense format, or GGUF's blocks.
     pub fn codes(&self) -> View<'_> {
-        let dtype = if let Code::Float(dtype) = self.0.encoding().code { dtype } else { DType::U32 };
-        self.plane(0, dtype).expect("a matrix has at least one column of codes")
+        self.array(0).expect("every container has a first array")
     }
 
-    /// The scales, if the format has any.
+    /// The scales, if they have an array of their own.
     pub fn scales(&self) -> Option<View<'_>> {
-        self.plane(1, self.0.encoding().dtype())
+        self.array(1)
     }
 
-    /// The groups' biases, if the format has any.
+    /// The groups' biases, if they have an array of their own.
     pub fn biases(&self) -> Option<View<'_>> {
-        self.plane(2, self.0.encoding().dtype())
+        self.array(2)
     }
 
-    /// The dense matrix, in the type of the scales, bit for bit as MLX's CPU back end computes it.
-    pub fn dequantize(&self) -> Result<Stored<'static>> {
-        self.0.dequantize().map(Stored)
+    /// What [`Self::with_global_scale`] was given.
+    pub fn global_scale(&self) -> Option<f32> {
+        if let Global::Largest(largest) = self.0.global { Some(largest) } else { None }
     }
+
+    /// What all scales are multiplied by: 1 unless there is a global scale or factor.
+    pub fn global_factor(&self) -> f32 {
+        self.0.global.factor()
+    }
+
+    /// [`Self::dequantize_to`] the type of affine scales or of dense weights, and otherwise to f32.
+    pub fn dequantize(&self) -> Result<Stored<'static>> {
+        self.dequantize_to(self.0.encoding().dtype())
+    }
+
+    /// The dense matrix, bit for bit as MLX's CPU back end or GGUF's reader computes it. It is transposed if this is.
+    pub fn dequantize_to(&self, dtype: DType) -> Result<Stored<'static>> {
+        Ok(Stored(Arrays::of(self.0.matrix().dequantize(dtype)?)))
+    }
+}
+
+fn affine_encoding(format: Format, scales: &View<'_>) -> Result<Encoding> {
+    ensure!(format.is_affine(), Argument, "{format} is not an affine format");
+    ensure!(scales.dtype().is_float(), DType, "{format}: scales must be floats, not {}", scales.dtype());
+    Ok(Encoding::new(format, scales.dtype()))
 }
 
 impl fmt::Debug for Stored<'_> {

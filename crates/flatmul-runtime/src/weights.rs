@@ -5,8 +5,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use flatmul_core::backend::ALIGNMENT;
+use flatmul_core::format::{Arrays, Global};
 use flatmul_core::packing::{Joined, Magnitudes, Part};
-use flatmul_core::{DType, Format, Matrix, Packing, Result, ensure, error};
+use flatmul_core::{DType, Encoding, Format, Packing, Result, ensure, error};
 
 use crate::{Buffer, Device, Stored};
 
@@ -17,12 +18,14 @@ use crate::{Buffer, Device, Stored};
 pub struct Weights {
     pub(crate) buffer: Arc<Buffer>,
     pub(crate) part: Part,
-    /// The row at which each sibling starts, then the end of the last.
-    borders: Arc<[usize]>,
+    siblings: Arc<[Sibling]>,
 }
 
-fn matrices<'a>(siblings: &[&'a Stored<'a>]) -> Vec<&'a Matrix<'a>> {
-    siblings.iter().map(|stored| &stored.0).collect()
+#[derive(Clone, Copy)]
+struct Sibling {
+    first: usize,
+    rows: usize,
+    global: Global,
 }
 
 impl Device {
@@ -31,7 +34,7 @@ impl Device {
         self.prepare_siblings(&[weights])
     }
 
-    /// Repacks matrices of one format, scale type and K as one, such as Q, K and V. Its product is their
+    /// Repacks matrices of one format, scale type, orientation and K as one, such as Q, K and V. Its product is their
     /// products side by side, from one launch. [`Weights::sibling`] gives each alone, with the same bits.
     pub fn prepare_siblings(&self, siblings: &[&Stored<'_>]) -> Result<Weights> {
         self.prepare_in(siblings, self.zeros(DType::U8, &[self.prepared_bytes(siblings)?])?)
@@ -39,15 +42,17 @@ impl Device {
 
     /// The size of the buffer that [`Self::prepare_in`] needs.
     pub fn prepared_bytes(&self, siblings: &[&Stored<'_>]) -> Result<usize> {
-        let matrices = matrices(siblings);
-        Ok(self.backend().packed_bytes(&self.packing(Joined::new(&matrices)?, Magnitudes::TYPICAL)))
+        let (encoding, shape) =
+            Joined::shape(siblings.iter().map(|stored| (stored.0.encoding(), stored.0.shape())))?;
+        Ok(self.backend().packed_bytes(&self.packing(encoding, shape, Magnitudes::TYPICAL)))
     }
 
     /// [`Self::prepare_siblings`], into the start of the caller's buffer. Its address must be a multiple of 256.
     pub fn prepare_in(&self, siblings: &[&Stored<'_>], mut buffer: Buffer) -> Result<Weights> {
-        let matrices = matrices(siblings);
+        let matrices: Vec<_> = siblings.iter().map(|stored| stored.0.matrix()).collect();
         let joined = Joined::new(&matrices)?;
-        let packing = self.packing(joined, Magnitudes::of(joined));
+        let packing =
+            self.packing(joined.encoding(), [joined.rows(), joined.columns()], Magnitudes::of(&joined));
         let (backend, operand) =
             (self.backend(), buffer.view_mut().0.for_device(self, "prepare: the buffer")?);
         let (bytes, room) = (backend.packed_bytes(&packing), operand.layout.count() * operand.dtype.size());
@@ -62,24 +67,22 @@ impl Device {
             // SAFETY: we own the buffer, which is host memory and at least this long.
             let packed = unsafe { std::slice::from_raw_parts_mut(start, bytes) };
             packed.fill(0);
-            backend.pack(&packing, joined, packed);
+            backend.pack(&packing, &joined, packed);
         } else {
             let mut packed = vec![0; bytes];
-            backend.pack(&packing, joined, &mut packed);
+            backend.pack(&packing, &joined, &mut packed);
             // SAFETY: we own the buffer, which is this device's memory and at least this long.
             unsafe { backend.write(operand.address, &packed)? };
         }
         buffer.device = self.clone();
-        let ends = matrices.iter().scan(0, |end, matrix| {
+        let siblings = matrices.iter().scan(0, |end, matrix| {
             *end += matrix.rows();
-            Some(*end)
+            Some(Sibling { first: *end - matrix.rows(), rows: matrix.rows(), global: matrix.global })
         });
-        let borders = std::iter::once(0).chain(ends).collect();
-        Ok(Weights { buffer: Arc::new(buffer), part: Part::whole(packing), borders })
+        Ok(Weights { buffer: Arc::new(buffer), part: Part::whole(packing), siblings: siblings.collect() })
     }
 
-    fn packing(&self, joined: Joined<'_>, magnitudes: Magnitudes) -> Packing {
-        let (encoding, rows, columns) = (joined.encoding(), joined.rows(), joined.columns());
+    fn packing(&self, encoding: Encoding, [rows, columns]: [usize; 2], magnitudes: Magnitudes) -> Packing {
         Packing {
             encoding,
             rows,
@@ -98,7 +101,7 @@ impl Weights {
 
     /// The format.
     pub fn format(&self) -> Format {
-        self.part.packing.encoding.format()
+        self.part.packing.encoding.format
     }
 
     /// N, the number of outputs.
@@ -113,17 +116,25 @@ impl Weights {
 
     /// One of the matrices that were prepared together. It shares their memory.
     pub fn sibling(&self, index: usize) -> Result<Self> {
-        let Some(&[first, end]) = self.borders.windows(2).nth(index) else {
-            return Err(error!(Argument, "there is no sibling {index} among {}", self.borders.len() - 1));
+        let Some(&sibling) = self.siblings.get(index) else {
+            return Err(error!(Argument, "there is no sibling {index} among {}", self.siblings.len()));
         };
-        let part = Part { first, rows: end - first, ..self.part };
-        Ok(Self { buffer: self.buffer.clone(), part, borders: [first, end].into() })
+        let part = Part { first: sibling.first, rows: sibling.rows, ..self.part };
+        Ok(Self { buffer: self.buffer.clone(), part, siblings: [sibling].into() })
     }
 
-    /// The very codes, scales and biases that were prepared. Siblings come stacked row on row.
+    /// The very arrays that were prepared. Siblings come joined along N, unless their global scales differ: then each
+    /// must be exported alone.
     pub fn export(&self) -> Result<Stored<'static>> {
-        let Part { packing, first, rows } = self.part;
-        Ok(Stored(self.device().backend().unpack(&packing, &self.packed()?, first..first + rows)))
+        let (Part { packing, first, rows }, global) = (self.part, self.siblings[0].global);
+        ensure!(
+            self.siblings.iter().all(|sibling| sibling.global == global),
+            Unsupported,
+            "export: these siblings have different global scales, so export each alone"
+        );
+        let mut matrix = self.device().backend().unpack(&packing, &self.packed()?, first..first + rows);
+        matrix.global = global;
+        Ok(Stored(Arrays::of(matrix)))
     }
 
     fn packed(&self) -> Result<Cow<'_, [u8]>> {

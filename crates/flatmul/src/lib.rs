@@ -37,6 +37,7 @@ pub use flatmul_core::{
 };
 pub use flatmul_runtime::{
     Append, Attention, Buffer, Call, Device, DeviceBuilder, DeviceId, Layers, Lookup, Matmul, Operation,
-    Plan, Recorder, Recording, Sequences, Status, Stored, View, ViewMut, Weights, quantize,
+    Plan, Recorder, Recording, Sequences, Status, Stored, View, ViewMut, Weights, quantize, quantize_ternary,
+    quantize_with_global_scale,
 };
 pub use half::{bf16, f16};

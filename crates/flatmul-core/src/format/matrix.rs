@@ -1,41 +1,98 @@
-//! A weight matrix in its stored layout: separate planes of codes, scales and biases, row by row.
+//! Weights as back ends take them: planes of codes, scales and biases, with a row for each output.
 
 use std::borrow::Cow;
 
-use super::{Code, Encoding, Format, affine, bits};
+use super::{CHUNK, Code, Container, Encoding, Format, Scale, bits};
 use crate::dtype::{narrow, round, widen};
 use crate::{DType, Result, ensure};
 
-/// The most elements in a group, in any format.
-const MAX_GROUP: usize = 128;
+/// One scale for a whole matrix, as it was stored. It is finite.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Global {
+    #[default]
+    None,
+    /// MLX's: the magnitude that the largest code and scale stand for.
+    Largest(f32),
+    Factor(f32),
+}
 
-/// `rows` by `columns` weights, with groups along a row. The planes may have any alignment.
+impl Eq for Global {}
+
+impl Global {
+    /// The largest E2M1 times the largest E4M3.
+    pub const TOP: f32 = 2688.0;
+
+    /// What every scale is multiplied by.
+    pub fn factor(self) -> f32 {
+        match self {
+            Self::None => 1.0,
+            Self::Largest(largest) => largest / Self::TOP,
+            Self::Factor(factor) => factor,
+        }
+    }
+}
+
+/// N `rows` by K `columns`. A row's codes are one string of bits. The planes may have any alignment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Matrix<'a> {
     encoding: Encoding,
     rows: usize,
     columns: usize,
     planes: [Cow<'a, [u8]>; 3],
+    pub global: Global,
+}
+
+impl Encoding {
+    /// Writes `decode(code, scale, bias)` for up to a chunk of a row, from the start of its planes. A dense element has
+    /// scale 1, and a missing bias is minus zero.
+    pub fn decode_chunk<T>(
+        self,
+        [codes, scales, biases]: [&[u8]; 3],
+        factor: f32,
+        out: &mut [T],
+        decode: impl Fn(f32, f32, f32) -> T,
+    ) {
+        let (count, mut levels, mut values) = (out.len(), [0; CHUNK], [0.0; CHUNK]);
+        if self.scale.is_some() {
+            bits::unpack(self.bits(), codes, &mut levels[..count.next_multiple_of(8)]);
+        }
+        match self.code {
+            Code::Float(dtype) => widen(dtype, codes, &mut values[..count]),
+            Code::Unsigned(_) => values = levels.map(|level| f32::from(level) - f32::from(self.zero())),
+            Code::Small(small) => values = levels.map(|level| small.decode(level)),
+        }
+        let mut sides = [[1.0; CHUNK], [-0.0; CHUNK]];
+        if let Some(scale) = self.scale {
+            for (side, plane) in sides.iter_mut().zip([scales, biases]).take(self.side_planes()) {
+                scale.widen(plane, &mut side[..self.scales_in(count)]);
+            }
+        }
+        let run = if self.across() { 1 } else { self.group };
+        for (index, (out, values)) in out.chunks_mut(run).zip(values.chunks(run)).enumerate() {
+            let (scale, bias) = (sides[0][index] * factor, sides[1][index]);
+            out.iter_mut().zip(values).for_each(|(out, &value)| *out = decode(value, scale, bias));
+        }
+    }
 }
 
 impl<'a> Matrix<'a> {
     /// A matrix of the given codes, scales and biases. A plane that the encoding lacks is empty.
     pub fn new(encoding: Encoding, rows: usize, columns: usize, planes: [Cow<'a, [u8]>; 3]) -> Result<Self> {
         encoding.check_shape(rows, columns)?;
-        let wanted = encoding.row_bytes(columns).map(|bytes| bytes * rows);
-        let given = planes.each_ref().map(|plane| plane.len());
+        let (wanted, given) =
+            (encoding.plane_bytes(rows, columns), planes.each_ref().map(|plane| plane.len()));
         ensure!(
             given == wanted,
             Shape,
             "{rows} rows of {columns} in {encoding} take {wanted:?} bytes of codes, scales and biases, not {given:?}"
         );
-        Ok(Self { encoding, rows, columns, planes })
+        Ok(Self { encoding, rows, columns, planes, global: Global::None })
     }
 
     /// A matrix of zero bytes, for [`Self::row_mut`] to fill. The shape must fit the encoding.
     pub fn zeroed(encoding: Encoding, rows: usize, columns: usize) -> Matrix<'static> {
-        let planes = encoding.row_bytes(columns).map(|bytes| Cow::Owned(vec![0; bytes * rows]));
-        Matrix { encoding, rows, columns, planes }
+        let planes = encoding.plane_bytes(rows, columns).map(|bytes| Cow::Owned(vec![0; bytes]));
+        Matrix { encoding, rows, columns, planes, global: Global::None }
     }
 
     pub fn encoding(&self) -> Encoding {
@@ -55,93 +112,53 @@ impl<'a> Matrix<'a> {
         self.planes.each_ref().map(|plane| &**plane)
     }
 
+    pub fn into_planes(self) -> [Cow<'a, [u8]>; 3] {
+        self.planes
+    }
+
     /// One row's codes, scales and biases.
     #[inline]
     pub fn row(&self, row: usize) -> [&[u8]; 3] {
-        let bytes = self.encoding.row_bytes(self.columns);
-        std::array::from_fn(|i| &self.planes[i][row * bytes[i]..][..bytes[i]])
+        let (bytes, sharers) = (self.encoding.row_bytes(self.columns), self.encoding.sharers());
+        std::array::from_fn(|i| &self.planes[i][row / sharers[i] * bytes[i]..][..bytes[i]])
     }
 
     /// One row's codes, scales and biases, for writing.
     pub fn row_mut(&mut self, row: usize) -> [&mut [u8]; 3] {
-        let mut bytes = self.encoding.row_bytes(self.columns).into_iter();
+        let mut sizes = self.encoding.row_bytes(self.columns).into_iter().zip(self.encoding.sharers());
         self.planes.each_mut().map(|plane| {
-            let bytes = bytes.next().unwrap_or(0);
-            &mut plane.to_mut()[row * bytes..][..bytes]
+            let (bytes, sharers) = sizes.next().unwrap_or((0, 1));
+            &mut plane.to_mut()[row / sharers * bytes..][..bytes]
         })
     }
 
-    /// Writes `decode(code, scale, bias)` for each element of a row. A dense element has scale 1 and bias 0.
+    /// [`Encoding::decode_chunk`], for a whole row.
     pub fn decode_row<T>(&self, row: usize, out: &mut [T], decode: impl Fn(f32, f32, f32) -> T) {
-        let [codes, scales, biases] = self.row(row);
-        let (out, group, dtype) = (&mut out[..self.columns], self.encoding.group, self.encoding.dtype());
-        match self.encoding.code {
-            Code::Float(_) => {
-                let mut values = [0.0; MAX_GROUP];
-                for (out, bytes) in out.chunks_mut(MAX_GROUP).zip(codes.chunks(MAX_GROUP * dtype.size())) {
-                    widen(dtype, bytes, &mut values[..out.len()]);
-                    out.iter_mut().zip(values).for_each(|(out, value)| *out = decode(value, 1.0, -0.0));
-                }
-            }
-            Code::Unsigned(bits) => {
-                let (mut levels, mut scale, mut bias) = ([0; MAX_GROUP], [0.0], [0.0]);
-                for (i, out) in out.chunks_mut(group).enumerate() {
-                    bits::unpack(
-                        bits as usize,
-                        &codes[i * group * bits as usize / 8..],
-                        &mut levels[..group],
-                    );
-                    widen(dtype, &scales[i * dtype.size()..], &mut scale);
-                    widen(dtype, &biases[i * dtype.size()..], &mut bias);
-                    out.iter_mut()
-                        .zip(levels)
-                        .for_each(|(out, q)| *out = decode(q.into(), scale[0], bias[0]));
-                }
-            }
+        let (planes, steps) = (self.row(row), self.encoding.row_bytes(CHUNK));
+        for (chunk, out) in out[..self.columns].chunks_mut(CHUNK).enumerate() {
+            let planes = std::array::from_fn(|i| &planes[i][chunk * steps[i]..]);
+            self.encoding.decode_chunk(planes, self.global.factor(), out, &decode);
         }
     }
 
-    /// The dense matrix that MLX's `dequantize` gives: the product and the sum are each rounded to its type.
-    pub fn dequantize(&self) -> Result<Matrix<'static>> {
-        let dtype = self.encoding.dtype();
-        let mut dense = Matrix::zeroed(Encoding::new(Format::dense(dtype)?, dtype), self.rows, self.columns);
-        let mut values = vec![0.0; self.columns];
+    /// The dense matrix that MLX's CPU back end gives, or GGUF's reader for blocks. It is transposed if this one is.
+    pub fn dequantize(&self, dtype: DType) -> Result<Matrix<'static>> {
+        let Encoding { container, scale, code, .. } = self.encoding;
+        let lying = if container.has_k_first() { Container::Transposed } else { Container::Planes };
+        let encoding = Encoding { container: lying, ..Encoding::new(Format::dense(dtype)?, dtype) };
+        let (mut dense, mut values) =
+            (Matrix::zeroed(encoding, self.rows, self.columns), vec![0.0; self.columns]);
+        let (own, is_gguf) = (self.encoding.dtype(), container == Container::Blocks);
+        // MLX rounds a power of two to f16 first. GGUF's small floats have no negative zero.
+        let scale_type =
+            if scale == Some(Scale::E8M0) && dtype == DType::F16 && !is_gguf { dtype } else { DType::F32 };
+        let zero = if is_gguf && matches!(code, Code::Small(_)) { 0.0 } else { -0.0 };
         for row in 0..self.rows {
-            self.decode_row(row, &mut values, |code, scale, bias| round(dtype, code * scale) + bias);
+            self.decode_row(row, &mut values, |code, scale, bias| {
+                round(own, round(own, (code + zero) * round(scale_type, scale)) + bias)
+            });
             narrow(dtype, &values, dense.row_mut(row)[0]);
         }
         Ok(dense)
-    }
-
-    /// This dense matrix in `format`. Scales take the matrix's own type.
-    pub fn quantize(&self, format: Format) -> Result<Matrix<'static>> {
-        let Code::Float(dtype) = self.encoding.code else {
-            return Err(crate::error!(Argument, "these weights are already quantized, to {}", self.encoding));
-        };
-        let encoding = Encoding::new(format, dtype);
-        encoding.check_shape(self.rows, self.columns)?;
-        let mut quantized = Matrix::zeroed(encoding, self.rows, self.columns);
-        let (mut values, mut levels) = (vec![0.0; self.columns], vec![0; self.columns]);
-        for row in 0..self.rows {
-            widen(dtype, self.row(row)[0], &mut values);
-            encode_row(encoding, dtype, &values, &mut levels, quantized.row_mut(row));
-        }
-        Ok(quantized)
-    }
-}
-
-fn encode_row(encoding: Encoding, dtype: DType, values: &[f32], levels: &mut [u8], planes: [&mut [u8]; 3]) {
-    let [codes, scales, biases] = planes;
-    match encoding.code {
-        Code::Float(target) => narrow(target, values, codes),
-        Code::Unsigned(bits) => {
-            let groups = values.chunks(encoding.group).zip(levels.chunks_mut(encoding.group));
-            for (i, (values, levels)) in groups.enumerate() {
-                let (scale, bias) = affine::quantize_group(values, bits as usize, levels);
-                narrow(dtype, &[scale], &mut scales[i * dtype.size()..]);
-                narrow(dtype, &[bias], &mut biases[i * dtype.size()..]);
-            }
-            bits::pack(bits as usize, levels, codes);
-        }
     }
 }

@@ -1,212 +1,221 @@
-//! Weight formats as data, and matrices in their stored layout.
+//! Weight formats as data, the containers that hold them, and the one form in which back ends take them.
 
 pub mod affine;
 pub mod bits;
+mod container;
+mod gguf;
 mod matrix;
+mod quantize;
+mod scale;
+mod small;
+mod table;
 
 use std::fmt;
-use std::str::FromStr;
 
-pub use matrix::Matrix;
+pub use container::{Arrays, Container};
+pub use matrix::{Global, Matrix};
+pub use scale::Scale;
+pub use small::Small;
+pub use table::Format;
 
+use self::table::{Quantizer, entry};
 use crate::dtype::FLOATS;
-use crate::{DType, Error, Result, ensure, error};
+use crate::{DType, Result, ensure};
 
-const AFFINE_BITS: [u32; 7] = [1, 2, 3, 4, 5, 6, 8];
-const AFFINE_GROUPS: [usize; 3] = [32, 64, 128];
+/// A multiple of every group size. Any row can be cut into chunks of this many columns, which decode on their own.
+pub const CHUNK: usize = 128;
 
-/// What one stored element is.
+/// What one element is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Code {
     /// An unsigned integer of this many bits.
     Unsigned(u32),
+    Small(Small),
     /// A float that stands for itself.
     Float(DType),
 }
 
-/// What is added to a scaled element.
+impl Code {
+    pub fn bits(self) -> u32 {
+        match self {
+            Self::Unsigned(bits) => bits,
+            Self::Small(small) => small.bits(),
+            Self::Float(dtype) => 8 * dtype.size() as u32,
+        }
+    }
+}
+
+/// What shifts an element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Offset {
     None,
-    /// One value a group, of the scale's type.
+    /// A code of `b` bits stands for itself less `2^(b - 1)`.
+    Middle,
+    /// One value a group, of the scale's type, is added after scaling.
     Bias,
 }
 
-/// A way to store weights, named like `affine4-g64` or `bf16`.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Format {
-    code: Code,
-    group: Option<usize>,
-    offset: Offset,
-}
-
-impl Format {
-    /// MLX's affine format: a weight is `code * scale + bias`, with a scale and a bias for each group.
-    /// `bits` is 1, 2, 3, 4, 5, 6 or 8, and `group_size` is 32, 64 or 128.
-    pub fn affine(bits: u32, group_size: usize) -> Result<Self> {
-        ensure!(AFFINE_BITS.contains(&bits), Argument, "affine codes have {AFFINE_BITS:?} bits, not {bits}");
-        ensure!(
-            AFFINE_GROUPS.contains(&group_size),
-            Argument,
-            "affine groups have {AFFINE_GROUPS:?} elements, not {group_size}"
-        );
-        Ok(Self { code: Code::Unsigned(bits), group: Some(group_size), offset: Offset::Bias })
-    }
-
-    /// Floats that are not quantized.
-    pub fn dense(dtype: DType) -> Result<Self> {
-        ensure!(dtype.is_float(), DType, "dense weights are f32, f16 or bf16, not {dtype}");
-        Ok(Self { code: Code::Float(dtype), group: None, offset: Offset::None })
-    }
-
-    /// Every format of this release.
-    pub fn all() -> Vec<Self> {
-        let affine =
-            AFFINE_BITS.iter().flat_map(|&bits| AFFINE_GROUPS.map(|group| Self::affine(bits, group)));
-        affine.chain(FLOATS.map(Self::dense)).flatten().collect()
-    }
-
-    /// Bits per element, scales aside.
-    pub fn bits(self) -> u32 {
-        match self.code {
-            Code::Unsigned(bits) => bits,
-            Code::Float(dtype) => 8 * dtype.size() as u32,
-        }
-    }
-
-    /// How many neighbours along a row share a scale; `None` for a dense format.
-    pub fn group_size(self) -> Option<usize> {
-        self.group
-    }
-}
-
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.code {
-            Code::Unsigned(bits) => f.pad(&format!("affine{bits}-g{}", self.group.unwrap_or(1))),
-            Code::Float(dtype) => fmt::Display::fmt(&dtype, f),
-        }
-    }
-}
-
-impl fmt::Debug for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl FromStr for Format {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Self::all().into_iter().find(|format| format.to_string() == text).ok_or_else(|| {
-            error!(
-                Argument,
-                "unknown format `{text}`; expected f32, f16, bf16 or affineB-gG, such as affine4-g64, \
-                 with B in {AFFINE_BITS:?} and G in {AFFINE_GROUPS:?}"
-            )
-        })
-    }
-}
-
-/// A format with the type of its scales: all that a kernel needs in order to decode a weight.
+/// A format with the type of its scales and its container: all that is needed in order to decode a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Encoding {
+    pub format: Format,
+    pub container: Container,
     pub code: Code,
     /// Elements that share a scale; 1 where there are no scales.
     pub group: usize,
-    pub scale: Option<DType>,
+    pub scale: Option<Scale>,
     pub offset: Offset,
 }
 
 impl Encoding {
-    /// `format` with scales of the float type `scale`, which a dense format ignores.
+    /// `format` in its usual container. Only affine formats take their scales' float type from `scale`.
     pub fn new(format: Format, scale: DType) -> Self {
-        let Format { code, group, offset } = format;
-        Self { code, group: group.unwrap_or(1), scale: group.map(|_| scale), offset }
-    }
-
-    /// Every format with every type of scale that it can have.
-    pub fn all() -> Vec<Self> {
-        let mut all: Vec<_> = Format::all()
-            .into_iter()
-            .flat_map(|format| FLOATS.map(|scale| Self::new(format, scale)))
-            .collect();
-        all.dedup();
-        all
-    }
-
-    pub fn format(self) -> Format {
-        Format { code: self.code, group: self.scale.map(|_| self.group), offset: self.offset }
-    }
-
-    pub fn bits(self) -> usize {
-        self.format().bits() as usize
-    }
-
-    /// The type that dequantizing gives.
-    pub fn dtype(self) -> DType {
-        match self.code {
-            Code::Float(dtype) => dtype,
-            Code::Unsigned(_) => self.scale.unwrap_or(DType::F32),
+        let entry = entry(format);
+        Self {
+            format,
+            container: if entry.quantizer == Quantizer::None { Container::Blocks } else { Container::Planes },
+            code: entry.code,
+            group: entry.group,
+            scale: entry.scale.or(format.is_affine().then_some(Scale::Float(scale))),
+            offset: entry.offset,
         }
     }
 
-    /// Stored bytes of codes, scales and biases in one row of `columns` elements.
-    pub fn row_bytes(self, columns: usize) -> [usize; 3] {
-        let scales = self.scale.map_or(0, |dtype| columns / self.group * dtype.size());
-        [columns * self.bits() / 8, scales, if self.offset == Offset::Bias { scales } else { 0 }]
+    /// The same in another container, if the format comes in that.
+    pub fn within(self, container: Container) -> Option<Self> {
+        let exists = match container {
+            Container::Planes | Container::Transposed => entry(self.format).quantizer != Quantizer::None,
+            Container::ByColumns => self.format.is_affine(),
+            Container::Blocks => entry(self.format).block.is_some(),
+        };
+        exists.then_some(Self { container, ..self })
     }
 
-    /// Stored bytes of a whole matrix.
+    /// Every format with every type of scale that it can have, in every container.
+    pub fn all() -> Vec<Self> {
+        let formats =
+            Format::all().into_iter().flat_map(|format| FLOATS.map(|scale| Self::new(format, scale)));
+        let mut usual: Vec<_> = formats.collect();
+        usual.dedup();
+        Container::ALL
+            .into_iter()
+            .flat_map(|container| usual.iter().flat_map(move |e| e.within(container)))
+            .collect()
+    }
+
+    pub fn bits(self) -> usize {
+        self.code.bits() as usize
+    }
+
+    /// The float type of affine scales or of dense weights, and otherwise f32.
+    pub fn dtype(self) -> DType {
+        match (self.code, self.scale) {
+            (Code::Float(dtype), _) => dtype,
+            (_, Some(Scale::Float(dtype))) if self.format.is_affine() => dtype,
+            _ => DType::F32,
+        }
+    }
+
+    /// Whether groups run along N, so that neighbouring rows share a scale for each column.
+    pub fn across(self) -> bool {
+        self.container == Container::Transposed && self.scale.is_some()
+    }
+
+    /// Whether a matrix also has a [`Global`] scale.
+    pub fn has_global(self) -> bool {
+        self.scale == Some(Scale::E4M3)
+    }
+
+    /// The code that stands for zero, before any bias.
+    pub fn zero(self) -> u8 {
+        if self.offset == Offset::Middle { 1 << (self.bits() - 1) } else { 0 }
+    }
+
+    /// The largest value of a code.
+    pub fn top(self) -> f32 {
+        match self.code {
+            Code::Unsigned(bits) => ((1 << bits) - 1 - u32::from(self.zero())) as f32,
+            Code::Small(small) => small.top(),
+            Code::Float(_) => f32::MAX,
+        }
+    }
+
+    /// The planes beside the codes: 0, 1 for scales, or 2 with biases.
+    pub fn side_planes(self) -> usize {
+        usize::from(self.scale.is_some()) + usize::from(self.offset == Offset::Bias)
+    }
+
+    /// The scales that `columns` columns of a row meet.
+    pub fn scales_in(self, columns: usize) -> usize {
+        self.scale.map_or(0, |_| if self.across() { columns } else { columns / self.group })
+    }
+
+    /// The bytes of codes, scales and biases that one row of a [`Matrix`] has.
+    pub fn row_bytes(self, columns: usize) -> [usize; 3] {
+        let padded = if self.across() { columns.next_multiple_of(8) } else { columns };
+        let scales = self
+            .scale
+            .map_or(0, |scale| self.scales_in(columns) * scale.size() + columns / CHUNK * scale.lead());
+        [padded * self.bits() / 8, scales, if self.offset == Offset::Bias { scales } else { 0 }]
+    }
+
+    /// How many neighbouring rows of a [`Matrix`] share their part of each plane.
+    pub fn sharers(self) -> [usize; 3] {
+        if self.across() { [1, self.group, self.group] } else { [1; 3] }
+    }
+
+    /// The bytes of each plane of a [`Matrix`].
+    pub fn plane_bytes(self, rows: usize, columns: usize) -> [usize; 3] {
+        std::array::from_fn(|plane| rows.div_ceil(self.sharers()[plane]) * self.row_bytes(columns)[plane])
+    }
+
+    /// The bytes of a whole matrix in its container.
     pub fn stored_bytes(self, rows: usize, columns: usize) -> usize {
-        rows * self.row_bytes(columns).iter().sum::<usize>()
+        let arrays = self.arrays(rows, columns).into_iter().flatten();
+        arrays.map(|(dtype, [height, width])| height * width * dtype.size()).sum()
+    }
+
+    /// What N and K must be multiples of.
+    pub fn steps(self) -> [usize; 2] {
+        match self.container {
+            Container::Planes => [1, self.group],
+            Container::Transposed => [self.group, 1],
+            Container::ByColumns => [32 >> self.bits().trailing_zeros(), self.group],
+            Container::Blocks => [1, self.block().elements],
+        }
     }
 
     /// Refuses a matrix shape that this encoding cannot hold.
     pub fn check_shape(self, rows: usize, columns: usize) -> Result<()> {
-        let limit = crate::MAX_EXTENT;
+        let (limit, format) = (crate::MAX_EXTENT, self.format);
         ensure!(
             rows <= limit && (1..=limit).contains(&columns),
             Shape,
             "weights have at most {limit} rows and 1 to {limit} columns, not {rows} rows of {columns}"
         );
-        ensure!(
-            columns.is_multiple_of(self.group),
-            Shape,
-            "{} needs K to be a multiple of its group size {}, and K is {columns}",
-            self.format(),
-            self.group
-        );
+        for ((name, size), step) in [("N", rows), ("K", columns)].into_iter().zip(self.steps()) {
+            let what = if step == self.group { "its group size " } else { "" };
+            ensure!(
+                size.is_multiple_of(step),
+                Shape,
+                "{format} needs {name} to be a multiple of {what}{step}, and {name} is {size}"
+            );
+        }
         Ok(())
     }
 }
 
 impl fmt::Display for Encoding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.scale {
-            Some(scale) => write!(f, "{} with {scale} scales", self.format()),
-            None => write!(f, "{}", self.format()),
+        write!(f, "{}", self.format)?;
+        if self.format.is_affine() {
+            write!(f, " with {} scales", self.dtype())?;
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_name_reads_back() {
-        assert_eq!(Format::all().len(), 24);
-        for format in Format::all() {
-            assert_eq!(format.to_string().parse::<Format>().unwrap(), format);
-            assert_eq!(Encoding::new(format, DType::F16).format(), format);
-        }
-    }
-
-    #[test]
-    fn an_unknown_name_is_quoted_with_the_choices() {
-        let message = "affine7-g64".parse::<Format>().unwrap_err().to_string();
-        assert!(message.contains("`affine7-g64`") && message.contains("[1, 2, 3, 4, 5, 6, 8]"), "{message}");
+        f.write_str(match self.container {
+            Container::Planes => "",
+            Container::Transposed => ", transposed",
+            Container::ByColumns => ", by columns",
+            Container::Blocks => " in GGUF blocks",
+        })
     }
 }

@@ -96,7 +96,7 @@ impl Cache {
     /// Refuses a format that cannot hold heads of `width` elements.
     pub fn validate(&self, operation: &str, width: usize) -> Result<()> {
         let Some(format) = self.format else { return Ok(()) };
-        let Some((4 | 8, group)) = self.bits_and_group() else {
+        let Some((4 | 8, group)) = self.bits_and_group().filter(|_| format.is_affine()) else {
             return Err(error!(
                 Unsupported,
                 "{operation}: a quantized cache is affine with 4 or 8 bits, not {format}"

@@ -7,7 +7,7 @@ use crate::backend::{Backend, Kernel};
 use crate::packing::Part;
 use crate::{DType, Operand, Result};
 
-/// `y[i] = W[ids[i]]`. A weight is `code * scale`, then `+ bias`, each rounded to f32, then rounded to `dtype`.
+/// `y[i] = W[ids[i]]`. A weight is `code * (scale * global factor) + bias`, in steps of f32, rounded to `dtype`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Lookup {
     pub weights: Part,

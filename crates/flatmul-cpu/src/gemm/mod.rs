@@ -65,7 +65,16 @@ trait Method: Copy + Send + Sync + 'static {
         to: &mut [Line],
     );
     /// Multiplies, and gives `finish` the totals of each run of rows with the number of its first.
-    fn multiply(self, panels: &Panels, panel: &[Line], band: &Band<'_>, finish: impl Fn(usize, &[Totals]));
+    fn multiply(self, panel: &Panel<'_>, band: &Band<'_>, finish: impl Fn(usize, &[Totals]));
+}
+
+/// One panel of prepared weights.
+struct Panel<'a> {
+    panels: &'a Panels,
+    index: usize,
+    lines: &'a [Line],
+    /// The whole layout.
+    packed: &'a [u8],
 }
 
 /// Some passes of staged activations.
@@ -169,6 +178,8 @@ impl<M: Method> Launch<Matmul> for Loaded<M> {
         let (x, y) = (Rows::of(&operands.x, &[]), Rows::of(&operands.y, &[]));
         // SAFETY: the bias is an input.
         let bias = operands.bias.as_ref().map(|bias| (bias.dtype, unsafe { Rows::of(bias, &[]).row(0) }));
+        // SAFETY: prepared weights never change.
+        let packed = unsafe { shared(operands.weights, 0..panels.bytes()) };
         for slab in Cut::at_most(x.count, self.staged_rows).pieces() {
             let rows = Cut::at_most(slab.len(), method.pass_rows());
             threads.run(rows.count(), slab.len() * x.columns >= PARALLEL_STAGING, &|pass, _| {
@@ -187,11 +198,12 @@ impl<M: Method> Launch<Matmul> for Loaded<M> {
                 let band = Band { staged, row_lines, rows, passes: bands.piece(task / touched.len()) };
                 let index = touched.start + task % touched.len();
                 // SAFETY: prepared weights never change, and the panel is one of theirs.
-                let panel =
+                let lines =
                     unsafe { shared(operands.weights, index * panels.lines..(index + 1) * panels.lines) };
-                method.multiply(panels, panel, &band, |first, totals| {
+                let panel = Panel { panels, index, lines, packed };
+                method.multiply(&panel, &band, |first, totals| {
                     // SAFETY: `y` is the output, and this task alone has these rows of this panel.
-                    unsafe { self.finish(index, totals, bias, &y, slab.start + first) }
+                    unsafe { self.finish(&panel, totals, bias, &y, slab.start + first) }
                 });
             });
         }
@@ -200,13 +212,13 @@ impl<M: Method> Launch<Matmul> for Loaded<M> {
 }
 
 impl<M: Method> Loaded<M> {
-    /// Adds the bias to a panel's totals, and rounds them into the rows of `y` from `first` on.
+    /// Applies the global scale and the bias to a panel's totals, and rounds them into the rows of `y` from `first` on.
     ///
     /// # Safety
     /// Nothing else reaches those elements of `y`.
     unsafe fn finish(
         &self,
-        panel: usize,
+        &Panel { index: panel, packed, .. }: &Panel<'_>,
         totals: &[Totals],
         bias: Option<(DType, &[u8])>,
         y: &Rows,
@@ -223,9 +235,17 @@ impl<M: Method> Loaded<M> {
                         Some((dtype, bias)) => load_floats(s, dtype, bias, columns.start),
                         None => s.zero(),
                     };
+                    let factors = match self.panels.global_factors(packed, start) {
+                        [] => s.splat(1.0),
+                        factors => load_floats(s, DType::F32, factors, 0),
+                    };
                     with_dtype!(DTYPE = y.dtype, {
                         for (row, totals) in (first..).zip(totals) {
-                            let sum = s.add(load_floats(s, DType::F32, bytes(totals), start % PANEL), bias);
+                            let sum = s.mul_add(
+                                load_floats(s, DType::F32, bytes(totals), start % PANEL),
+                                factors,
+                                bias,
+                            );
                             // SAFETY: the caller's condition.
                             store_floats(s, DTYPE, sum, unsafe { y.part_mut(row, columns.clone()) }, 0);
                         }

@@ -5,7 +5,7 @@
 
 use flatmul_core::DType;
 
-use crate::layout::{BLOCK, Panels, STEPS};
+use crate::layout::{Panels, STEPS};
 use crate::simd::math::{abs, load_floats, with_dtype};
 use crate::simd::{LANES, Line, Simd};
 
@@ -17,11 +17,11 @@ pub type Factors = [u32; 2];
 
 /// Words of integers in a row.
 fn integer_words(panels: &Panels, planes: usize) -> usize {
-    planes * panels.columns / 4
+    planes * panels.padded / 4
 }
 
 pub fn row_lines(panels: &Panels, planes: usize) -> usize {
-    (integer_words(panels, planes) + 2 * panels.columns / panels.encoding.group).div_ceil(LANES)
+    (integer_words(panels, planes) + 2 * panels.padded / panels.encoding.group).div_ceil(LANES)
 }
 
 /// The two parts of a staged pass.
@@ -68,28 +68,27 @@ pub fn stage_row<S: Simd, const PLANES: usize>(
         #[inline(always)]
         || {
             with_dtype!(DTYPE = dtype, {
-                let mut place = row;
-                for (group, x) in x.chunks_exact(panels.encoding.group * DTYPE.size()).enumerate() {
+                let size = panels.encoding.group;
+                for group in 0..panels.padded / size {
+                    // Past the end of x there are zeros.
+                    let lines = group * size / LANES..(group + 1) * size / LANES;
                     let mut largest = s.zero();
-                    for x in x.chunks_exact(LANES * DTYPE.size()) {
-                        largest = s.max_integers(largest, abs(s, load_floats(s, DTYPE, x, 0)));
+                    for line in lines.clone() {
+                        largest = s.max_integers(largest, abs(s, load_floats(s, DTYPE, x, line * LANES)));
                     }
                     let largest = f32::from_bits(s.largest_integer(largest) as u32);
                     let (scale, [raise, inverse]) = scale_for::<PLANES>(largest);
                     let mut sum = s.zero();
-                    for x in x.chunks_exact(BLOCK * DTYPE.size()) {
-                        let planes = &mut integers[place];
-                        for half in 0..2 {
-                            let raised = s.mul(load_floats(s, DTYPE, x, half * LANES), s.splat(raise));
-                            let v = s.to_integers(s.mul(raised, s.splat(inverse)));
-                            sum = s.add_integers(sum, v);
-                            planes[0].as_chunks_mut().0[half] = s.store_bytes(v);
-                            if PLANES == 2 {
-                                let high = s.shift_right(s.add_integers(v, s.splat_bits(128)), 8);
-                                planes[PLANES - 1].as_chunks_mut().0[half] = s.store_bytes(high);
-                            }
+                    for line in lines {
+                        let (planes, half) = (&mut integers[line / 2 * rows + row], line % 2);
+                        let raised = s.mul(load_floats(s, DTYPE, x, line * LANES), s.splat(raise));
+                        let v = s.to_integers(s.mul(raised, s.splat(inverse)));
+                        sum = s.add_integers(sum, v);
+                        planes[0].as_chunks_mut().0[half] = s.store_bytes(v);
+                        if PLANES == 2 {
+                            let high = s.shift_right(s.add_integers(v, s.splat_bits(128)), 8);
+                            planes[PLANES - 1].as_chunks_mut().0[half] = s.store_bytes(high);
                         }
-                        place += rows;
                     }
                     factors[group * rows + row] = [scale, s.sum_integers(sum) as f32].map(f32::to_bits);
                 }

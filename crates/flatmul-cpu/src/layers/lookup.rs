@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use flatmul_core::backend::{Context, Kernel, Launch};
-use flatmul_core::dtype::{bytes_of, widen};
-use flatmul_core::format::{Code, bits};
+use flatmul_core::dtype::bytes_of;
+use flatmul_core::format::{CHUNK, Code};
 use flatmul_core::packing::Part;
 use flatmul_core::planner::{Accepted, Cost, Declined};
 use flatmul_core::problem::{Lookup, LookupOperands};
@@ -13,13 +13,10 @@ use flatmul_core::{DType, Result};
 
 use super::{for_rows, index, rows};
 use crate::ceilings::estimate;
-use crate::layout::{BLOCK, Panels};
+use crate::layout::Panels;
 use crate::memory::{Rows, shared};
 use crate::simd::Simd;
 use crate::threads::Threads;
-
-/// Columns that are decoded at once: a multiple of every group size.
-const CHUNK: usize = 128;
 
 #[derive(Clone)]
 pub struct Gather<S> {
@@ -37,7 +34,13 @@ impl<S: Simd> Kernel<Lookup> for Gather<S> {
 
     fn cost(&self, problem: &Lookup) -> Result<Cost, Declined> {
         let packing = &problem.weights.packing;
-        Ok(estimate(packing.encoding.stored_bytes(1, packing.columns) as f64, 0.0, 1.0, 1, &self.threads))
+        Ok(estimate(
+            packing.encoding.row_bytes(packing.columns).iter().sum::<usize>() as f64,
+            0.0,
+            1.0,
+            1,
+            &self.threads,
+        ))
     }
 
     fn load(&self, problem: Accepted<'_, Lookup>) -> Result<Box<dyn Launch<Lookup>>> {
@@ -69,31 +72,22 @@ impl<S: Simd> Launch<Lookup> for Loaded<S> {
 
 impl<S: Simd> Loaded<S> {
     fn decode(&self, packed: &[u8], row: usize, dtype: DType, out: &mut [u8]) {
-        let (s, Panels { encoding, dtype: stored, .. }) = (self.kernel.simd, self.panels);
-        let (mut codes, mut scales, mut biases) =
-            ([0; 4 * CHUNK], [0; 4 * CHUNK / BLOCK], [0; 4 * CHUNK / BLOCK]);
+        let (s, encoding) = (self.kernel.simd, self.panels.encoding);
+        let factor =
+            self.panels.global_factors(packed, row).first_chunk().copied().map_or(1.0, f32::from_le_bytes);
+        let (mut planes, mut values) = ([[0; 4 * CHUNK]; 3], [0.0; CHUNK]);
         for (chunk, out) in out.chunks_mut(CHUNK * dtype.size()).enumerate() {
-            let columns = out.len() / dtype.size();
-            let [code_bytes, scale_bytes, bias_bytes] = encoding.row_bytes(columns);
-            let planes = [&mut codes[..code_bytes], &mut scales[..scale_bytes], &mut biases[..bias_bytes]];
-            self.panels.read_row(packed, row, chunk * CHUNK, planes);
-            let Code::Unsigned(bits) = encoding.code else {
-                rows::convert(s, (stored, &codes[..code_bytes]), (dtype, out));
+            let values = &mut values[..out.len() / dtype.size()];
+            let mut lengths = encoding.row_bytes(values.len()).into_iter();
+            let parts = planes.each_mut().map(|plane| &mut plane[..lengths.next().unwrap_or(0)]);
+            self.panels.read_row(packed, row, chunk * CHUNK, parts);
+            if let Code::Float(stored) = encoding.code {
+                rows::convert(s, (stored, &planes[0][..values.len() * stored.size()]), (dtype, out));
                 continue;
-            };
-            let (mut levels, mut values) = ([0; CHUNK], [0.0; CHUNK]);
-            bits::unpack(bits as usize, &codes, &mut levels[..columns]);
-            let groups = values[..columns].chunks_mut(encoding.group).zip(levels.chunks(encoding.group));
-            for (group, (values, levels)) in groups.enumerate() {
-                let (mut scale, mut bias) = ([0.0], [0.0]);
-                widen(stored, &scales[group * stored.size()..], &mut scale);
-                widen(stored, &biases[group * stored.size()..], &mut bias);
-                values
-                    .iter_mut()
-                    .zip(levels)
-                    .for_each(|(value, &level)| *value = f32::from(level) * scale[0] + bias[0]);
             }
-            rows::convert(s, (DType::F32, bytes_of(&values[..columns])), (dtype, out));
+            let planes = planes.each_ref().map(|plane| &plane[..]);
+            encoding.decode_chunk(planes, factor, values, |code, scale, bias| code * scale + bias);
+            rows::convert(s, (DType::F32, bytes_of(values)), (dtype, out));
         }
     }
 }

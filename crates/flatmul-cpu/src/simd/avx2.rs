@@ -119,6 +119,7 @@ impl Simd for Avx2 {
             let second: V = halves!(_mm256_permute2x128_si256::<0x31>, low, high);
             [[first[0], second[0]], [first[1], second[1]]]
         }
+        fn look_up(table: [u8; 16], v: V) -> V { halves!(_mm256_shuffle_epi8, [[table; 2]; 2], v) }
         fn widen_sums(sums: V) -> V { halves!(_mm256_madd_epi16, sums, [_mm256_set1_epi16(1); 2]) }
         fn prefetch(address: usize) { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) }
     }

@@ -95,6 +95,7 @@ impl Simd for Avx512 {
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
             [_mm512_permutex2var_epi32(a, low, b), _mm512_permutex2var_epi32(a, high, b)]
         }
+        fn look_up(table: [u8; 16], v: __m512i) -> __m512i { _mm512_shuffle_epi8(transmute([table; 4]), v) }
         fn prefetch(address: usize) { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) }
     }
 

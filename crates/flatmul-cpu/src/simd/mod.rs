@@ -85,6 +85,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shift_right(self, v: Self::V, bits: u32) -> Self::V;
     /// `a0 b0 a1 b1 .. a15 b15`.
     fn zip(self, a: Self::V, b: Self::V) -> [Self::V; 2];
+    /// Replaces each byte, which is below 16, by that entry of `table`.
+    fn look_up(self, table: [u8; 16], v: Self::V) -> Self::V;
 
     /// Adds to each lane the products of its four unsigned bytes of `codes`, each below `2^BITS`, with the four
     /// signed bytes of `x`.

@@ -130,6 +130,7 @@ impl Simd for Neon {
             let (low, high): (V, V) = (quarters!(vzip1q_u32, a, b), quarters!(vzip2q_u32, a, b));
             [[low[0], high[0], low[1], high[1]], [low[2], high[2], low[3], high[3]]]
         }
+        fn look_up(table: [u8; 16], v: V) -> V { quarters!(vqtbl1q_u8, [table; 4], v) }
         fn prefetch(address: usize) {
             asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
         }

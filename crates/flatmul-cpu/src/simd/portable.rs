@@ -81,6 +81,9 @@ impl Simd for Portable {
         fn or(a: Line, b: Line) -> Line { from_fn(|i| a[i] | b[i]) }
         fn shift_left(v: Line, bits: u32) -> Line { v.map(|lane| lane << bits) }
         fn shift_right(v: Line, bits: u32) -> Line { v.map(|lane| lane >> bits) }
+        fn look_up(table: [u8; 16], v: Line) -> Line {
+            v.map(|lane| u32::from_le_bytes(lane.to_le_bytes().map(|byte| table[usize::from(byte % 16)])))
+        }
         fn zip(a: Line, b: Line) -> [Line; 2] { from_fn(|half| from_fn(|i| [a, b][i % 2][8 * half + i / 2])) }
     }
 

@@ -1,6 +1,7 @@
 //! How a product is computed. This follows from the weights, the type of x and the precision, never from the rows.
 
 use flatmul_core::dtype::narrow;
+use flatmul_core::format::{Code, Scale, Small};
 use flatmul_core::packing::Magnitudes;
 use flatmul_core::problem::Matmul;
 use flatmul_core::{DType, Precision};
@@ -10,13 +11,14 @@ use flatmul_core::{DType, Precision};
 pub enum Form {
     StoredAsIs,
     Subnormal,
+    ByteScales,
     Offset,
     ThroughF32,
 }
 
 impl Form {
     pub fn name(self) -> &'static str {
-        ["STORED_AS_IS", "SUBNORMAL", "OFFSET", "THROUGH_F32"][self as usize]
+        ["STORED_AS_IS", "SUBNORMAL", "BYTE_SCALES", "OFFSET", "THROUGH_F32"][self as usize]
     }
 }
 
@@ -58,6 +60,16 @@ fn f16_subnormal_unit(bits: usize, magnitudes: Magnitudes) -> Option<i32> {
     (unit == 0 || magnitudes.smallest_scale - unit >= -14).then_some(unit)
 }
 
+/// A code in the lowest fields of a bf16 is its value over two to this power.
+fn bf16_drop(code: Code) -> i32 {
+    match code {
+        Code::Small(Small::E2M1) => 126,
+        Code::Small(Small::E4M3) => 120,
+        Code::Small(Small::E5M2) => 112,
+        _ => 133,
+    }
+}
+
 /// Weights this far inside f32's range can be scaled without underflow or overflow.
 const SAFE_EXPONENT: i32 = 100;
 
@@ -72,17 +84,26 @@ impl Arithmetic {
             problem.weights.packing.magnitudes;
         let ordinary = weights <= SAFE_EXPONENT && smallest_scale >= -SAFE_EXPONENT;
         let operand = if problem.dtype == DType::F16 { DType::F16 } else { DType::BF16 };
-        let (operand, form, unit) = match (operand, encoding.scale) {
+        let affine = (encoding.side_planes() == 2).then_some(encoding.scale).flatten();
+        let in_bytes = matches!(encoding.scale, Some(Scale::E8M0 | Scale::E4M3));
+        let (operand, form, unit) = match (operand, affine) {
             _ if problem.precision == Precision::Exact => (DType::F32, Form::ThroughF32, 0),
-            (_, None) if encoding.dtype() == operand => (operand, Form::StoredAsIs, 0),
-            (DType::BF16, Some(DType::BF16)) if ordinary && largest_scale <= 1 => {
+            _ if encoding.code == Code::Float(operand) => (operand, Form::StoredAsIs, 0),
+            (DType::BF16, Some(Scale::Float(DType::BF16))) if ordinary && largest_scale <= 1 => {
                 (operand, Form::Subnormal, 6)
             }
+            (DType::BF16, _)
+                if in_bytes && ordinary && largest_scale + bf16_drop(encoding.code) - 8 <= 128 =>
+            {
+                (operand, Form::ByteScales, 8)
+            }
             (DType::BF16, _) => (operand, Form::ThroughF32, 0),
-            (_, Some(DType::F16)) if weights <= 15 => match f16_subnormal_unit(encoding.bits(), magnitudes) {
-                Some(unit) => (operand, Form::Subnormal, unit),
-                None => (operand, Form::Offset, 0),
-            },
+            (_, Some(Scale::Float(DType::F16))) if weights <= 15 => {
+                match f16_subnormal_unit(encoding.bits(), magnitudes) {
+                    Some(unit) => (operand, Form::Subnormal, unit),
+                    None => (operand, Form::Offset, 0),
+                }
+            }
             _ if ordinary && weights - smallest_scale <= F16_SPREAD => {
                 (operand, Form::ThroughF32, weights - 15)
             }

@@ -1,18 +1,57 @@
 
 // Reads prepared weights. layout.rs draws the layout, and arithmetic.rs chooses the FORM.
 //
-// Settings: BITS, GROUP (0 for dense weights), STORED (the type of the scales, or of dense weights).
+// Settings:
+//   BITS, CODE   the width and the kind of an element
+//   ZERO         the integer code that stands for zero
+//   GROUP        0 for dense weights
+//   SCALE        the kind of the scales and biases. Those of E4M3 come with a factor for each row
+//   STORED       the type of dense weights, or of scales that are FLOATS
+//   SIDES        1 with scales, and 2 with biases too
+//   ACROSS       whether groups run along N
+//   SPAN         otherwise, the columns of a record
 
-constexpr int TILE_ROWS = 64, UNIT_K = 128, SLAB_K = 64;
-constexpr int SLAB_CODE_BYTES = 512 * BITS;
-constexpr int UNIT_GROUPS = GROUP ? UNIT_K / most(GROUP, 1) : 0, SLAB_GROUPS = divide_up(UNIT_GROUPS, 2);
-constexpr int AFFINE_WORDS = size_of(STORED);  // two scales and two biases
-constexpr int UNIT_BYTES = 2 * SLAB_CODE_BYTES + UNIT_GROUPS * 32 * AFFINE_WORDS * 4;
+enum Number { INTEGER, E2M1, E4M3, E5M2, E8M0, NESTED, FLOATS };
+
+constexpr int TILE_ROWS = 64, UNIT_K = 128, SLAB_K = 64, RUN = most(GROUP, 1);
+constexpr int SLAB_CODE_BYTES = 512 * BITS, CODE_BYTES = 2 * SLAB_CODE_BYTES;
+constexpr int SCALE_SIZE = SCALE == FLOATS ? size_of(STORED) : 1, LEAD_WORDS = SCALE == NESTED;
+// Of one side in a record, and of the part of that which one slab needs.
+constexpr int SIDE_WORDS = ACROSS ? SCALE_SIZE : LEAD_WORDS + SPAN / RUN * SCALE_SIZE / 2;
+constexpr int HELD_WORDS = SCALE == NESTED ? 1 + SLAB_K / RUN / 2 : SIDE_WORDS;
+constexpr int RECORD_BYTES = 4 * SIDES * SIDE_WORDS, SLAB_RECORDS = ACROSS ? 1 : divide_up(SLAB_K, SPAN);
+constexpr int SIDE_BYTES = (ACROSS ? divide_up(TILE_ROWS, RUN) : UNIT_K / SPAN) * 32 * RECORD_BYTES;
+constexpr int UNIT_BYTES = CODE_BYTES + SIDE_BYTES;
+constexpr u32 MINUS_ZEROS = 0x80008000;
+// Whether two tiles share their records. Those then follow the first's codes, and precede the second's.
+constexpr bool TWINS = ACROSS && GROUP > TILE_ROWS;
+
+DEVICE u64 unit_offset(int tile, int units, int unit) {
+  if (TWINS) return (u64(tile / 2) * units + unit) * (CODE_BYTES + UNIT_BYTES) + tile % 2 * CODE_BYTES;
+  return (u64(tile) * units + unit) * UNIT_BYTES;
+}
+
+// Moves the small floats at bit `lift` of each half into the same fields of a KIND, whose exponent is wider.
+template <Type KIND, Number SMALL>
+DEVICE u32 spread(u32 codes, int lift = 0) {
+  constexpr int MANTISSA = SMALL == E2M1 ? 1 : SMALL == E4M3 ? 3 : 2, SHIFT = (KIND == F16 ? 10 : 7) - MANTISSA;
+  constexpr u32 SIGN = 1 << (SHIFT + (SMALL == E2M1 ? 3 : 7));
+  // The addition carries a sign up to the top.
+  return ((codes << (SHIFT - lift)) + (0x8000 - SIGN) * 0x10001) & (0x8000 + SIGN - 1) * 0x10001;
+}
+
+template <Number SMALL>
+DEVICE float small_float(u32 codes, int lift, bool high) {
+  u32 halves = spread<F16, SMALL>(codes, lift);
+  if (SMALL == E4M3) halves |= ((halves & 0x3F803F80) + 0x00800080) & 0x40004000;  // a NaN fills the exponent
+  return widen(F16, halves, high) * (SMALL == E2M1 ? 16384 : SMALL == E4M3 ? 256 : 1);
+}
 
 // How a pair of weights becomes a pair of 16-bit operands.
 enum Form {
   STORED_AS_IS,  // dense weights of the operands' type
   SUBNORMAL,     // a masked code is read as a subnormal, and one multiply-add makes the weight
+  BYTE_SCALES,   // the same in bf16, which holds every scale of one byte, for integers and small floats
   OFFSET,        // a code is set into the mantissa of 1024, which one more multiply-add removes
   THROUGH_F32,   // any weights: computed in f32, then rounded
 };
@@ -25,29 +64,44 @@ struct Unit {
 
 // One thread's share of 64 rows by 64 columns: sixteen pairs of neighbours in two rows. Pair `i` is register
 // i % 4 of the matrix instruction's fragment for step i / 4, and lies in the thread's row i % 2.
+// The unit lies in shared memory if an Address is a u32.
+template <class Address>
 struct Slab {
   u32 codes[BITS];
-  u32 affine[most(SLAB_GROUPS, 1)][AFFINE_WORDS];
+  u32 records[SLAB_RECORDS][most(SIDES * HELD_WORDS, 1)];
+  Address first_record;
 
-  // `read(words, offset, count)` loads 1, 2 or 4 words of the unit.
-  template <class Read>
-  DEVICE void load(int slab, int thread, Read read) {
-    const int base = slab * SLAB_CODE_BYTES;
-    UNROLL for (int i = 0; i < BITS / 4; i++) read(codes + 4 * i, base + i * 2048 + thread * 16, 4);
-    if constexpr (BITS & 2) read(codes + BITS / 4 * 4, base + BITS / 4 * 2048 + thread * 8, 2);
-    if constexpr (BITS & 1) read(codes + BITS - 1, base + (BITS - 1) * 512 + thread * 4, 1);
-    UNROLL for (int i = 0; i < SLAB_GROUPS; i++) {
-      const int group = slab * UNIT_GROUPS / 2 + i;
-      read(affine[i], 2 * SLAB_CODE_BYTES + (group * 32 + thread / 4) * AFFINE_WORDS * 4, AFFINE_WORDS);
+  template <int COUNT>
+  static DEVICE void read(u32* words, Address from) {
+    if constexpr (sizeof(Address) == 8) {
+      UNROLL for (int i = 0; i < COUNT; i++) words[i] = load_global<4>(from + 4 * i);
+    } else {
+      UNROLL for (int i = 0; i < COUNT; i += 4) load_shared<least(COUNT, 4)>(words + i, from + 4 * i);
     }
   }
 
-  DEVICE void load_from_shared(u32 unit, int slab, int thread) {
-    load(slab, thread, [&](u32* words, int offset, int count) {
-      count == 4   ? load_shared<4>(words, unit + offset)
-      : count == 2 ? load_shared<2>(words, unit + offset)
-                   : load_shared<1>(words, unit + offset);
-    });
+  DEVICE void load(Address unit, int tile, int slab, int thread) {
+    const bool second = TWINS && tile % 2;
+    const Address base = unit + (second ? SIDE_BYTES : 0) + slab * SLAB_CODE_BYTES;
+    UNROLL for (int i = 0; i < BITS / 4; i++) read<4>(codes + 4 * i, base + i * 2048 + thread * 16);
+    if constexpr (BITS & 2) read<2>(codes + BITS / 4 * 4, base + BITS / 4 * 2048 + thread * 8);
+    if constexpr (BITS & 1) read<1>(codes + BITS - 1, base + (BITS - 1) * 512 + thread * 4);
+    const int record = ACROSS ? thread / 2 / RUN * 32 + slab * 16 + thread % 4 : slab * SLAB_K / SPAN * 32 + thread / 4;
+    first_record = unit + (second ? 0 : CODE_BYTES) + record * RECORD_BYTES;
+    if constexpr (SCALE == NESTED) {
+      UNROLL for (int i = 0; i < SIDES * HELD_WORDS; i++) {
+        const int word = i % HELD_WORDS, skipped = word ? slab * (HELD_WORDS - 1) : 0;
+        read<1>(records[0] + i, first_record + 4 * (i / HELD_WORDS * SIDE_WORDS + word + skipped));
+      }
+    } else if constexpr (SIDES > 0 && !ACROSS) {
+      UNROLL for (int i = 0; i < SLAB_RECORDS; i++) read<SIDES * SIDE_WORDS>(records[i], first_record + i * 32 * RECORD_BYTES);
+    }
+  }
+
+  // Comes before the use of a pair. Scales for every column would take too many registers to be loaded at once.
+  DEVICE void reach(int pair) {
+    if constexpr (ACROSS)
+      if (pair % 4 == 0) read<SIDES * SIDE_WORDS>(records[0], first_record + pair * RECORD_BYTES);
   }
 
   // Codes of up to four bits come down two pairs to a shift; the second then lies this many bits up.
@@ -67,12 +121,19 @@ struct Slab {
     return BITS == 8 && pair % 2 ? pick_bytes(codes[pair / 2], 0, 0x4341) : aligned(pair, raise) & mask(pair) << raise;
   }
 
-  DEVICE const u32* group_of(int pair) const { return affine[pair * SLAB_GROUPS / 16]; }
+  DEVICE const u32* side(int pair, int which) const { return records[pair * SLAB_RECORDS / 16] + which * HELD_WORDS; }
 
-  // The scale (0) or the bias (1) of a pair.
-  DEVICE float parameter(int pair, int which) const {
-    if constexpr (STORED == F32) return as_float(group_of(pair)[2 * which + pair % 2]);
-    return widen(STORED, group_of(pair)[which], pair % 2);
+  // The scale (0) or the bias (1) of one weight.
+  DEVICE float parameter(int pair, bool high, int which) const {
+    const int group = pair / 2 * 8 % least(SPAN, SLAB_K) / RUN;
+    const int index = ACROSS ? pair % 4 / 2 * 2 + high : 2 * group + pair % 2;
+    const u32* words = side(pair, which);
+    if constexpr (SCALE == FLOATS) return STORED == F32 ? as_float(words[index]) : widen(STORED, words[index / 2], index % 2);
+    const u32 byte = pick_bytes(words[LEAD_WORDS + index / 4], 0, 0x4440 + index % 4);
+    // Byte 0 of E8M0 is a subnormal, and byte 255 a NaN.
+    if constexpr (SCALE == E8M0) return as_float(byte << 23 | ((byte + 1) & 0xFE ? 0 : 1 << 22));
+    if constexpr (SCALE == E4M3) return small_float<E4M3>(byte, 0, false);
+    return widen(F16, words[0], pair % 2) * (as_float(byte ^ 0x4B000080) - 8388736);
   }
 
   // The code, or the dense value, of one weight.
@@ -81,40 +142,59 @@ struct Slab {
       return as_float(pick_bytes(codes[2 * pair], codes[2 * pair + 1], high ? 0x7632 : 0x5410));
     } else if constexpr (BITS == 16) {
       return widen(STORED, codes[pair], high);
+    } else if constexpr (CODE != INTEGER) {
+      return small_float<CODE>(masked(pair), lift(pair), high);
     } else {
       // Set into the mantissa of a power of two at which the code's lowest bit is worth 1.
       const u32 power = (127 + 23 - lift(pair)) << 23;
-      return as_float(pick_bytes(masked(pair), power, high ? 0x7632 : 0x7610)) - as_float(power);
+      return as_float(pick_bytes(masked(pair), power, high ? 0x7632 : 0x7610)) - (as_float(power) + ZERO);
     }
   }
 
   DEVICE float weight(int pair, bool high) const {
-    return GROUP ? fused(element(pair, high), parameter(pair, 0), parameter(pair, 1)) : element(pair, high);
+    if constexpr (SIDES == 2) return fused(element(pair, high), parameter(pair, high, 0), parameter(pair, high, 1));
+    return SIDES ? element(pair, high) * parameter(pair, high, 0) : element(pair, high);
+  }
+
+  // The word that has a pair's 16-bit scales (0) or biases (1): those of both columns, or else of both rows.
+  DEVICE u32 word(int pair, int which) const { return side(pair, which)[ACROSS ? pair % 4 / 2 : 0]; }
+
+  // From such a word to the pair's own two numbers, times the factor of its row.
+  template <Type KIND>
+  static DEVICE u32 scaled(int pair, u32 two, u32 factors) {
+    if (ACROSS) return fused_pair<KIND>(two, splat(factors, pair % 2), MINUS_ZEROS);
+    return splat(fused_pair<KIND>(two, factors, MINUS_ZEROS), pair % 2);
   }
 
   // A pair of weights over `unit`, rounded once to KIND. In bf16, the form decides the unit.
   template <Type KIND, Form HOW>
   DEVICE u32 operands(int pair, const Unit& unit) const {
-    constexpr u32 MINUS_ZEROS = 0x80008000;
     if constexpr (HOW == STORED_AS_IS) {
       return codes[pair];
     } else if constexpr (HOW == SUBNORMAL && KIND == F16) {
       // The lowest eleven bits of an f16 count in steps of 2^-24. Codes at the top of those leave scales most room.
       constexpr int RAISE = BITS < 8 ? 11 - SHIFTED_BITS : 0;
-      const u32 scaled = fused_pair<F16>(group_of(pair)[0], splat(unit.halves, false), MINUS_ZEROS);
-      const u32 scales = fused_pair<F16>(scaled, (30 - RAISE - lift(1)) << 26 | (30 - RAISE) << 10, MINUS_ZEROS);
-      const u32 biases = fused_pair<F16>(group_of(pair)[1], splat(unit.halves, true), MINUS_ZEROS);
-      return fused_pair<F16>(masked(pair, RAISE), splat(scales, pair % 2), splat(biases, pair % 2));
+      const u32 raised = fused_pair<F16>(word(pair, 0), splat(unit.halves, false), MINUS_ZEROS);
+      const u32 scales = scaled<F16>(pair, raised, (30 - RAISE - lift(1)) << 26 | (30 - RAISE) << 10);
+      return fused_pair<F16>(masked(pair, RAISE), scales, scaled<F16>(pair, word(pair, 1), splat(unit.halves, true)));
     } else if constexpr (HOW == SUBNORMAL) {
       // The masked code q is the bf16 q * 2^(lift - 133). So scales go up by 2^(127 - lift), for a unit of 64.
-      const u32 scales = fused_pair<BF16>(group_of(pair)[0], (254 - lift(1)) << 23 | 254 << 7, MINUS_ZEROS);
-      const u32 biases = fused_pair<BF16>(group_of(pair)[1], ((127 - 6) << 7) * 0x10001, MINUS_ZEROS);
-      return fused_pair<BF16>(masked(pair), splat(scales, pair % 2), splat(biases, pair % 2));
+      const u32 scales = scaled<BF16>(pair, word(pair, 0), (254 - lift(1)) << 23 | 254 << 7);
+      return fused_pair<BF16>(masked(pair), scales, scaled<BF16>(pair, word(pair, 1), ((127 - 6) << 7) * 0x10001));
+    } else if constexpr (HOW == BYTE_SCALES) {
+      // A code is read as its value times 2^-DROP, as in arithmetic.rs. The unit is 256.
+      const int drop = CODE == INTEGER ? 133 - lift(pair) : CODE == E2M1 ? 126 : CODE == E4M3 ? 120 : 112;
+      const auto times = [&](float factor) {
+        return round_pair<BF16>(parameter(pair, false, 0) * factor, parameter(pair, true, 0) * factor);
+      };
+      const u32 scales = times(as_float((127 + drop - 8) << 23));
+      if constexpr (CODE == INTEGER) return fused_pair<BF16>(masked(pair), scales, times(-ZERO / 256.f));
+      else return fused_pair<BF16>(spread<BF16, CODE>(masked(pair), lift(pair)), scales, MINUS_ZEROS);
     } else if constexpr (HOW == OFFSET) {
       const u32 raised = select_bits(mask(pair), aligned(pair), 0x64006400);
       const u32 down = ((15 - lift(pair)) << 10) * 0x10001u, back = (0x8000 | (25 - lift(pair)) << 10) * 0x10001u;
-      const u32 levels = fused_pair<F16>(raised, down, back);
-      return fused_pair<F16>(levels, splat(group_of(pair)[0], pair % 2), splat(group_of(pair)[1], pair % 2));
+      const auto own = [&](int which) { return ACROSS ? word(pair, which) : splat(word(pair, which), pair % 2); };
+      return fused_pair<F16>(fused_pair<F16>(raised, down, back), own(0), own(1));
     } else if constexpr (KIND == F16) {
       return round_pair<F16>(weight(pair, false) * unit.inverse, weight(pair, true) * unit.inverse);
     } else {

@@ -4,18 +4,24 @@
 //! follow each other, and one bulk copy moves a unit:
 //!
 //! ```text
-//! unit    slab 0, slab 1, then for each group and each pair of rows: two scales, two biases
+//! unit    slab 0, slab 1, then for each span and each pair of rows a record
 //! slab    64 columns, as 128 threads' words: planes of four words a thread, then of two, then of one
 //! thread  4p + q has rows 2p and 2p + 1, and of each eight columns the pair 2q and 2q + 1
 //! words   sixteen pairs, the two rows in turn. The words' low halves make one string of bits, which has the
 //!         pairs' first codes, and their high halves another, which has the second
+//! record  each number of the span's scales, for both rows; then the same of its biases. A span is the fewest whole
+//!         groups whose scales fill whole words
 //! ```
 //!
 //! So one shift and one mask give both halves of an operand register, at any width.
+//!
+//! Where groups run along N, a record has the scales and then the biases of a thread's four columns in a step of 16:
+//! one for each group of rows, step and quarter. A group of 128 rows keeps its two tiles' units together, with the
+//! records between their codes. Any global scale follows the last tile, as an f32 factor for each row.
 
 use std::ops::Range;
 
-use flatmul_core::format::bits;
+use flatmul_core::format::{Code, Scale, bits};
 use flatmul_core::packing::{Joined, Part};
 use flatmul_core::{Encoding, Matrix, Packing};
 
@@ -111,51 +117,131 @@ pub struct Layout {
     tiles: usize,
     /// Units in a tile.
     pub units: usize,
+    /// Of a unit with its records, and of its codes alone.
     pub unit_bytes: usize,
+    code_bytes: usize,
 }
 
 impl Layout {
     pub fn of(packing: &Packing) -> Self {
         let Packing { encoding, rows, columns, .. } = *packing;
         let (tiles, units) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(UNIT_K));
-        Self { encoding, columns, tiles, units, unit_bytes: encoding.stored_bytes(TILE_ROWS, UNIT_K) }
+        let [code_bytes, scales, biases] = encoding.plane_bytes(TILE_ROWS, UNIT_K);
+        Self { encoding, columns, tiles, units, unit_bytes: code_bytes + scales + biases, code_bytes }
+    }
+
+    /// The tiles that share their records.
+    fn twins(&self) -> usize {
+        self.encoding.sharers()[1].div_ceil(TILE_ROWS)
     }
 
     pub fn tile_bytes(&self) -> usize {
-        self.units * self.unit_bytes
+        self.units * (self.code_bytes + (self.unit_bytes - self.code_bytes) / self.twins())
+    }
+
+    /// Where the factor of a row's global scale lies.
+    pub fn factor_at(&self, row: usize) -> usize {
+        self.tiles * self.tile_bytes() + if self.encoding.has_global() { 4 * row } else { 0 }
     }
 
     pub fn bytes(&self) -> usize {
-        self.tiles * self.tile_bytes()
+        self.factor_at(self.tiles * TILE_ROWS)
+    }
+
+    fn span(&self) -> usize {
+        match self.encoding.scale {
+            Some(scale) if scale != Scale::Nested => self.encoding.group * 2usize.div_ceil(scale.size()),
+            _ => UNIT_K,
+        }
+    }
+
+    /// The registers in which a thread holds one slab's scales and biases, as they are stored or as floats.
+    pub fn side_words(&self) -> usize {
+        let (encoding, groups) = (self.encoding, SLAB_K.div_ceil(self.encoding.group));
+        let size = encoding.scale.map_or(0, |scale| scale.size().max(2));
+        if encoding.across() {
+            size * encoding.side_planes() + 2
+        } else {
+            groups * size * encoding.side_planes() / 2
+        }
     }
 
     /// Those of decode.cuh.
     pub(crate) fn settings(&self) -> Settings {
         let encoding = self.encoding;
-        let group = encoding.scale.map_or(0, |_| encoding.group);
+        let code = match encoding.code {
+            Code::Small(small) => format!("{small:?}"),
+            _ => "INTEGER".into(),
+        };
+        let (scale, stored) = match encoding.scale.unwrap_or(Scale::Float(encoding.dtype())) {
+            Scale::Float(dtype) => ("FLOATS".into(), dtype),
+            other => (other.to_string().to_uppercase(), encoding.dtype()),
+        };
         Settings::default()
             .set("BITS", encoding.bits())
-            .set("GROUP", group)
-            .set_type("STORED", encoding.dtype())
+            .set("CODE", code)
+            .set("ZERO", encoding.zero())
+            .set("GROUP", encoding.scale.map_or(0, |_| encoding.group))
+            .set("SCALE", scale)
+            .set_type("STORED", stored)
+            .set("SIDES", encoding.side_planes())
+            .set("ACROSS", encoding.across())
+            .set("SPAN", self.span())
     }
 
-    /// The bytes of a tile that hold one slab.
-    fn slab(&self, slab: usize) -> Range<usize> {
-        let bytes = TILE_ROWS * SLAB_K * self.encoding.bits() / 8;
-        let start = slab / 2 * self.unit_bytes + slab % 2 * bytes;
+    /// Where a unit of the tile that has `row` starts, or that of the first of two twins.
+    fn unit(&self, row: usize, unit: usize) -> usize {
+        let twins = self.twins();
+        (row / TILE_ROWS / twins * self.units + unit) * (self.unit_bytes + (twins - 1) * self.code_bytes)
+    }
+
+    /// The bytes that hold one slab of the tile that has `row`.
+    fn slab(&self, row: usize, slab: usize) -> Range<usize> {
+        let bytes = self.code_bytes / 2;
+        let start =
+            self.unit(row, slab / 2) + row / TILE_ROWS % self.twins() * self.unit_bytes + slab % 2 * bytes;
         start..start + bytes
     }
 
-    /// The bytes of a tile at which a row's scales (0) or biases (1) start, group by group.
-    fn parameters(&self, row: usize, which: usize) -> impl Iterator<Item = usize> {
-        let (size, groups) = (self.encoding.dtype().size(), UNIT_K / self.encoding.group);
-        let first = self.slab(1).end + (row / 2 * 4 + which * 2 + row % 2) * size;
-        let units = (first..).step_by(self.unit_bytes);
-        units.flat_map(move |unit| (0..groups).map(move |group| unit + group * 2 * TILE_ROWS * size))
+    /// Calls `copy` with the bytes of each number in a row's plane of scales (0) or biases (1), and those that it has
+    /// in the layout. Of rows that share them, only the first has any.
+    fn each_number(&self, row: usize, side: usize, mut copy: impl FnMut(Range<usize>, Range<usize>)) {
+        let (encoding, sides) = (self.encoding, self.encoding.side_planes());
+        let Some(scale) =
+            encoding.scale.filter(|_| side < sides && row.is_multiple_of(encoding.sharers()[1]))
+        else {
+            return;
+        };
+        let mut copy = |stored: usize, column: usize, in_records: usize, size: usize| {
+            let at = self.unit(row, column / UNIT_K) + self.code_bytes + in_records;
+            copy(stored..stored + size, at..at + size)
+        };
+        if encoding.across() {
+            for column in 0..self.columns {
+                let record =
+                    row % TILE_ROWS / encoding.group * 32 + column % UNIT_K / 16 * 4 + column % 8 / 2;
+                let index = (record * sides + side) * 4 + column % 16 / 8 * 2 + column % 2;
+                copy(column * scale.size(), column, index * scale.size(), scale.size());
+            }
+            return;
+        }
+        let (span, length) = (self.span(), encoding.row_bytes(self.columns)[1]);
+        let (bytes, items) = (encoding.row_bytes(span)[1], encoding.scale_items(span));
+        for (column, stored) in (0..self.columns).step_by(span).zip((0..).step_by(bytes)) {
+            let record = column % UNIT_K / span * 32 + row % TILE_ROWS / 2;
+            for (offset, size) in items.clone().filter(|item| stored + item.0 < length) {
+                copy(
+                    stored + offset,
+                    column,
+                    2 * ((record * sides + side) * bytes + offset) + row % 2 * size,
+                    size,
+                );
+            }
+        }
     }
 
-    pub fn pack(&self, weights: Joined<'_>, packed: &mut [u8]) {
-        let (width, size) = (self.encoding.bits(), self.encoding.dtype().size());
+    pub fn pack(&self, weights: &Joined<'_>, packed: &mut [u8]) {
+        let width = self.encoding.bits();
         let weave = match width {
             1 => weave::<1>,
             2 => weave::<2>,
@@ -168,40 +254,37 @@ impl Layout {
             32 => weave::<32>,
             _ => unreachable!("codes of {width} bits"),
         };
-        for (index, tile) in packed.chunks_mut(self.tile_bytes()).enumerate() {
+        for first in (0..self.tiles).map(|tile| tile * TILE_ROWS) {
             let rows: [_; TILE_ROWS] =
-                std::array::from_fn(|row| weights.row(index * TILE_ROWS + row).unwrap_or_default());
+                std::array::from_fn(|row| weights.row(first + row).unwrap_or_default());
             for slab in 0..self.columns.div_ceil(SLAB_K) {
                 let codes = |planes: [&[u8]; 3]| {
                     read_codes(width, planes[0].chunks(8 * width).nth(slab).unwrap_or_default())
                 };
+                let target = &mut packed[self.slab(first, slab)];
                 for (row_pair, pair) in rows.as_chunks::<2>().0.iter().enumerate() {
-                    weave(&pair.map(codes), row_pair, &mut tile[self.slab(slab)]);
+                    weave(&pair.map(codes), row_pair, target);
                 }
             }
-            for (row, planes) in rows.iter().enumerate() {
-                for (which, plane) in planes[1..].iter().enumerate() {
-                    for (value, at) in plane.chunks(size).zip(self.parameters(row, which)) {
-                        tile[at..][..size].copy_from_slice(value);
-                    }
+            for (row, planes) in (first..weights.rows()).zip(rows) {
+                for (side, plane) in planes[1..].iter().enumerate() {
+                    self.each_number(row, side, |from, to| packed[to].copy_from_slice(&plane[from]));
                 }
             }
         }
+        weights.write_factors(&mut packed[self.factor_at(0)..self.bytes()]);
     }
 
     pub fn unpack(&self, packed: &[u8], rows: Range<usize>) -> Matrix<'static> {
-        let (width, size) = (self.encoding.bits(), self.encoding.dtype().size());
-        let mut matrix = Matrix::zeroed(self.encoding, rows.len(), self.columns);
+        let (width, mut matrix) =
+            (self.encoding.bits(), Matrix::zeroed(self.encoding, rows.len(), self.columns));
         for (index, row) in rows.enumerate() {
-            let (tile, row) = (&packed[row / TILE_ROWS * self.tile_bytes()..], row % TILE_ROWS);
             let [codes, scales, biases] = matrix.row_mut(index);
             for (slab, stored) in codes.chunks_mut(8 * width).enumerate() {
-                write_codes(width, unweave(width, &tile[self.slab(slab)], row), stored);
+                write_codes(width, unweave(width, &packed[self.slab(row, slab)], row % TILE_ROWS), stored);
             }
-            for (which, plane) in [scales, biases].into_iter().enumerate() {
-                for (value, at) in plane.chunks_mut(size).zip(self.parameters(row, which)) {
-                    value.copy_from_slice(&tile[at..][..size]);
-                }
+            for (side, plane) in [scales, biases].into_iter().enumerate() {
+                self.each_number(row, side, |to, from| plane[to].copy_from_slice(&packed[from]));
             }
         }
         matrix

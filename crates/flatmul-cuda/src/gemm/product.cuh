@@ -8,7 +8,7 @@ constexpr int CHUNKS = TOKENS / 8, SUMS = TOKENS / 2;
 // Mirrors `Product` in launch.rs. Strides count elements.
 struct alignas(64) Product {
   u64 x_map[16];
-  u64 x, weights, bias, y, x_stride, y_stride;
+  u64 x, weights, factors, bias, y, x_stride, y_stride;
   int m, n, k;
   int first;  // the row of the first tile at which the product starts
   int tiles, units;
@@ -40,7 +40,7 @@ struct Place {
 
   // Past the last tile this repeats it; those sums are not stored.
   DEVICE u64 unit_address(const Product& p, int tile_in_block, int unit) const {
-    return p.weights + (u64(least(tile + tile_in_block, p.tiles - 1)) * p.units + unit) * UNIT_BYTES;
+    return p.weights + unit_offset(least(tile + tile_in_block, p.tiles - 1), p.units, unit);
   }
 };
 
@@ -48,10 +48,12 @@ struct Place {
 // (next token, first column), and the same for the second column.
 struct Columns {
   int column;
-  float bias[2];
+  float bias[2], factors[2];
 
   DEVICE Columns(const Product& p, int tile, int thread) : column(tile * TILE_ROWS + thread / 4 * 2 - p.first) {
     UNROLL for (int i = 0; i < 2; i++) bias[i] = p.bias && has(p, i) ? load_float(p.bias_type, p.bias, column + i) : 0;
+    UNROLL for (int i = 0; i < 2; i++)
+      factors[i] = SCALE == E4M3 && has(p, i) ? p.unit.size * load_float(F32, p.factors, column + i) : p.unit.size;
   }
 
   DEVICE bool has(const Product& p, int i) const { return u32(column + i) < u32(p.n); }
@@ -65,8 +67,8 @@ struct Columns {
       UNROLL for (int i = 0; i < 2 * CHUNKS; i++) {
         const int row = i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
         if (owns(i / 2))
-          write(corner + row * pitch, row - first_row, fused(sums[sum], p.unit.size, bias[0]),
-                fused(sums[sum + 2], p.unit.size, bias[1]));
+          write(corner + row * pitch, row - first_row, fused(sums[sum], factors[0], bias[0]),
+                fused(sums[sum + 2], factors[1], bias[1]));
       }
     };
     const u32 tokens = p.m - place.token - place.repeated, rows[2] = {has(p, 0) * tokens, has(p, 1) * tokens};

@@ -115,16 +115,17 @@ DEVICE void load(const Product& p, const Shared& shared) {
 }
 
 // Adds `count` units, at least one, to `sums`.
-DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared, Ring& at, int group, int count) {
+DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared, Ring& at, int group, int tile, int count) {
   const int thread = thread_index() % 128u;
   const auto release = [&](int slot) {
     if (thread % 32u < ARRIVALS) barrier_arrive(shared.empty(slot));
   };
   // Leaves only its last STEPS running, and calls `passed` once all earlier slabs are done.
-  const auto run = [&](const Slab& slab, u32 x, auto passed) {
+  const auto run = [&](Slab<u32>& slab, u32 x, auto passed) {
     UNROLL for (int first = 0; first < 4; first += STEPS) {
       u32 a[4 * STEPS];
-      UNROLL for (int i = 0; i < 4 * STEPS; i++) a[i] = slab.operands<OPERAND, FORM>(4 * first + i, p.unit);
+      UNROLL for (int i = 0; i < 4 * STEPS; i++)
+        slab.reach(4 * first + i), a[i] = slab.operands<OPERAND, FORM>(4 * first + i, p.unit);
       mma_fence();
       UNROLL for (int i = 0; i < STEPS; i++) warpgroup_mma<OPERAND>(sums, a + 4 * i, x + 2 * (first + i));
       mma_commit();
@@ -134,21 +135,21 @@ DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared
   };
   // Narrow codes are read one slab ahead, which hides the barrier and the shared memory's latency.
   constexpr bool AHEAD = BITS <= 8;
-  Slab even, odd;
+  Slab<u32> even, odd;
   const auto start_unit = [&] {
     barrier_wait(shared.full(at.slot), at.parity);
-    even.load_from_shared(shared.weights(at.slot) + group * UNIT_BYTES, 0, thread);
+    even.load(shared.weights(at.slot) + group * UNIT_BYTES, tile, 0, thread);
   };
   int held = -1;  // the slot that running products still read
   pin(sums);
   start_unit();
   ROLLED for (; count > 0; count--) {
     const u32 x = shared.x(at.slot) / 16 & 0x3FFF, unit = shared.weights(at.slot) + group * UNIT_BYTES;
-    if (AHEAD) odd.load_from_shared(unit, 1, thread);
+    if (AHEAD) odd.load(unit, tile, 1, thread);
     run(even, x, [&] {
       if (held >= 0) release(held);
     });
-    if (!AHEAD) odd.load_from_shared(unit, 1, thread);
+    if (!AHEAD) odd.load(unit, tile, 1, thread);
     held = at.slot, at.advance();
     if (AHEAD && count > 1) start_unit();
     run(odd, x + slab_bytes(p) / 16, [] {});
@@ -214,7 +215,7 @@ DEVICE void work(const Product& p, const Shared& shared, int worker) {
     wait_for_previous_launch();
     const Columns columns(p, place.tile + group, thread);
     float sums[SUMS] = {};
-    multiply(sums, p, shared, at, group, units_of(segment));
+    multiply(sums, p, shared, at, group, place.tile + group, units_of(segment));
     merge(sums, shared, group, segment, [&](auto owns) { columns.store(p, place, thread, sums, owns); });
   } else {
     ROLLED for (int index = block_index(); index < Piece::count(p); index += block_count()) {
@@ -223,11 +224,11 @@ DEVICE void work(const Product& p, const Shared& shared, int worker) {
       const Columns columns(p, place.tile + group, thread);
       float totals[SUMS] = {};
       if constexpr (SEGMENTS == 1) {
-        multiply(totals, p, shared, at, group, p.units);
+        multiply(totals, p, shared, at, group, place.tile + group, p.units);
       } else {
         ROLLED for (int walked = 0; walked < SEGMENTS; walked++) {
           float sums[SUMS] = {};
-          multiply(sums, p, shared, at, group, units_of(walked));
+          multiply(sums, p, shared, at, group, place.tile + group, units_of(walked));
           UNROLL for (int i = 0; i < SUMS; i++) totals[i] += sums[i];
         }
       }

@@ -14,14 +14,16 @@ using Sums = float[DEPTH][SUMS];
 
 // Adds one stage to the sums, on the tensor cores.
 template <Type TYPE>
-DEVICE void multiply_stage(Sums& sums, const Product& p, u32 stage, int thread) {
+DEVICE void multiply_stage(Sums& sums, const Product& p, u32 stage, int tile, int thread) {
   UNROLL for (int half = 0; half < 2; half++) {
-    Slab slabs[DEPTH];
-    UNROLL for (int i = 0; i < DEPTH; i++) slabs[i].load_from_shared(stage + X_BYTES + i * UNIT_BYTES, half, thread);
+    Slab<u32> slabs[DEPTH];
+    UNROLL for (int i = 0; i < DEPTH; i++) slabs[i].load(stage + X_BYTES + i * UNIT_BYTES, tile + i, half, thread);
     UNROLL for (int first = 0; first < 4; first += 2) {
       u32 a[DEPTH][8];
-      UNROLL for (int i = 0; i < DEPTH * 8; i++)
+      UNROLL for (int i = 0; i < DEPTH * 8; i++) {
+        slabs[i / 8].reach(4 * first + i % 8);
         a[i / 8][i % 8] = slabs[i / 8].template operands<TYPE, FORM>(4 * first + i % 8, p.unit);
+      }
       UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         u32 b[4];
         load_matrices(b, stage + (8 * chunk + thread % 8) * X_PITCH + half * 128 + first * 32 + thread % 32 / 8 * 16);
@@ -35,12 +37,13 @@ DEVICE void multiply_stage(Sums& sums, const Product& p, u32 stage, int thread) 
 // In f32, a thread sums its own quarter of the columns, for both its rows and every token.
 using Quarters = float[DEPTH][TOKENS][2];
 
-DEVICE void multiply_stage(Quarters& quarters, u32 stage, int thread) {
+DEVICE void multiply_stage(Quarters& quarters, u32 stage, int tile, int thread) {
   ROLLED for (int half = 0; half < 2; half++) {
-    Slab slabs[DEPTH];
-    UNROLL for (int i = 0; i < DEPTH; i++) slabs[i].load_from_shared(stage + X_BYTES + i * UNIT_BYTES, half, thread);
+    Slab<u32> slabs[DEPTH];
+    UNROLL for (int i = 0; i < DEPTH; i++) slabs[i].load(stage + X_BYTES + i * UNIT_BYTES, tile + i, half, thread);
     UNROLL for (int eighth = 0; eighth < 8; eighth++) {
       float w[DEPTH][2][2];
+      UNROLL for (int i = 0; i < DEPTH; i++) slabs[i].reach(2 * eighth);
       UNROLL for (int i = 0; i < DEPTH * 4; i++) w[i / 4][i / 2 % 2][i % 2] = slabs[i / 4].weight(2 * eighth + i / 2 % 2, i % 2);
       UNROLL for (int token = 0; token < TOKENS; token++) {
         float x[2];
@@ -106,9 +109,9 @@ DEVICE void sum_segment(Sums& sums, const Product& p, const Place<DEPTH>& place,
       admit_next_launch();
     commit_copies();
     if constexpr (OPERAND == F32)
-      multiply_stage(quarters, stage_of(step), thread);
+      multiply_stage(quarters, stage_of(step), place.tile, thread);
     else
-      multiply_stage<OPERAND>(sums, p, stage_of(step), thread);
+      multiply_stage<OPERAND>(sums, p, stage_of(step), place.tile, thread);
   }
   if constexpr (OPERAND == F32) gather(sums, quarters, thread);
 }

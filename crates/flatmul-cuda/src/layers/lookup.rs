@@ -20,6 +20,7 @@ static FILES: [&str; 4] = [PTX, NUMBERS, DECODE, include_str!("lookup.cu")];
 #[repr(C)]
 struct Rows {
     weights: usize,
+    factors: usize,
     ids: usize,
     y: usize,
     y_stride: usize,
@@ -62,9 +63,10 @@ struct Ready {
 
 impl Launch<Lookup> for Ready {
     unsafe fn run(&self, operands: &LookupOperands, context: Context) -> Result<()> {
-        let [m, k] = operands.y.shape();
+        let ([m, k], layout) = (operands.y.shape(), Layout::of(&self.part.packing));
         let rows = Rows {
             weights: operands.weights,
+            factors: operands.weights + layout.factor_at(self.part.first),
             ids: operands.ids.address,
             y: operands.y.address,
             y_stride: operands.y.strides::<2>()[0],
@@ -73,7 +75,7 @@ impl Launch<Lookup> for Ready {
             k: k as i32,
             first: self.part.first as i32,
             rows: self.part.rows as i32,
-            units: Layout::of(&self.part.packing).units as i32,
+            units: layout.units as i32,
         };
         let grid = Grid::covering(m * k.div_ceil(SLAB_K) * 4, 128, self.device.machine.hardware());
         // SAFETY: the parameter mirrors the kernel's, and describes the operands that the caller vouches for.

@@ -2,7 +2,9 @@
 
 use anyhow::{Result, ensure};
 use flatmul::{Append, CacheLayout, DType, Device, Mask, Matmul, Precision, Sequences, View};
+use flatmul_core::Encoding;
 use flatmul_core::dtype::{to_bytes, to_floats};
+use flatmul_core::format::Container;
 use flatmul_core::options::{PRECISIONS, error_ceiling};
 use flatmul_core::packing::Magnitudes;
 use flatmul_core::planner::Choice;
@@ -42,8 +44,14 @@ fn add_products(cases: &mut Cases<'_>) -> Result<()> {
     let (backend, large) = (cases.backend, cases.depth > Depth::Light);
     let mut add =
         |title, setup, rows: &[usize]| matmul::add_planned(cases, SUITE, title, setup, rows.to_vec());
-    for n in [32, 96] {
-        add("a tail of N", Setup::new(Variant::affine(4, 32, F32), n, 1024), &[1])?;
+    let both_ways = |variant: Variant| {
+        [Container::Planes, Container::Transposed]
+            .map(|container| variant.of(Encoding { container, ..variant.encoding }))
+    };
+    for (n, variant) in
+        [32, 96].into_iter().flat_map(|n| both_ways(Variant::affine(4, 32, F32)).map(|v| (n, v)))
+    {
+        add("a tail of N", Setup::new(variant, n, 1024), &[1])?;
     }
     for (n, k) in (1..=7).flat_map(|n| [(n, 32), (n, 96)]) {
         add("a tiny N", Setup::new(Variant::affine(4, 32, F16), n, k), &[1])?;
@@ -52,14 +60,13 @@ fn add_products(cases: &mut Cases<'_>) -> Result<()> {
         return Ok(());
     }
     for (bits, k) in [2, 4, 8].into_iter().flat_map(|bits| [64, 128, 256].map(|k| (bits, k))) {
-        add(
-            "groups of 32 over several tiles",
-            Setup::new(Variant::affine(bits, 32, F16), 128, k),
-            &[8, 33, 65],
-        )?;
+        for variant in both_ways(Variant::affine(bits, 32, F16)) {
+            add("groups of 32 over several tiles", Setup::new(variant, 128, k), &[8, 33, 65])?;
+        }
     }
+    let nvfp4 = Variant::usual().of(Encoding::new("nvfp4".parse()?, BF16));
     for (segments, k) in segment_counts(backend).into_iter().flat_map(|count| [(count, 64), (count, 2560)]) {
-        let setup = Setup::new(Variant { segments, ..Variant::usual() }, 64, k);
+        let setup = Setup::new(Variant { segments, ..nvfp4 }, 64, k);
         let offered =
             |m| Choice::cheapest(backend.matmul_kernels(), setup.problem(backend, m, Magnitudes::TYPICAL));
         if (1..=16).all(|m| offered(m).is_ok()) {

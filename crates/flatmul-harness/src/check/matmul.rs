@@ -1,4 +1,4 @@
-//! The suites `matmul-edges`, `matmul-kernels` and `matmul-rows`.
+//! The suites `matmul-edges`, `matmul-kernels`, `matmul-rows` and `matmul-formats`.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
@@ -9,6 +9,7 @@ use flatmul::{DType, Device};
 use flatmul_core::Encoding;
 use flatmul_core::backend::{Backend, Kernel};
 use flatmul_core::dtype::FLOATS;
+use flatmul_core::format::Container;
 use flatmul_core::options::PRECISIONS;
 use flatmul_core::packing::{Magnitudes, Part};
 use flatmul_core::problem::{Matmul, MatmulEdges};
@@ -42,7 +43,10 @@ impl Variants {
     fn new(backend: &dyn Backend) -> Result<Self> {
         let (counts, mut magnitudes) = (segment_counts(backend), HashMap::new());
         let mut list = vec![Variant { segments: counts[0], output: DType::F32, ..Variant::usual() }];
-        for (encoding, scales) in Encoding::all().into_iter().flat_map(|e| Scales::ALL.map(|s| (e, s))) {
+        // Kernels cannot tell weights that were stored by columns from the usual ones.
+        let encodings =
+            Encoding::all().into_iter().filter(|encoding| encoding.container != Container::ByColumns);
+        for (encoding, scales) in encodings.flat_map(|e| Scales::ALL.map(|s| (e, s))) {
             let base = Variant { encoding, scales, ..Variant::usual() };
             magnitudes.insert((encoding, scales), Setup::new(base, 9, 512).magnitudes()?);
             // In f16, the product of huge or tiny weights is all infinities or zeros.
@@ -55,7 +59,7 @@ impl Variants {
                 }
             }
         }
-        let mut known = <(Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>)>::default();
+        let mut known = <(Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>)>::default();
         let levels = list.iter().map(|variant| {
             vec![
                 level(&mut known.0, (variant.encoding.code, variant.encoding.offset)),
@@ -66,6 +70,7 @@ impl Variants {
                 level(&mut known.5, variant.precision),
                 level(&mut known.6, variant.scales),
                 level(&mut known.7, variant.segments),
+                level(&mut known.8, variant.encoding.container == Container::Transposed),
             ]
         });
         Ok(Self { levels: levels.collect(), list, magnitudes })
@@ -91,6 +96,7 @@ pub fn add<'d>(cases: &mut Cases<'d>) -> Result<Vec<(&'d dyn Kernel<Matmul>, Var
     add_edges(cases, &variants, &cover)?;
     add_kernels(cases, &variants, &cover)?;
     add_rows(cases, &variants)?;
+    add_formats(cases)?;
     add_rows_under_each(cases, &variants, &cover)?;
     Ok(cover.homes.iter().map(|home| (kernels[home.kernel], variants.list[home.variant])).collect())
 }
@@ -106,7 +112,7 @@ fn edge_case(
     depth: Depth,
 ) -> Option<(Setup, usize, Spacing)> {
     let MatmulEdges { m, n, k } = edges;
-    let (step, light) = (variant.encoding.group, depth == Depth::Light);
+    let (step, light) = (variant.encoding.steps()[1], depth == Depth::Light);
     let tile = k.next_multiple_of(step) * variant.segments.unwrap_or(1);
     // Enough tiles in each segment to go twice round a ring of eight stages, or once in a light run.
     let long = (tile * if light { 9 } else { 19 }).min(if light { 4096 } else { 20_480 }).max(2 * tile);
@@ -123,7 +129,8 @@ fn edge_case(
         Inputs::Extreme => variant.scales == Scales::Typical && !(light && variant.dtype == DType::F16),
         _ => true,
     };
-    let setup = Setup { variant, n, k, around, bias: FLOATS.get(free[4]).copied(), inputs };
+    let setup =
+        Setup { bias: FLOATS.get(free[4]).copied(), inputs, ..Setup::new(variant, n, k).between(around) };
     (sound && m * n * k > 0).then_some((setup, m, Spacing::ROWS[free[5]]))
 }
 
@@ -260,8 +267,21 @@ fn add_rows(cases: &mut Cases<'_>, variants: &Variants) -> Result<()> {
         list.extend(picks.iter().map(|pick| Variant { segments: None, ..variants.list[pick.variant] }));
     }
     for (index, variant) in list.into_iter().enumerate() {
-        let setup = Setup { around: [[21, 64], [0, 0]][index % 2], ..Setup::new(variant, n, k) };
+        let setup = Setup::new(variant, n, k).between([[21, 64], [0, 0]][index % 2]);
         add_planned(cases, "matmul-rows", "every M", setup, rows.clone())?;
+    }
+    Ok(())
+}
+
+/// Every format in every container, through the planner. The types of x take turns.
+fn add_formats(cases: &mut Cases<'_>) -> Result<()> {
+    let typical = |encoding: &Encoding| !encoding.format.is_affine() || encoding.dtype() == DType::BF16;
+    let encodings =
+        Encoding::all().into_iter().filter(|encoding| cases.depth > Depth::Light && typical(encoding));
+    for (index, encoding) in encodings.collect::<Vec<_>>().into_iter().enumerate() {
+        let dtype = [DType::BF16, DType::F16, DType::BF16, DType::F32, DType::BF16][index % 5];
+        let setup = Setup::new(Variant::affine(4, 64, dtype).of(encoding), 150, 300).between([3, 0]);
+        add_planned(cases, "matmul-formats", "a sibling, alone and fused", setup, vec![1, 7])?;
     }
     Ok(())
 }

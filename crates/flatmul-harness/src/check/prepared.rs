@@ -2,12 +2,13 @@
 
 use anyhow::{Result, ensure};
 use flatmul::{DType, Device, Stored};
+use flatmul_core::Encoding;
 use flatmul_core::backend::Kernel;
 use flatmul_core::dtype::{FLOATS, bytes_of, round};
+use flatmul_core::format::{Arrays, Container};
 use flatmul_core::packing::Magnitudes;
 use flatmul_core::problem::Lookup;
 use flatmul_core::random::Random;
-use flatmul_core::{Encoding, Matrix};
 use flatmul_runtime::inspect;
 
 use super::Depth;
@@ -18,6 +19,12 @@ use super::layers::sets_status;
 use super::product::{Setup, Variant};
 use crate::data::{Recipe, Scales};
 use crate::judge::{Tolerance, exactly, in_matrix};
+
+/// The next sizes that an encoding can have.
+fn legal(encoding: Encoding, rows: [usize; 3], columns: usize) -> ([usize; 3], usize) {
+    let steps = encoding.steps();
+    (rows.map(|rows| rows.next_multiple_of(steps[0])), columns.next_multiple_of(steps[1]))
+}
 
 /// Matrices of these row counts to prepare together.
 fn siblings(recipe: Recipe, rows: [usize; 3]) -> Result<[Stored<'static>; 3]> {
@@ -30,29 +37,27 @@ fn round_trip(device: &Device, encoding: Encoding, rows: [usize; 3], columns: us
     let mut stored =
         siblings(Recipe { scales: Scales::Mixed, ..Recipe::normal(encoding, 0, columns) }, rows)?;
     // Any bytes at all must come back, NaNs and subnormals among them.
-    let (mut noise, mut random) = (Matrix::zeroed(encoding, rows[2], columns), Random::new(5));
-    for row in 0..rows[2] {
-        noise.row_mut(row).into_iter().flatten().for_each(|byte| *byte = random.bits() as u8);
-    }
-    stored[2] = inspect::stored(noise);
+    let mut random = Random::new(5);
+    let noise = encoding.arrays(rows[2], columns).map(|array| {
+        let bytes = array.map_or(0, |(dtype, [height, width])| height * width * dtype.size());
+        (0..bytes).map(|_| random.bits() as u8).collect()
+    });
+    stored[2] = inspect::stored_arrays(Arrays::new(encoding, rows[2], columns, noise)?);
     let weights = device.prepare_siblings(&stored.each_ref())?;
-    let whole = weights.export()?;
-    let mut first = 0;
     for (index, stored) in stored.iter().enumerate() {
-        let (alone, matrix) = (weights.sibling(index)?.export()?, inspect::matrix(stored));
-        ensure!(alone.rows() == stored.rows(), "sibling {index} came back with {} rows", alone.rows());
-        for row in 0..stored.rows() {
-            ensure!(
-                inspect::matrix(&alone).row(row) == matrix.row(row),
-                "row {row} of sibling {index} changed"
-            );
-            ensure!(
-                inspect::matrix(&whole).row(first + row) == matrix.row(row),
-                "row {} changed",
-                first + row
-            );
+        ensure!(weights.sibling(index)?.export()? == *stored, "sibling {index} changed");
+    }
+    if encoding.has_global() {
+        ensure!(weights.export().is_err(), "siblings with different global scales came back as one");
+        return Ok(());
+    }
+    let (whole, mut first) = (weights.export()?, 0);
+    let whole = inspect::matrix(&whole);
+    for matrix in stored.iter().map(inspect::matrix) {
+        for row in 0..matrix.rows() {
+            ensure!(whole.row(first + row) == matrix.row(row), "row {} changed", first + row);
         }
-        first += stored.rows();
+        first += matrix.rows();
     }
     Ok(())
 }
@@ -96,9 +101,10 @@ fn lookup(
     let mut y = operands.output(dtype, &[ids.len(), columns])?;
     run_in(plan.call(input.view()?, y.view_mut()?), &mut operands.scratch(&plan)?)?;
     let mut wanted = vec![exactly(0.0); ids.len() * columns];
+    let matrix = inspect::matrix(&stored[1]);
     for (row, &id) in wanted.chunks_mut(columns).zip(&ids).filter(|&(_, &id)| (id as usize) < rows[1]) {
         let weight = |code: f32, scale: f32, bias: f32| exactly(round(dtype, code * scale + bias));
-        inspect::matrix(&stored[1]).decode_row(id as usize, row, weight);
+        matrix.decode_row(id as usize, row, weight);
     }
     Tolerance::NONE.judge(dtype, &y.read()?, &wanted, in_matrix(columns))
 }
@@ -111,7 +117,7 @@ pub fn add(cases: &mut Cases<'_>) {
         });
         let shapes = [([0, 1, 0], 1), ([19, 130, 7], 417), ([64, 64, 128], 1024)];
         for (rows, columns) in shapes.into_iter().take(if cases.depth == Depth::Light { 2 } else { 3 }) {
-            let columns = usize::next_multiple_of(columns, encoding.group);
+            let (rows, columns) = legal(encoding, rows, columns);
             let description = format!("{rows:?} rows of {columns}, {encoding}");
             cases.add("prepare", None, description, Vec::new(), move || {
                 round_trip(device, encoding, rows, columns)
@@ -120,18 +126,21 @@ pub fn add(cases: &mut Cases<'_>) {
     }
 
     let variants: Vec<_> = Encoding::all().into_iter().flat_map(|e| FLOATS.map(|dtype| (e, dtype))).collect();
-    let mut known = <(Vec<_>, Vec<_>, Vec<_>, Vec<_>)>::default();
-    let levels = variants.iter().map(|&(Encoding { code, group, scale, offset }, dtype)| {
+    let mut known = <(Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>)>::default();
+    let levels = variants.iter().map(|&(Encoding { code, group, scale, offset, container, .. }, dtype)| {
         let (code, group) = (level(&mut known.0, (code, offset)), level(&mut known.1, group));
-        vec![code, group, level(&mut known.2, scale), level(&mut known.3, dtype)]
+        vec![
+            code,
+            group,
+            level(&mut known.2, scale),
+            level(&mut known.3, dtype),
+            level(&mut known.4, container == Container::Transposed),
+        ]
     });
     let levels: Vec<Levels> = levels.collect();
     let accepted = |pick: Pick, [before, n, after]: [usize; 3], columns| {
         let (encoding, dtype) = variants[pick.variant];
-        let setup = Setup {
-            around: [before, after],
-            ..Setup::new(Variant { encoding, ..Variant::usual() }, n, columns)
-        };
+        let setup = Setup::new(Variant::usual().of(encoding), n, columns).between([before, after]);
         let problem = Lookup { weights: setup.problem(backend, 1, Magnitudes::TYPICAL).weights, dtype };
         kernels[pick.kernel].cost(&problem).is_ok().then_some(problem)
     };
@@ -139,7 +148,7 @@ pub fn add(cases: &mut Cases<'_>) {
         Cover::new(kernels.len(), &levels, cases.depth, |pick| accepted(pick, [0, 64, 0], 1024).is_some());
     let list = cover.cases(&[3, 3, 3, 2, 3], [3, 100], |pick, free| {
         let rows = [[0, 1, 0], [0, 200, 0], [21, 77, 9]][free[0]];
-        let columns = [1usize, 417, 2048][free[1]].next_multiple_of(variants[pick.variant].0.group);
+        let (rows, columns) = legal(variants[pick.variant].0, rows, [1, 417, 2048][free[1]]);
         let (ids, spacing) = ([1, 5, 40][free[2]], Spacing::ROWS[free[4]]);
         Some((
             accepted(pick, rows, columns)?,

@@ -42,6 +42,11 @@ impl Variant {
         Self { encoding, dtype, output: dtype, precision, scales: Scales::Typical, segments: None }
     }
 
+    /// The same with other weights.
+    pub fn of(self, encoding: Encoding) -> Self {
+        Self { encoding, ..self }
+    }
+
     /// What most models run.
     pub fn usual() -> Self {
         Self::affine(4, 64, DType::BF16)
@@ -72,8 +77,16 @@ pub struct Setup {
 }
 
 impl Setup {
+    /// Sizes are rounded up to those that the encoding can have.
     pub fn new(variant: Variant, n: usize, k: usize) -> Self {
+        let [rows, columns] = variant.encoding.steps();
+        let (n, k) = (n.next_multiple_of(rows), k.next_multiple_of(columns));
         Self { variant, n, k, around: [0, 0], bias: None, inputs: Inputs::Normal }
+    }
+
+    /// With siblings of about these many rows.
+    pub fn between(self, around: [usize; 2]) -> Self {
+        Self { around: around.map(|rows| rows.next_multiple_of(self.variant.encoding.steps()[0])), ..self }
     }
 
     fn recipes(&self) -> [Recipe; 3] {
@@ -87,7 +100,7 @@ impl Setup {
     /// The range of the weights, which takes making them.
     pub fn magnitudes(&self) -> Result<Magnitudes> {
         let [a, b, c] = self.recipes().map(|recipe| recipe.distinct());
-        Ok(Magnitudes::of(Joined::new(&[&a?, &b?, &c?])?))
+        Ok(Magnitudes::of(&Joined::new(&[a?, b?, c?])?))
     }
 
     pub fn problem(&self, backend: &dyn Backend, rows: usize, magnitudes: Magnitudes) -> Matmul {

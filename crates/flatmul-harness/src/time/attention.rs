@@ -74,7 +74,8 @@ impl AttentionBench {
         let stored = largest.cache.format.map(|format| quantize(dense, format)).transpose()?;
         let (views, floats) = match &stored {
             Some(stored) => {
-                let row = |row| reference::weight_row(inspect::matrix(stored), row);
+                let matrix = inspect::matrix(stored);
+                let row = |row| reference::weight_row(&matrix, row);
                 let floats =
                     (0..rows).into_par_iter().flat_map_iter(row).map(|value| round(dtype, value as f32));
                 ([Some(stored.codes()), stored.scales(), stored.biases()], floats.collect())

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use flatmul::{Buffer, DType, Device, Format, Precision, View, Weights};
 use flatmul_core::dtype::to_bytes;
+use flatmul_core::format::Container;
 use flatmul_core::options::{default_precision, error_ceiling};
 use flatmul_core::packing::{Magnitudes, Part};
 use flatmul_core::planner::Choice;
@@ -25,6 +26,8 @@ const POOL: usize = 37;
 #[derive(Clone, Copy, Debug)]
 pub struct MatmulShape {
     pub format: Format,
+    /// Whether the weights are `[K, N]`, with groups along N.
+    pub transposed: bool,
     pub dtype: DType,
     pub precision: Precision,
     pub k: usize,
@@ -34,16 +37,18 @@ pub struct MatmulShape {
 impl MatmulShape {
     /// At the default precision.
     pub fn new(format: Format, dtype: DType, k: usize, n: usize) -> Self {
-        Self { format, dtype, precision: default_precision(dtype), k, n }
+        Self { format, transposed: false, dtype, precision: default_precision(dtype), k, n }
     }
 
-    fn encoding(&self) -> Encoding {
-        Encoding::new(self.format, self.dtype)
+    fn encoding(&self) -> Result<Encoding> {
+        let usual = Encoding::new(self.format, self.dtype);
+        let encoding = if self.transposed { usual.within(Container::Transposed) } else { Some(usual) };
+        encoding.with_context(|| format!("{usual} cannot be transposed"))
     }
 
     /// The problem of a trained layer of this shape. It needs no data.
     pub fn problem(&self, device: &Device, rows: usize) -> Result<Matmul> {
-        let (Self { dtype, precision, k, n, .. }, encoding) = (*self, self.encoding());
+        let (Self { dtype, precision, k, n, .. }, encoding) = (*self, self.encoding()?);
         encoding.check_shape(n, k)?;
         let segments = inspect::backend(device).segments(encoding, n, k);
         let packing = Packing { encoding, rows: n, columns: k, magnitudes: Magnitudes::TYPICAL, segments };
@@ -56,7 +61,7 @@ impl MatmulShape {
     pub fn check(&self, device: &Device, max_rows: usize) -> Result<()> {
         self.problem(device, max_rows)?;
         ensure!(self.n > 0 && max_rows > 0, "there is nothing to time in an empty product");
-        check_size("the weights", &[self.encoding().stored_bytes(self.n, self.k)])?;
+        check_size("the weights", &[self.encoding()?.stored_bytes(self.n, self.k)])?;
         check_size("the weights' distinct rows", &[DISTINCT_ROWS, self.k, 4])?;
         check_size("x", &[max_rows, self.k, self.dtype.size()])?;
         check_size("y", &[max_rows, self.n, self.dtype.size()])
@@ -84,7 +89,7 @@ impl MatmulBench {
     pub fn new(device: &Device, shape: MatmulShape, max_rows: usize) -> Result<Self> {
         shape.check(device, max_rows)?;
         let (MatmulShape { dtype, precision, k, n, .. }, backend) = (shape, inspect::backend(device));
-        let recipe = Recipe::normal(shape.encoding(), n, k);
+        let recipe = Recipe::normal(shape.encoding()?, n, k);
         let distinct = recipe.distinct()?;
         let weights = device.prepare(&inspect::stored(recipe.repeat(&distinct)?))?;
         let operation = flatmul::Matmul::new(&weights, dtype).precision(precision).max_rows(max_rows);

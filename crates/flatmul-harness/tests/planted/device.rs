@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use flatmul::{Device, DeviceId, Result};
+use flatmul_core::DType;
 use flatmul_core::backend::{ALIGNMENT, Backend, Context, Kernel, Launch, Memory, Work};
+use flatmul_core::dtype::to_floats;
 use flatmul_core::packing::Joined;
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Attention, Layers, Lookup, Matmul};
@@ -109,11 +111,27 @@ pub fn open(fault: Option<Fault>) -> Device {
     inspect::device(DeviceId::Cuda(0), Arc::new(backend))
 }
 
-/// The prepared layout is the three stored planes, end to end.
-pub fn matrix<'a>(packing: &Packing, mut packed: &'a [u8]) -> Matrix<'a> {
-    let sizes = packing.encoding.row_bytes(packing.columns);
-    let planes = sizes.map(|bytes| packed.split_off(..bytes * packing.rows).unwrap().into());
-    Matrix::new(packing.encoding, packing.rows, packing.columns, planes).unwrap()
+/// The prepared layout is a matrix's three planes, and then each row's global factor.
+pub fn matrix<'a>(packing: &Packing, mut packed: &'a [u8]) -> (Matrix<'a>, Vec<f32>) {
+    let sizes = packing.encoding.plane_bytes(packing.rows, packing.columns);
+    let planes = sizes.map(|bytes| packed.split_off(..bytes).unwrap().into());
+    let matrix = Matrix::new(packing.encoding, packing.rows, packing.columns, planes).unwrap();
+    (
+        matrix,
+        if packing.encoding.has_global() { to_floats(DType::F32, packed) } else { vec![1.0; packing.rows] },
+    )
+}
+
+pub fn packed_bytes(&Packing { encoding, rows, columns, .. }: &Packing) -> usize {
+    encoding.plane_bytes(rows, columns).iter().sum::<usize>()
+        + if encoding.has_global() { 4 * rows } else { 0 }
+}
+
+/// The planes of some rows.
+fn planes<'a>(encoding: Encoding, rows: Range<usize>, row: impl Fn(usize) -> [&'a [u8]; 3]) -> [Vec<u8>; 3] {
+    [0, 1, 2].map(|plane| {
+        rows.clone().step_by(encoding.sharers()[plane]).flat_map(|i| row(i)[plane]).copied().collect()
+    })
 }
 
 impl Backend for Plain {
@@ -157,22 +175,21 @@ impl Backend for Plain {
     }
 
     fn packed_bytes(&self, packing: &Packing) -> usize {
-        packing.encoding.stored_bytes(packing.rows, packing.columns)
+        packed_bytes(packing)
     }
 
-    fn pack(&self, packing: &Packing, weights: Joined<'_>, packed: &mut [u8]) {
-        let pieces =
-            (0..3).flat_map(|plane| (0..packing.rows).map(move |row| weights.row(row).unwrap()[plane]));
-        packed.copy_from_slice(&pieces.collect::<Vec<_>>().concat());
+    fn pack(&self, packing: &Packing, weights: &Joined<'_>, packed: &mut [u8]) {
+        let bytes = planes(packing.encoding, 0..packing.rows, |row| weights.row(row).unwrap()).concat();
+        packed[..bytes.len()].copy_from_slice(&bytes);
+        weights.write_factors(&mut packed[bytes.len()..]);
         if self.state.fault == Some(Fault::PackingLosesABit) {
             packed[0] &= !1;
         }
     }
 
     fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static> {
-        let whole = matrix(packing, packed);
-        let planes =
-            [0, 1, 2].map(|plane| rows.clone().flat_map(|row| whole.row(row)[plane].to_vec()).collect());
+        let whole = matrix(packing, packed).0;
+        let planes = planes(packing.encoding, rows.clone(), |row| whole.row(row)).map(Into::into);
         Matrix::new(packing.encoding, rows.len(), packing.columns, planes).unwrap()
     }
 

@@ -15,7 +15,7 @@ use flatmul_core::{Matrix, Operand};
 
 use crate::Fault::*;
 use crate::borrowed::on_cpu;
-use crate::device::{Loops, matrix};
+use crate::device::{Loops, matrix, packed_bytes};
 
 const TILE_N: usize = 8;
 const TILE_K: usize = 64;
@@ -71,8 +71,8 @@ impl Bus {
             .for_each(|(i, value)| self.store(at(to, to.layout.offset(i)), to.dtype, value));
     }
 
-    fn weights(&self, address: usize, Part { packing, .. }: Part) -> Matrix<'_> {
-        matrix(&packing, self.bytes(address, packing.encoding.stored_bytes(packing.rows, packing.columns)))
+    fn weights(&self, address: usize, Part { packing, .. }: Part) -> (Matrix<'_>, Vec<f32>) {
+        matrix(&packing, self.bytes(address, packed_bytes(&packing)))
     }
 }
 
@@ -85,10 +85,19 @@ fn values(sums: Vec<Sum>) -> impl Iterator<Item = f32> {
 }
 
 /// One row of weights in f32.
-fn decode(kernel: &Loops, weights: &Matrix<'_>, row: usize) -> Vec<f32> {
+fn decode(kernel: &Loops, (weights, factors): &(Matrix<'_>, Vec<f32>), row: usize) -> Vec<f32> {
     let (mut parts, group) = (vec![[0.0; 3]; weights.columns()], weights.encoding().group);
-    weights.decode_row(row, &mut parts, |code, scale, bias| [code, scale, bias]);
-    let last = parts.len() - group;
+    weights.decode_row(row, &mut parts, |code, scale, bias| [code, scale * factors[row], bias]);
+    if kernel.has(TransposedWeightsAreAddressedByRows) && weights.encoding().across() {
+        // Element `row * K + k` of `[K, N]`.
+        let (rows, columns) = (weights.rows(), weights.columns());
+        let mut other = vec![0.0; columns];
+        return Vec::from_iter((row * columns..(row + 1) * columns).map(|index| {
+            weights.decode_row(index % rows, &mut other, |code, scale, bias| code * scale + bias);
+            other[index / rows]
+        }));
+    }
+    let last = parts.len().saturating_sub(group);
     let scale_place = |i: usize| match kernel.state.fault {
         Some(ScaleStrideIsDoubled) if group == 32 => (i + i / TILE_K * TILE_K).min(last),
         Some(OneScaleIsWrong) if row == 1 && i >= last => 0,

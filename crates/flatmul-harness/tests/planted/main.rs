@@ -31,6 +31,7 @@ macro_rules! faults {
 
 faults! {
     ScaleStrideIsDoubled: "matmul-edges", "elements are wrong";
+    TransposedWeightsAreAddressedByRows: "matmul-edges", "transposed";
     OneScaleIsWrong: "matmul-edges", "elements are wrong";
     LastGroupIsMissed: "matmul-edges", "elements are wrong";
     TailOfNIsDropped: "matmul-edges", "is NaN";

@@ -56,8 +56,9 @@ impl Tile {
     /// The clocks in which `blocks` blocks on one multiprocessor each advance by 16 columns.
     fn step_clocks(&self, task: &Task, fitted: &Fitted, blocks: usize, c: &Constants) -> f64 {
         let decoding = match task.arithmetic.form {
-            // Not fitted: it has about twice the instructions.
+            // The first two are counted in instructions, and not fitted.
             Form::ThroughF32 => 23.0,
+            Form::ByteScales => 7.3,
             Form::Offset => 3.65,
             _ => 3.65 * (task.problem.weights.packing.encoding.bits() % 2) as f64,
         };

@@ -155,8 +155,7 @@ impl Tile {
     fn needed(&self, task: &Task, steps: usize) -> usize {
         let (encoding, form) = (task.problem.weights.packing.encoding, task.arithmetic.form);
         let sums = self.tokens / 2 * if self.walks && task.segments > 1 { 2 } else { 1 };
-        let slab = task.layout.unit_bytes / 1024
-            + encoding.scale.map_or(0, |scale| scale.size() * 64usize.div_ceil(encoding.group));
+        let slab = task.layout.unit_bytes / 1024 + task.layout.side_words();
         let slabs = if encoding.bits() <= 8 || form == Form::StoredAsIs { 2 * slab } else { slab };
         sums + 8 * steps + slabs + if form == Form::ThroughF32 { 30 } else { 18 }
     }

@@ -72,7 +72,7 @@ impl Cached {
         };
         let stored = quantize(View::from_bytes(&given, dtype, &[floats.len() / width, width])?, format)?;
         let matrix = inspect::matrix(&stored);
-        let values = (0..matrix.rows()).flat_map(|row| reference::weight_row(matrix, row));
+        let values = (0..matrix.rows()).flat_map(|row| reference::weight_row(&matrix, row));
         let planes = [DType::U32, dtype, dtype]
             .into_iter()
             .zip(matrix.encoding().row_bytes(width))

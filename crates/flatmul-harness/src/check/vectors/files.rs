@@ -1,4 +1,4 @@
-//! The golden vectors, which are built into the program. `vectors/README.md` describes their files.
+//! The golden vectors, which are built into the program. `vectors/make_vectors.py` describes their files.
 
 use std::collections::HashMap;
 
@@ -14,8 +14,14 @@ macro_rules! embed {
 }
 
 static MANIFEST: &str = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/vectors/manifest.json"));
-static FILES: [(&str, &[u8]); 3] =
-    embed!("quantize.safetensors", "quantized_matmul.safetensors", "attention.safetensors");
+static FILES: [(&str, &[u8]); 6] = embed!(
+    "quantize.safetensors",
+    "quantized_matmul.safetensors",
+    "attention.safetensors",
+    "gguf.safetensors",
+    "gather_qmm.safetensors",
+    "qqmm.safetensors"
+);
 
 #[derive(Deserialize)]
 struct Manifest {
@@ -28,7 +34,8 @@ struct Entry {
     name: String,
     op: Operation,
     file: String,
-    dtype: String,
+    /// A case without one is compared bit for bit.
+    dtype: Option<String>,
     params: Parameters,
     inputs: HashMap<String, String>,
     outputs: HashMap<String, String>,
@@ -42,6 +49,9 @@ pub enum Operation {
     Quantize,
     QuantizedMatmul,
     Attention,
+    GgufDequantize,
+    GatherQmm,
+    Qqmm,
 }
 
 /// MLX's arguments. Each operation has some of them.
@@ -52,9 +62,15 @@ pub struct Parameters {
     pub bits: u32,
     pub group_size: usize,
     pub transpose: bool,
+    pub sorted_indices: bool,
     pub scale: f32,
     pub causal: bool,
     pub window_size: i32,
+    /// The name of a GGUF type, its number, and the size of its blocks.
+    pub r#type: String,
+    pub type_id: u32,
+    pub block: usize,
+    pub block_bytes: usize,
 }
 
 struct Tensor {
@@ -88,7 +104,8 @@ impl Vector {
                     Tensor { dtype: tensor.dtype(), shape: tensor.shape().into(), bytes: tensor.data() },
                 ))
             });
-            let (tensors, tolerance) = (tensors.collect::<Result<_>>()?, tolerance[&dtype]);
+            let (tensors, tolerance) =
+                (tensors.collect::<Result<_>>()?, dtype.map_or(0.0, |dtype| tolerance[&dtype]));
             Ok(Self { name, operation: op, parameters: params, tolerance, backend_specific, tensors })
         };
         cases.into_iter().map(vector).collect()
@@ -105,16 +122,25 @@ impl Vector {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
-            Dtype::BOOL => DType::U8,
+            Dtype::BOOL | Dtype::U8 => DType::U8,
             Dtype::U32 => DType::U32,
             other => bail!("`{role}` of {} is {other}", self.name),
         };
         Ok(View::from_bytes(tensor.bytes, dtype, &tensor.shape)?)
     }
 
-    /// The format of its weights, if this release has it.
-    pub fn format(&self) -> Option<Format> {
-        let Parameters { mode, bits, group_size, .. } = &self.parameters;
-        Format::affine(*bits, *group_size).ok().filter(|_| mode == "affine")
+    /// The format of its weights.
+    pub fn format(&self) -> Result<Format> {
+        let Parameters { mode, bits, group_size, r#type, .. } = &self.parameters;
+        Ok(match &**mode {
+            "affine" => Format::affine(*bits, *group_size)?,
+            "" => r#type.parse()?,
+            mode => mode.parse()?,
+        })
+    }
+
+    /// The f32 of this role, if it has one.
+    pub fn scalar(&self, role: &str) -> Result<Option<f32>> {
+        self.has(role).then(|| Ok(self.view(role)?.to_vec::<f32>()?[0])).transpose()
     }
 }

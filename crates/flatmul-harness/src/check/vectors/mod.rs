@@ -3,7 +3,7 @@
 mod files;
 
 use anyhow::{Context, Result, ensure};
-use flatmul::{Buffer, DType, Device, Format, Mask, Stored, quantize};
+use flatmul::{Buffer, DType, Device, Mask, Stored, View, quantize, quantize_with_global_scale};
 use flatmul_core::dtype::to_floats;
 use flatmul_core::options::default_precision;
 use flatmul_core::packing::{Joined, Magnitudes};
@@ -27,54 +27,82 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
         return Ok(());
     }
     for vector in Vector::all()? {
-        match (vector.operation, vector.format()) {
-            (Operation::Quantize, Some(format)) => {
-                cases.add(SUITE, None, vector.name.clone(), Vec::new(), move || quantizer(&vector, format));
+        match vector.operation {
+            Operation::Quantize => {
+                drop(cases.add(SUITE, None, vector.name.clone(), Vec::new(), move || quantizer(&vector)))
+            }
+            Operation::GgufDequantize => {
+                drop(cases.add(SUITE, None, vector.name.clone(), Vec::new(), move || blocks(&vector)))
             }
             _ if cases.depth == Depth::Light && !LIGHT.contains(&&*vector.name) => {}
-            (Operation::QuantizedMatmul, Some(format)) => add_product(cases, vector, format)?,
-            (Operation::Attention, _) => add_attention(cases, vector)?,
-            (_, None) => {}
+            Operation::QuantizedMatmul => add_product(cases, vector)?,
+            Operation::GatherQmm | Operation::Qqmm => {}
+            Operation::Attention => add_attention(cases, vector)?,
         }
     }
     Ok(())
 }
 
-/// Our quantizer and dequantizer give MLX's very bytes.
-fn quantizer(vector: &Vector, format: Format) -> Result<()> {
-    let ours = quantize(vector.view("w")?, format)?;
-    let dense = stored(vector, format)?.dequantize()?;
-    let planes = [Some(ours.codes()), ours.scales(), ours.biases(), Some(dense.codes())];
-    for (role, got) in ["wq", "scales", "biases", "dequantized"].into_iter().zip(planes) {
-        let (got, wanted) = (got.with_context(|| format!("there is no {role}"))?, vector.view(role)?);
-        let alike = (got.dtype(), got.shape()) == (wanted.dtype(), wanted.shape());
-        ensure!(alike, "{role} is {got:?}, not {wanted:?}");
-        let (bytes, row_bytes) = (got.bytes()?, got.shape()[1] * got.dtype().size());
-        let first = bytes.iter().zip(&*wanted.bytes()?).take_while(|(a, b)| a == b).count();
-        ensure!(
-            first == bytes.len(),
-            "{role} differs in row {}, at byte {}",
-            first / row_bytes,
-            first % row_bytes
-        );
-    }
+fn same_bytes(vector: &Vector, role: &str, got: View<'_>) -> Result<()> {
+    let wanted = vector.view(role)?;
+    let alike = (got.dtype(), got.shape()) == (wanted.dtype(), wanted.shape());
+    ensure!(alike, "{role} is {got:?}, not {wanted:?}");
+    let (bytes, row_bytes) = (got.bytes()?, got.shape()[1] * got.dtype().size());
+    let first = bytes.iter().zip(&*wanted.bytes()?).take_while(|(a, b)| a == b).count();
+    ensure!(
+        first == bytes.len(),
+        "{role} differs in row {}, at byte {}",
+        first / row_bytes,
+        first % row_bytes
+    );
     Ok(())
 }
 
-fn stored(vector: &Vector, format: Format) -> Result<Stored<'static>> {
-    Ok(Stored::affine(format, vector.view("wq")?, vector.view("scales")?, vector.view("biases")?)?)
+/// Our quantizer and dequantizer give MLX's very bytes.
+fn quantizer(vector: &Vector) -> Result<()> {
+    let ours = match vector.scalar("global_scale")? {
+        Some(largest) => quantize_with_global_scale(vector.view("w")?, vector.format()?, largest)?,
+        None => quantize(vector.view("w")?, vector.format()?)?,
+    };
+    let arrays = [("wq", Some(ours.codes())), ("scales", ours.scales()), ("biases", ours.biases())];
+    for (role, got) in arrays.into_iter().filter(|(role, _)| vector.has(role)) {
+        same_bytes(vector, role, got.with_context(|| format!("there is no {role}"))?)?;
+    }
+    same_bytes(
+        vector,
+        "dequantized",
+        stored(vector)?.dequantize_to(vector.view("dequantized")?.dtype())?.codes(),
+    )
 }
 
-fn add_product(cases: &mut Cases<'_>, vector: Vector, format: Format) -> Result<()> {
-    if !vector.parameters.transpose || vector.view("wq")?.shape().len() > 2 {
+fn blocks(vector: &Vector) -> Result<()> {
+    same_bytes(
+        vector,
+        "dequantized",
+        Stored::gguf(vector.format()?, vector.view("blocks")?)?.dequantize()?.codes(),
+    )
+}
+
+fn stored(vector: &Vector) -> Result<Stored<'static>> {
+    let (format, codes, scales) = (vector.format()?, vector.view("wq")?, vector.view("scales")?);
+    Ok(match vector.scalar("global_scale")? {
+        _ if format.is_affine() => Stored::affine(format, codes, scales, vector.view("biases")?)?,
+        Some(largest) => Stored::scaled(format, codes, scales)?.with_global_scale(largest)?,
+        None => Stored::scaled(format, codes, scales)?,
+    })
+}
+
+fn add_product(cases: &mut Cases<'_>, vector: Vector) -> Result<()> {
+    if vector.view("wq")?.shape().len() > 2 {
         return Ok(());
     }
-    let (device, stored, x) = (cases.device, stored(&vector, format)?, vector.view("x")?);
+    let (device, stored, x) = (cases.device, stored(&vector)?, vector.view("x")?);
+    let stored = if vector.parameters.transpose { stored } else { stored.transposed()? };
     let (matrix, dtype, n, k) = (inspect::matrix(&stored), x.dtype(), stored.rows(), stored.columns());
     let m = x.shape().iter().product::<usize>() / k;
     let (encoding, precision) = (matrix.encoding(), default_precision(dtype));
     let setup = Setup::new(Variant { encoding, dtype, output: dtype, precision, ..Variant::usual() }, n, k);
-    let problem = setup.problem(cases.backend, m, Magnitudes::of(Joined::new(&[matrix])?));
+    let problem = setup.problem(cases.backend, m, Magnitudes::of(&Joined::new(&[matrix])?));
     let kernel = Choice::cheapest(cases.backend.matmul_kernels(), problem)?.kernel();
     cases.add(SUITE, None, vector.name.clone(), kernel.sources(&problem), move || {
         let operation = flatmul::Matmul::new(&device.prepare(&stored)?, dtype).max_rows(m);

@@ -1,0 +1,197 @@
+//! The ways in which checkpoints hold a matrix. Each is read into a [`Matrix`], and written back without loss.
+
+use std::borrow::Cow;
+
+use super::{Code, Encoding, Global, Matrix, Offset, bits};
+use crate::{DType, Result, ensure};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Container {
+    /// Arrays of codes, scales and biases, `[N, ..]`. Signed codes are two's complement.
+    Planes,
+    /// The same arrays of the transpose, `[K, ..]`, so that groups run along N.
+    Transposed,
+    /// Codes as in `Transposed`, with groups along K: scales and biases are `[K / group, N]`.
+    ByColumns,
+    /// One array of GGUF's blocks.
+    Blocks,
+}
+
+impl Container {
+    pub const ALL: [Self; 4] = [Self::Planes, Self::Blocks, Self::Transposed, Self::ByColumns];
+
+    pub fn has_k_first(self) -> bool {
+        matches!(self, Self::Transposed | Self::ByColumns)
+    }
+}
+
+impl Encoding {
+    /// The type and the shape of each array that holds N `rows` of K `columns`.
+    pub fn arrays(self, rows: usize, columns: usize) -> [Option<(DType, [usize; 2])>; 3] {
+        let [height, width] = if self.container.has_k_first() { [columns, rows] } else { [rows, columns] };
+        let codes = match (self.container, self.code) {
+            (Container::Blocks, _) => {
+                let block = self.block();
+                return [Some((DType::U8, [rows, columns / block.elements * block.bytes])), None, None];
+            }
+            (_, Code::Float(dtype)) => (dtype, [height, width]),
+            _ => (DType::U32, [height, width * self.bits() / 32]),
+        };
+        let groups = match self.container {
+            Container::ByColumns => [height / self.group, width],
+            _ => [height, width / self.group],
+        };
+        let scales = self.scale.map(|scale| (scale.dtype(), groups));
+        [Some(codes), scales, scales.filter(|_| self.offset == Offset::Bias)]
+    }
+}
+
+/// A matrix of N `rows` and K `columns` in its container.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Arrays<'a> {
+    encoding: Encoding,
+    rows: usize,
+    columns: usize,
+    bytes: [Cow<'a, [u8]>; 3],
+    pub global: Global,
+}
+
+impl<'a> Arrays<'a> {
+    pub fn new(encoding: Encoding, rows: usize, columns: usize, bytes: [Cow<'a, [u8]>; 3]) -> Result<Self> {
+        encoding.check_shape(rows, columns)?;
+        let size =
+            |array: Option<(DType, [usize; 2])>| array.map_or(0, |(dtype, [a, b])| a * b * dtype.size());
+        let (wanted, given) =
+            (encoding.arrays(rows, columns).map(size), bytes.each_ref().map(|bytes| bytes.len()));
+        ensure!(
+            given == wanted,
+            Shape,
+            "{rows} rows of {columns} in {encoding} take {wanted:?} bytes, not {given:?}"
+        );
+        Ok(Self { encoding, rows, columns, bytes, global: Global::None })
+    }
+
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    /// N and K.
+    pub fn shape(&self) -> [usize; 2] {
+        [self.rows, self.columns]
+    }
+
+    pub fn bytes(&self) -> [&[u8]; 3] {
+        self.bytes.each_ref().map(|bytes| &**bytes)
+    }
+
+    /// The same bytes, taken as the transpose.
+    pub fn transposed(self) -> Result<Self> {
+        let container = match self.encoding.container {
+            Container::Planes => Container::Transposed,
+            Container::Transposed => Container::Planes,
+            _ => return Err(crate::error!(Unsupported, "{} cannot be transposed", self.encoding)),
+        };
+        let arrays = Self::new(Encoding { container, ..self.encoding }, self.columns, self.rows, self.bytes)?;
+        Ok(Self { global: self.global, ..arrays })
+    }
+
+    /// It borrows what needs no change.
+    pub fn matrix(&self) -> Matrix<'_> {
+        let Self { encoding, rows, columns, .. } = *self;
+        let mut matrix = if encoding.container == Container::Blocks {
+            encoding.block().read(encoding, rows, columns, &self.bytes[0])
+        } else {
+            let planes = exchange(encoding, self.shape(), self.bytes().map(Cow::Borrowed), true);
+            Matrix::new(encoding, rows, columns, planes).expect("the arrays fit the shape")
+        };
+        matrix.global = self.global;
+        matrix
+    }
+
+    /// Undoes [`Self::matrix`].
+    pub fn of(matrix: Matrix<'a>) -> Self {
+        let (encoding, rows, columns, global) =
+            (matrix.encoding(), matrix.rows(), matrix.columns(), matrix.global);
+        let bytes = match encoding.container {
+            Container::Blocks => [encoding.block().write(&matrix).into(), Cow::default(), Cow::default()],
+            _ => exchange(encoding, [rows, columns], matrix.into_planes(), false),
+        };
+        Self { encoding, rows, columns, bytes, global }
+    }
+}
+
+/// From a container's arrays to a matrix's planes if `reading`, and otherwise back.
+fn exchange<'a>(
+    encoding: Encoding,
+    [rows, columns]: [usize; 2],
+    mut planes: [Cow<'a, [u8]>; 3],
+    reading: bool,
+) -> [Cow<'a, [u8]>; 3] {
+    if encoding.container.has_k_first() {
+        let (width, size) = (encoding.bits(), encoding.scale.map_or(0, |scale| scale.size()));
+        let groups = if encoding.across() {
+            [rows / encoding.group, columns]
+        } else {
+            [rows, columns / encoding.group]
+        };
+        for (index, plane) in planes.iter_mut().enumerate().take(1 + encoding.side_planes()) {
+            let (width, [a, b]) = if index == 0 { (width, [rows, columns]) } else { (8 * size, groups) };
+            // In a matrix, a row of codes is whole bytes even for the narrowest codes.
+            let own = Strings { count: a, length: b, pitch: encoding.row_bytes(columns)[index] };
+            let stored = Strings { count: b, length: a, pitch: a * width / 8 };
+            let (from, to) = if reading { (stored, own) } else { (own, stored) };
+            *plane = transpose(plane, from, to, width).into();
+        }
+    }
+    if encoding.offset == Offset::Middle {
+        // Two's complement differs from a code with its zero in the middle by the top bit.
+        let mut tops = [0; 8];
+        bits::pack(encoding.bits(), &[encoding.zero(); 8], &mut tops);
+        let tops = tops[..encoding.bits()].iter().cycle();
+        planes[0].to_mut().iter_mut().zip(tops).for_each(|(byte, top)| *byte ^= top);
+    }
+    planes
+}
+
+/// `count` strings of `length` elements, which start `pitch` bytes apart.
+#[derive(Clone, Copy)]
+struct Strings {
+    count: usize,
+    length: usize,
+    pitch: usize,
+}
+
+/// Of elements `width` bits wide, a square at a time so that the cache holds both sides.
+fn transpose(bytes: &[u8], from: Strings, to: Strings, width: usize) -> Vec<u8> {
+    const SIDE: usize = 64;
+    let (mut out, size) = (vec![0; to.count * to.pitch], width.div_ceil(8));
+    let starts = |count| (0..count).step_by(SIDE);
+    for (top, left) in starts(from.count).flat_map(|top| starts(from.length).map(move |left| (top, left))) {
+        let (height, length) = (SIDE.min(from.count - top), SIDE.min(from.length - left));
+        let (mut square, mut line) = ([[0; 4 * SIDE]; SIDE], [0; 4 * SIDE]);
+        for row in 0..height {
+            let string =
+                &bytes[(top + row) * from.pitch + left * width / 8..][..(length * width).div_ceil(8)];
+            let mut padded = [0; 4 * SIDE];
+            padded[..string.len()].copy_from_slice(string);
+            if width < 8 {
+                bits::unpack(width, &padded, &mut line[..SIDE])
+            } else {
+                line = padded
+            }
+            for (column, element) in square.iter_mut().zip(line.chunks(size)) {
+                element.iter().zip(&mut column[row * size..]).for_each(|(from, to)| *to = *from);
+            }
+        }
+        for (column, elements) in square.iter().enumerate().take(length) {
+            if width < 8 {
+                bits::pack(width, &elements[..SIDE], &mut line)
+            } else {
+                line = *elements
+            }
+            let count = (height * width).div_ceil(8);
+            out[(left + column) * to.pitch + top * width / 8..][..count].copy_from_slice(&line[..count]);
+        }
+    }
+    out
+}

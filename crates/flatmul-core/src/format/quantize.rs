@@ -1,0 +1,125 @@
+//! From floats to each format that has a quantizer.
+
+use super::table::{Quantizer, entry};
+use super::{CHUNK, Code, Encoding, Format, Global, Matrix, Scale, affine, bits};
+use crate::dtype::{narrow, round, widen};
+use crate::{DType, Result, ensure, error};
+
+impl Encoding {
+    /// The code nearest to `value`, in a format without a bias. Integers round away from zero on a tie.
+    pub fn encode(self, value: f32) -> u8 {
+        match self.code {
+            Code::Small(small) => small.encode(value),
+            _ => (value.round().clamp(-self.top(), self.top()) as i8 as u8).wrapping_add(self.zero()),
+        }
+    }
+}
+
+impl Matrix<'_> {
+    /// This dense matrix in `format`. Affine scales take the matrix's own type.
+    pub fn quantize(&self, format: Format, global: Global) -> Result<Matrix<'static>> {
+        let (dtype, quantizer) = (self.encoding().dtype(), entry(format).quantizer);
+        let encoding = Encoding::new(format, dtype);
+        ensure!(
+            quantizer != Quantizer::None,
+            Unsupported,
+            "{format} is read from GGUF blocks, and has no quantizer"
+        );
+        let mut quantized = self.by_groups(encoding, |values, codes| match quantizer {
+            Quantizer::Affine => affine::quantize_group(values, encoding.bits(), codes),
+            _ => (symmetric(encoding, dtype, global, values, codes), 0.0),
+        })?;
+        quantized.global = global;
+        Ok(quantized)
+    }
+
+    /// This dense matrix as 2-bit affine weights, each of which is `-d`, 0 or `d`.
+    pub fn quantize_ternary(&self, group: usize) -> Result<Matrix<'static>> {
+        self.by_groups(Encoding::new(Format::affine(2, group)?, self.encoding().dtype()), ternary)
+    }
+
+    /// `quantize` writes a group's codes, and returns its scale and its bias.
+    fn by_groups(
+        &self,
+        encoding: Encoding,
+        quantize: impl Fn(&[f32], &mut [u8]) -> (f32, f32),
+    ) -> Result<Matrix<'static>> {
+        let Code::Float(dtype) = self.encoding().code else {
+            return Err(error!(Argument, "these weights are already quantized, to {}", self.encoding()));
+        };
+        encoding.check_shape(self.rows(), self.columns())?;
+        let mut quantized = Matrix::zeroed(encoding, self.rows(), self.columns());
+        let (mut values, mut levels) = (vec![0.0; self.columns()], vec![0; self.columns()]);
+        for row in 0..self.rows() {
+            widen(dtype, self.row(row)[0], &mut values);
+            let [codes, scales, biases] = quantized.row_mut(row);
+            let Some(kind) = encoding.scale else {
+                narrow(encoding.dtype(), &values, codes);
+                continue;
+            };
+            let groups = values.chunks(encoding.group).zip(levels.chunks_mut(encoding.group));
+            for (i, (values, levels)) in groups.enumerate() {
+                let (scale, bias) = quantize(values, levels);
+                kind.narrow(&[scale], &mut scales[i * kind.size()..]);
+                if !biases.is_empty() {
+                    kind.narrow(&[bias], &mut biases[i * kind.size()..]);
+                }
+            }
+            bits::pack(encoding.bits(), &levels, codes);
+        }
+        Ok(quantized)
+    }
+}
+
+/// The value that a plane of this type holds for `value`.
+fn stored(kind: Scale, value: f32) -> f32 {
+    let (mut bytes, mut back) = ([0; 4], [0.0]);
+    kind.narrow(&[value], &mut bytes);
+    kind.widen(&bytes, &mut back);
+    back[0]
+}
+
+/// Puts a group's largest magnitude at the largest code, as far as the scale's type allows. Returns the scale.
+fn symmetric(encoding: Encoding, dtype: DType, global: Global, values: &[f32], codes: &mut [u8]) -> f32 {
+    let (kind, quantizer) = (encoding.scale.expect("a quantized format"), entry(encoding.format).quantizer);
+    let ratio = values.iter().fold(0.0, |most, value| value.abs().max(most)) / encoding.top();
+    let mut encode = |element: &dyn Fn(f32) -> f32| {
+        codes.iter_mut().zip(values).for_each(|(code, &value)| *code = encoding.encode(element(value)))
+    };
+    let boost = match global {
+        Global::Largest(largest) if largest > 0.0 => Global::TOP / largest,
+        _ => 1.0,
+    };
+    let scale = match quantizer {
+        Quantizer::Quotients => stored(kind, round(dtype, ratio) * boost),
+        Quantizer::HalfInverse if ratio == 0.0 => 1.0,
+        Quantizer::HalfInverse => round(DType::F16, ratio),
+        _ => stored(kind, ratio),
+    };
+    match quantizer {
+        _ if scale == 0.0 => encode(&|_| 0.0),
+        Quantizer::Quotients if round(dtype, ratio) == 0.0 => encode(&|value| value),
+        Quantizer::Quotients => encode(&|value| round(dtype, value / scale) * boost),
+        _ if scale.is_normal() => encode(&|value| value * scale.recip()),
+        _ => encode(&|value| value / scale),
+    }
+    scale
+}
+
+/// Keeps the signs of the largest elements, as many as give the least squared error, with their mean magnitude.
+fn ternary(values: &[f32], codes: &mut [u8]) -> (f32, f32) {
+    let mut magnitudes = [0.0; CHUNK];
+    magnitudes.iter_mut().zip(values).for_each(|(magnitude, value)| *magnitude = value.abs());
+    magnitudes[..values.len()].sort_unstable_by(|a, b| b.total_cmp(a));
+    let (mut sum, mut gain, mut step) = (0.0, 0.0, 0.0);
+    for (count, &magnitude) in (1..).map(f64::from).zip(&magnitudes[..values.len()]) {
+        sum += f64::from(magnitude);
+        if sum * sum / count > gain {
+            (gain, step) = (sum * sum / count, (sum / count) as f32);
+        }
+    }
+    for (code, &value) in codes.iter_mut().zip(values) {
+        *code = 1 + u8::from(value > step / 2.0) - u8::from(value < -step / 2.0);
+    }
+    (step, -step)
+}

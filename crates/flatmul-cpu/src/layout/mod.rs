@@ -1,0 +1,259 @@
+//! The prepared layout of weights. It is the same for every instruction set and every precision.
+//!
+//! A *tile* is 16 weight rows, one to a lane. A *panel* is two tiles over all of K, and panels follow one another,
+//! so that a product reads the weights as one stream. A *span* is the fewest columns that are whole blocks and whole
+//! groups, and whose scales fill whole lines. K is padded to that with zeros.
+//!
+//! ```text
+//! dense panel      for each k: 32 floats
+//! quantized panel  for each span: its header, then for each 32 columns a block of each tile
+//! header           each number of the span's scales, for all 32 rows; then the same of its biases
+//! after the panels for each row the f32 factor of a global scale, if there is one; then, where groups run along N
+//!                  and headers are empty, each group's scales and biases for all of K
+//! ```
+
+mod codes;
+
+use std::ops::Range;
+
+use flatmul_core::format::{CHUNK, Code, Offset, Scale, Small};
+use flatmul_core::packing::Joined;
+use flatmul_core::{DType, Encoding, Matrix, Packing};
+
+pub(crate) use self::codes::with_bits;
+pub use self::codes::{E2M1_ZERO, E4M3_DIVISOR, decode_step, float_step, levels_of_e2m1};
+use crate::memory::bytes;
+use crate::simd::math::load_bf16;
+use crate::simd::{LANES, LINE, Line, Simd};
+
+/// Tiles in a panel.
+pub const TILES: usize = 2;
+/// Weight rows in a panel.
+pub const PANEL: usize = TILES * LANES;
+/// Columns in a block.
+pub const BLOCK: usize = 32;
+/// Steps in a block.
+pub const STEPS: usize = 8;
+
+/// The sizes of one matrix's layout.
+#[derive(Clone, Copy)]
+pub struct Panels {
+    pub encoding: Encoding,
+    pub columns: usize,
+    /// Columns in a span, and in all spans.
+    pub span: usize,
+    pub padded: usize,
+    /// Bytes of scales in a header.
+    scale_bytes: usize,
+    /// Lines in a header, and in a span with its header.
+    pub header: usize,
+    pub span_lines: usize,
+    /// Lines in a panel.
+    pub lines: usize,
+    pub count: usize,
+}
+
+impl Panels {
+    pub fn new(packing: &Packing) -> Self {
+        let Packing { encoding, rows, columns, .. } = *packing;
+        let span = match encoding.scale {
+            None => 1,
+            Some(_) if encoding.across() => BLOCK,
+            Some(Scale::Nested) => CHUNK,
+            Some(scale) => BLOCK.max(encoding.group * 2usize.div_ceil(scale.size())),
+        };
+        let scale_bytes = if encoding.across() { 0 } else { encoding.row_bytes(span)[1] * PANEL };
+        let header = scale_bytes * encoding.side_planes() / LINE;
+        let span_lines = header + span * PANEL * encoding.bits() / 8 / LINE;
+        let (spans, count) = (columns.div_ceil(span), rows.div_ceil(PANEL));
+        let (padded, lines) = (spans * span, spans * span_lines);
+        Self { encoding, columns, span, padded, scale_bytes, header, span_lines, lines, count }
+    }
+
+    /// Where the factor of a row's global scale lies.
+    fn factor_at(&self, row: usize) -> usize {
+        self.count * self.lines * LINE + if self.encoding.has_global() { 4 * row } else { 0 }
+    }
+
+    /// The f32 factors of the rows from `row` on. It is empty if there is no global scale.
+    pub fn global_factors<'a>(&self, packed: &'a [u8], row: usize) -> &'a [u8] {
+        &packed[self.factor_at(row)..self.factor_at(self.count * PANEL)]
+    }
+
+    /// Where groups run along N: where a row's scales (0) or biases (1) lie.
+    pub fn across(&self, row: usize, side: usize) -> Range<usize> {
+        let (encoding, bytes) = (self.encoding, self.encoding.row_bytes(self.columns)[1]);
+        let start = self.factor_at(self.count * PANEL)
+            + (row / encoding.group * encoding.side_planes() + side) * bytes;
+        start..start + bytes
+    }
+
+    pub fn bytes(&self) -> usize {
+        let rows = self.count * PANEL;
+        match self.encoding.across() {
+            true => self.across(rows.next_multiple_of(self.encoding.group), 0).start,
+            false => self.factor_at(rows),
+        }
+    }
+
+    /// The bytes of the panel that holds a row.
+    fn panel_of(&self, row: usize) -> Range<usize> {
+        let start = row / PANEL * self.lines * LINE;
+        start..start + self.lines * LINE
+    }
+
+    /// Calls `copy` with the place of each number in `length` bytes of a row's scales (0) or biases (1) from column
+    /// `first` on, its place in the layout, and its size.
+    fn each_number(
+        &self,
+        row: usize,
+        first: usize,
+        side: usize,
+        length: usize,
+        mut copy: impl FnMut(usize, usize, usize),
+    ) {
+        if self.encoding.across() {
+            return copy(0, self.across(row, side).start + self.encoding.row_bytes(first)[1], length);
+        }
+        let (pitch, items) = (self.span_lines * LINE, self.encoding.scale_items(self.span));
+        let start = self.panel_of(row).start + first / self.span * pitch + side * self.scale_bytes;
+        for (stored, header) in (0..length).step_by(self.scale_bytes / PANEL).zip((start..).step_by(pitch)) {
+            for (offset, size) in items.clone().filter(|item| stored + item.0 < length) {
+                copy(stored + offset, header + offset * PANEL + row % PANEL * size, size);
+            }
+        }
+    }
+
+    /// Where each block of a row's tile starts, from column `first` on.
+    fn block_starts(&self, row: usize, first: usize) -> impl Iterator<Item = usize> {
+        let (bytes, pitch, blocks) = (self.encoding.bits() * LINE, self.span_lines * LINE, self.span / BLOCK);
+        let start = self.panel_of(row).start + first / self.span * pitch + self.header * LINE;
+        let spans = (start + row / LANES % TILES * bytes..).step_by(pitch);
+        spans.flat_map(move |span| (0..blocks).map(move |block| span + block * TILES * bytes))
+    }
+
+    fn in_halves(&self) -> bool {
+        matches!(self.encoding.code, Code::Small(Small::E4M3 | Small::E5M2))
+    }
+
+    /// Copies a row's planes into its lane.
+    fn write_row(&self, packed: &mut [u8], row: usize, [codes, scales, biases]: [&[u8]; 3]) {
+        if let Code::Float(dtype) = self.encoding.code {
+            let (size, panel) = (dtype.size(), &mut packed[self.panel_of(row)]);
+            let places = panel[row % PANEL * size..].chunks_mut(PANEL * size);
+            return places.zip(codes.chunks(size)).for_each(|(to, from)| copy_number(from, to, size));
+        }
+        for (side, plane) in [scales, biases].into_iter().enumerate().filter(|(_, plane)| !plane.is_empty()) {
+            let copy = |from: usize, to: usize, size| copy_number(&plane[from..], &mut packed[to..], size);
+            self.each_number(row, 0, side, plane.len(), copy);
+        }
+        with_bits!(BITS = self.encoding.bits(), {
+            for (start, stored) in self.block_starts(row, 0).zip(codes.chunks(4 * BITS)) {
+                codes::write_lane::<BITS>(&mut packed[start..], row % LANES, self.in_halves(), stored);
+            }
+        })
+    }
+
+    /// Reads a row into planes, from column `first` on, which starts a chunk.
+    pub fn read_row(&self, packed: &[u8], row: usize, first: usize, [codes, scales, biases]: [&mut [u8]; 3]) {
+        if let Code::Float(dtype) = self.encoding.code {
+            let (size, panel) = (dtype.size(), &packed[self.panel_of(row)]);
+            let places = panel[(first * PANEL + row % PANEL) * size..].chunks(PANEL * size);
+            return places.zip(codes.chunks_mut(size)).for_each(|(from, to)| copy_number(from, to, size));
+        }
+        for (side, plane) in [scales, biases].into_iter().enumerate().filter(|(_, plane)| !plane.is_empty()) {
+            let length = plane.len();
+            let copy = |to: usize, from: usize, size| copy_number(&packed[from..], &mut plane[to..], size);
+            self.each_number(row, first, side, length, copy);
+        }
+        with_bits!(BITS = self.encoding.bits(), {
+            for (start, stored) in self.block_starts(row, first).zip(codes.chunks_mut(4 * BITS)) {
+                codes::read_lane::<BITS>(&packed[start..], row % LANES, self.in_halves(), stored);
+            }
+        })
+    }
+
+    /// One tile's scales (0) or biases (1) for a group of a span.
+    #[inline(always)]
+    fn side<S: Simd>(&self, s: S, span: &[Line], side: usize, group: usize, tile: usize) -> S::V {
+        let (plane, index) = (&bytes(span)[side * self.scale_bytes..], TILES * group + tile);
+        match self.encoding.scale {
+            Some(Scale::Float(DType::BF16)) => load_bf16(s, &plane.as_chunks().0[index]),
+            Some(Scale::Float(DType::F16)) => s.load_f16(&plane.as_chunks().0[index]),
+            Some(Scale::E8M0) => {
+                // Byte 0 is a subnormal. Byte 255 becomes an infinity, which is no more finite than its NaN.
+                s.max_integers(
+                    s.shift_left(s.load_bytes(&plane.as_chunks().0[index]), 23),
+                    s.splat_bits(1 << 22),
+                )
+            }
+            Some(Scale::E4M3) => {
+                let halves =
+                    codes::as_f16(s, Small::E4M3, s.shift_left(s.load_bytes(&plane.as_chunks().0[index]), 8));
+                s.mul(s.load_f16(&s.store_halves(halves)), s.splat(E4M3_DIVISOR))
+            }
+            Some(Scale::Nested) => {
+                let raised =
+                    s.to_floats(s.shift_left(s.load_bytes(&plane.as_chunks().0[2 * TILES + index]), 24));
+                s.mul(raised, s.mul(s.load_f16(&plane.as_chunks().0[tile]), s.splat(1.0 / (1 << 24) as f32)))
+            }
+            _ => s.load(&span[side * self.scale_bytes / LINE + index]),
+        }
+    }
+
+    /// One tile's scale and bias for a group of a span. They make weights of what [`decode_step`],
+    /// [`levels_of_e2m1`] or [`float_step`] gives.
+    #[inline(always)]
+    pub fn factors<S: Simd>(&self, s: S, span: &[Line], group: usize, tile: usize) -> [S::V; 2] {
+        let scale = self.side(s, span, 0, group, tile);
+        if self.encoding.offset == Offset::Bias {
+            return [scale, self.side(s, span, 1, group, tile)];
+        }
+        let [step, zero] = self.grid();
+        [s.mul(scale, s.splat(step)), s.mul(scale, s.splat(zero))]
+    }
+
+    /// The value of a code is what it decodes to, times the first of these, plus the second.
+    #[inline(always)]
+    pub fn grid(&self) -> [f32; 2] {
+        match self.encoding.code {
+            Code::Small(Small::E2M1) => [0.5, -0.5 * E2M1_ZERO],
+            Code::Small(Small::E4M3) => [E4M3_DIVISOR, 0.0],
+            _ => [1.0, -f32::from(self.encoding.zero())],
+        }
+    }
+
+    /// A span's blocks, each of both tiles.
+    #[inline(always)]
+    pub fn blocks<'a, const BITS: usize>(&self, span: &'a [Line]) -> &'a [[[Line; BITS]; TILES]] {
+        span[self.header..].as_chunks().0.as_chunks().0
+    }
+}
+
+/// The usual sizes need no call.
+#[inline(always)]
+fn copy_number(from: &[u8], to: &mut [u8], size: usize) {
+    match size {
+        1 => to[0] = from[0],
+        2 => to[..2].copy_from_slice(&from[..2]),
+        4 => to[..4].copy_from_slice(&from[..4]),
+        _ => to[..size].copy_from_slice(&from[..size]),
+    }
+}
+
+pub fn pack(packing: &Packing, weights: &Joined<'_>, packed: &mut [u8]) {
+    let panels = Panels::new(packing);
+    for (row, planes) in (0..).map_while(|row| weights.row(row)).enumerate() {
+        panels.write_row(packed, row, planes);
+    }
+    weights.write_factors(&mut packed[panels.factor_at(0)..panels.factor_at(packing.rows)]);
+}
+
+pub fn unpack(packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static> {
+    let panels = Panels::new(packing);
+    let mut matrix = Matrix::zeroed(packing.encoding, rows.len(), packing.columns);
+    for (to, from) in rows.enumerate() {
+        panels.read_row(packed, from, 0, matrix.row_mut(to));
+    }
+    matrix
+}
