@@ -37,7 +37,7 @@ impl<S: Simd> Cpu<S> {
             simd,
             threads: threads.clone(),
             ceilings: OnceLock::new(),
-            matmul: gemm::kernels(simd, threads),
+            matmul: gemm::kernels(simd, threads, &status),
             attention: attention::kernels(Singles(simd), false, threads, &status),
             layers: [Box::new(layers::RowWise { simd, threads: threads.clone(), status: status.clone() })],
             lookup: [Box::new(layers::Gather { simd, threads: threads.clone(), status: status.clone() })],

@@ -18,8 +18,9 @@ use flatmul_core::backend::{Kernel, Launch, Source};
 use flatmul_core::planner::{Accepted, Choice, Cost, Declined, require};
 use flatmul_core::problem::{Matmul, MatmulEdges};
 use flatmul_core::{DType, Format};
-use flatmul_cuda::gemm::launch::{Ready, Task, staging_source};
+use flatmul_cuda::gemm::launch::{Ready, Task};
 use flatmul_cuda::gemm::warpgroups::{Fitted, Tile, Warpgroups};
+use flatmul_cuda::machine::Reporting;
 use flatmul_cuda::{Gpu, Machine, Options};
 use flatmul_harness::time::{MatmulBench, MatmulShape};
 use flatmul_runtime::{Device, DeviceId, inspect};
@@ -31,7 +32,7 @@ struct Trial {
 }
 
 impl Trial {
-    fn parse(line: String, machine: &Arc<dyn Machine>) -> Result<Self> {
+    fn parse(line: String, device: &Reporting) -> Result<Self> {
         let mut words = HashMap::new();
         for word in line.split_whitespace() {
             let (name, value) = word.split_once('=').with_context(|| format!("`{word}` has no `=`"))?;
@@ -44,7 +45,7 @@ impl Trial {
             ways: get("ways"),
             walks: get("walks") == 1,
         };
-        Ok(Self { line, words, kernel: Warpgroups { machine: machine.clone(), tile } })
+        Ok(Self { line, words, kernel: Warpgroups { device: device.clone(), tile } })
     }
 
     fn get(&self, name: &str, default: usize) -> usize {
@@ -68,7 +69,7 @@ impl Trial {
     }
 
     fn fit(&self, task: &Task) -> Result<Fitted, Declined> {
-        let (tile, hardware) = (self.kernel.tile, self.kernel.machine.hardware());
+        let (tile, hardware) = (self.kernel.tile, self.kernel.device.machine.hardware());
         let mut fitted =
             tile.fit_at(task, hardware, self.get("resident", tile.fit(task, hardware)?.resident))?;
         let pacing = fitted.cover.pacing.as_mut().expect("every Hopper tile is paced");
@@ -91,7 +92,7 @@ impl Kernel<Matmul> for Trial {
     }
 
     fn cost(&self, problem: &Matmul) -> Result<Cost, Declined> {
-        let (task, hardware) = (Task::new(problem), self.kernel.machine.hardware());
+        let (task, hardware) = (Task::new(problem), self.kernel.device.machine.hardware());
         let cost = self.fit(&task).and_then(|_| self.kernel.cost(problem))?;
         let far = |other: Cost| cost.micros > other.micros * self.get("within", usize::MAX) as f64 / 100.0;
         require(
@@ -108,13 +109,13 @@ impl Kernel<Matmul> for Trial {
     fn sources(&self, problem: &Matmul) -> Vec<Source> {
         let task = Task::new(problem);
         let fitted = self.fit(&task).expect("the cost came from the same fit");
-        vec![self.kernel.tile.source(&task, &fitted), staging_source()]
+        task.sources(self.kernel.tile.source(&task, &fitted))
     }
 
     fn load(&self, problem: Accepted<'_, Matmul>) -> flatmul_core::Result<Box<dyn Launch<Matmul>>> {
         let task = Task::new(&problem);
         let fitted = self.fit(&task).expect("the cost came from the same fit");
-        Ready::load(&self.kernel.machine, task, fitted.cover, &self.sources(&problem)[0])
+        Ready::load(&self.kernel.device, task, fitted.cover, &self.sources(&problem)[0])
     }
 }
 
@@ -153,11 +154,12 @@ fn main() -> Result<()> {
     // SAFETY: the default options hold no handles.
     let machine: Arc<dyn Machine> = Arc::new(unsafe { Gpu::open(0, Options::default()) }?);
     let device = inspect::device(DeviceId::Cuda(0), flatmul_cuda::backend(machine.clone())?);
+    let reporting = Reporting::new(machine)?;
     let (mut trials, mut benches) = (Vec::new(), HashMap::new());
     for line in std::io::stdin().lines() {
         match line? {
             line if line.trim().is_empty() => run_batch(&device, &std::mem::take(&mut trials), &mut benches)?,
-            line => trials.push(Trial::parse(line, &machine)?),
+            line => trials.push(Trial::parse(line, &reporting)?),
         }
     }
     if trials.is_empty() { Ok(()) } else { run_batch(&device, &trials, &mut benches) }

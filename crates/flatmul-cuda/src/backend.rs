@@ -22,15 +22,14 @@ struct Cuda {
 
 /// The back end that runs on `machine`.
 pub fn backend(machine: Arc<dyn Machine>) -> Result<Arc<dyn Backend>> {
-    let status: Arc<dyn Memory> = machine.allocate(size_of::<u32>())?.into();
-    let reporting = Reporting { machine: machine.clone(), status: status.clone() };
+    let reporting = Reporting::new(machine.clone())?;
     Ok(Arc::new(Cuda {
-        matmul: gemm::kernels(&machine),
+        matmul: gemm::kernels(&reporting),
+        status: reporting.status.clone(),
         attention: attention::kernels(&reporting),
         layers: [Box::new(layers::Rowwise(reporting.clone()))],
         lookup: [Box::new(layers::Gather(reporting))],
         machine,
-        status,
     }))
 }
 

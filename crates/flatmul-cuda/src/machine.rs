@@ -85,7 +85,13 @@ pub trait Machine: Send + Sync {
 
 /// A machine with the word in which its kernels report a bad index.
 #[derive(Clone)]
-pub(crate) struct Reporting {
-    pub(crate) machine: Arc<dyn Machine>,
+pub struct Reporting {
+    pub machine: Arc<dyn Machine>,
     pub(crate) status: Arc<dyn Memory>,
+}
+
+impl Reporting {
+    pub fn new(machine: Arc<dyn Machine>) -> Result<Self> {
+        Ok(Self { status: machine.allocate(size_of::<u32>())?.into(), machine })
+    }
 }

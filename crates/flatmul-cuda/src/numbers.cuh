@@ -19,6 +19,12 @@ DEVICE float load_float(int type, u64 array, u64 index) {
   return type == F32 ? as_float(load_global<4>(array + 4 * index)) : widen(type, load_global<2>(array + 2 * index));
 }
 
+DEVICE u64 load_address(u64 from) {
+  u32 words[2];
+  load_global_two(words, from);
+  return u64(words[1]) << 32 | words[0];
+}
+
 DEVICE void store_float(int type, u64 array, u64 index, float value, bool present = true) {
   if (type == F32)
     store_global<4>(present, array + 4 * index, as_bits(value));

@@ -135,6 +135,31 @@ fn _weights<'a>(_: &'a ()) {
     }
 }
 
+fn _formats_and_experts<'a>(_: &'a ()) {
+    signatures! {
+        Format::is_affine => fn(Format) -> bool;
+        quantize_with_global_scale => fn(View<'_>, Format, f32) -> Result<Stored<'static>>;
+        quantize_ternary => fn(View<'_>, usize) -> Result<Stored<'static>>;
+        Stored::affine_by_columns => fn(Format, View<'a>, View<'a>, View<'a>) -> Result<Stored<'a>>;
+        Stored::scaled => fn(Format, View<'a>, View<'a>) -> Result<Stored<'a>>;
+        Stored::gguf => fn(Format, View<'a>) -> Result<Stored<'a>>;
+        Stored::transposed => fn(Stored<'a>) -> Result<Stored<'a>>;
+        Stored::with_global_scale => fn(Stored<'a>, f32) -> Result<Stored<'a>>;
+        Stored::with_global_factor => fn(Stored<'a>, f32) -> Result<Stored<'a>>;
+        Stored::is_transposed => fn(&Stored<'a>) -> bool;
+        Stored::global_scale => fn(&Stored<'a>) -> Option<f32>;
+        Stored::global_factor => fn(&Stored<'a>) -> f32;
+        Stored::dequantize_to => fn(&Stored<'a>, DType) -> Result<Stored<'static>>;
+
+        Matmul::experts => fn(Matmul, usize) -> Matmul;
+        Call::expert_ids => fn(Call<'a, Matmul>, View<'a>) -> Call<'a, Matmul>;
+        Call::input_ids => fn(Call<'a, Matmul>, View<'a>) -> Call<'a, Matmul>;
+        Call::row_count => fn(Call<'a, Matmul>, View<'a>) -> Call<'a, Matmul>;
+        Plan::patches => fn(&'a Plan<Layers>, View<'a>, [usize; 2], ViewMut<'a>) -> Call<'a, Layers>;
+        Plan::requantize => fn(&'a Plan<Layers>, View<'a>, Format, Option<View<'a>>, ViewMut<'a>) -> Call<'a, Layers>;
+    }
+}
+
 fn _plans<'a, O: Operation + 'a>(_: &'a ()) {
     signatures! {
         Device::plan => fn(&Device, O) -> Result<Plan<O>>;
@@ -254,6 +279,8 @@ fn names_read_back() -> Result<()> {
     reads::<DeviceId>("auto cpu cuda:0 cuda:3 wgpu")?;
     reads::<DType>("f32 f16 bf16 u32 u8")?;
     reads::<Format>("affine1-g32 affine4-g64 affine8-g128 f32 f16 bf16")?;
+    reads::<Format>("mxfp4 mxfp8 mxfp8_e5m2 nvfp4 nvfp8 nvfp8_f16 fp4 fp4_f16 fp8_e4m3 fp8_e5m2_f16")?;
+    reads::<Format>("int2 int8_f16 mxint3 q4 q8 q4_0 q4_1 q5_0 q8_0 q4_k q5_k q6_k")?;
     reads::<Precision>("exact high fast")?;
     reads::<DType>("i32")?;
     reads::<CacheLayout>("contiguous ring paged")?;

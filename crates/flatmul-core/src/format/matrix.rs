@@ -43,6 +43,13 @@ pub struct Matrix<'a> {
 }
 
 impl Encoding {
+    /// The scale with which MLX dequantizes to `dtype`. It rounds a power of two to f16 first.
+    pub(super) fn scale_in(self, dtype: DType, scale: f32) -> f32 {
+        let rounds =
+            self.scale == Some(Scale::E8M0) && dtype == DType::F16 && self.container != Container::Blocks;
+        if rounds { round(dtype, scale) } else { scale }
+    }
+
     /// Writes `decode(code, scale, bias)` for up to a chunk of a row, from the start of its planes. A dense element has
     /// scale 1, and a missing bias is minus zero.
     pub fn decode_chunk<T>(
@@ -143,19 +150,17 @@ impl<'a> Matrix<'a> {
 
     /// The dense matrix that MLX's CPU back end gives, or GGUF's reader for blocks. It is transposed if this one is.
     pub fn dequantize(&self, dtype: DType) -> Result<Matrix<'static>> {
-        let Encoding { container, scale, code, .. } = self.encoding;
+        let Encoding { container, code, .. } = self.encoding;
         let lying = if container.has_k_first() { Container::Transposed } else { Container::Planes };
         let encoding = Encoding { container: lying, ..Encoding::new(Format::dense(dtype)?, dtype) };
         let (mut dense, mut values) =
             (Matrix::zeroed(encoding, self.rows, self.columns), vec![0.0; self.columns]);
         let (own, is_gguf) = (self.encoding.dtype(), container == Container::Blocks);
-        // MLX rounds a power of two to f16 first. GGUF's small floats have no negative zero.
-        let scale_type =
-            if scale == Some(Scale::E8M0) && dtype == DType::F16 && !is_gguf { dtype } else { DType::F32 };
+        // GGUF's small floats have no negative zero.
         let zero = if is_gguf && matches!(code, Code::Small(_)) { 0.0 } else { -0.0 };
         for row in 0..self.rows {
             self.decode_row(row, &mut values, |code, scale, bias| {
-                round(own, round(own, (code + zero) * round(scale_type, scale)) + bias)
+                round(own, round(own, (code + zero) * self.encoding.scale_in(dtype, scale)) + bias)
             });
             narrow(dtype, &values, dense.row_mut(row)[0]);
         }

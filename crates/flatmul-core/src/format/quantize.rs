@@ -13,6 +13,21 @@ impl Encoding {
             _ => (value.round().clamp(-self.top(), self.top()) as i8 as u8).wrapping_add(self.zero()),
         }
     }
+
+    /// Whether it has small floats, and MLX's rule for them.
+    pub fn can_requantize(self) -> bool {
+        matches!(self.code, Code::Small(_)) && entry(self.format).quantizer == Quantizer::Quotients
+    }
+
+    /// Quantizes and dequantizes one group of floats of type `dtype`, in place, if [`Self::can_requantize`].
+    pub fn requantize(self, dtype: DType, global: Global, values: &mut [f32]) {
+        let (Code::Small(small), mut codes) = (self.code, [0; CHUNK]) else {
+            unreachable!("{self} has no small floats")
+        };
+        let scale =
+            self.scale_in(dtype, symmetric(self, dtype, global, values, &mut codes) * global.factor());
+        values.iter_mut().zip(codes).for_each(|(value, code)| *value = small.decode(code) * scale);
+    }
 }
 
 impl Matrix<'_> {

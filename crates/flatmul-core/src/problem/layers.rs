@@ -5,10 +5,7 @@ use std::fmt;
 use super::cache::index_shape;
 use super::{Cache, Planes, Problem, Sequences, Sizes, check_bound, check_float, expect, shape_of};
 use crate::backend::{Backend, Kernel};
-use crate::{Activation, DType, Operand, Pairing, Result, ensure};
-
-/// The most axes that a copy takes.
-pub const COPY_RANK: usize = 4;
+use crate::{Activation, DType, Encoding, Format, Operand, Pairing, Result, ensure};
 
 /// All the layer operations, for activations of one type and any shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,9 +46,16 @@ pub enum LayerOperands {
         x: Operand,
         y: Operand,
     },
-    /// `y = x`, for equal shapes of up to [`COPY_RANK`] axes, with any strides and any two float types.
+    /// `y = x`, for equal shapes, with any strides and any two float types.
     Copy {
         x: Operand,
+        y: Operand,
+    },
+    /// `y` is `x` `[M, C]` quantized to `format` and dequantized. `global_scale` is one f32.
+    Requantize {
+        x: Operand,
+        format: Format,
+        global_scale: Option<Operand>,
         y: Operand,
     },
     /// For each row of `x` `[M, C]`, of any float type: the first of its largest elements to u32 or i32
@@ -123,8 +127,35 @@ impl Problem for Layers {
                 check_float("copy", "y", y.dtype)?;
                 let (from, to) = (x.layout.shape(), y.layout.shape());
                 ensure!(from == to, Shape, "copy: x is {from:?} and y is {to:?}");
-                ensure!(from.len() <= COPY_RANK, Shape, "copy: {from:?} has more than {COPY_RANK} axes");
                 from.iter().try_for_each(|&size| check_bound("copy", "elements along an axis", size))?;
+                y
+            }
+            LayerOperands::Requantize { x, format, global_scale, y } => {
+                let (shape @ [_, columns], encoding) =
+                    (shape_of("requantize", "x", x, dtype)?, Encoding::new(*format, dtype));
+                ensure!(
+                    encoding.can_requantize(),
+                    Unsupported,
+                    "requantize: it takes mxfp4, mxfp8, mxfp8_e5m2 and nvfp4, not {format}"
+                );
+                let group = encoding.group;
+                ensure!(
+                    columns.is_multiple_of(group),
+                    Shape,
+                    "requantize: a row of {columns} is not whole groups of {group}"
+                );
+                if let Some(scale) = global_scale {
+                    ensure!(encoding.has_global(), Argument, "requantize: {format} has no global scale");
+                    ensure!(
+                        scale.dtype == DType::F32,
+                        DType,
+                        "requantize: the global scale must be f32, not {}",
+                        scale.dtype
+                    );
+                    let count = scale.layout.count();
+                    ensure!(count == 1, Shape, "requantize: the global scale is one number, not {count}");
+                }
+                expect("requantize", "y", y, dtype, shape)?;
                 y
             }
             LayerOperands::Argmax { x, indices, log_probabilities } => {

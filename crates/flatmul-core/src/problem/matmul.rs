@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use super::{Problem, Sizes, check_bound, check_float, expect, shape_of};
+use super::{Problem, Routes, Routing, Sizes, check_bound, check_float, expect, shape_of};
 use crate::backend::{Backend, Kernel, Work};
+use crate::options::default_precision;
 use crate::packing::Part;
 use crate::{DType, Operand, Precision, Result, ensure};
 
@@ -17,18 +18,21 @@ pub struct Matmul {
     /// The type of `y`.
     pub output: DType,
     pub precision: Precision,
+    /// If rows are chosen on the device: the matrices, of equal height, that the weights are a stack of.
+    pub experts: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct MatmulOperands {
     /// The address of all the prepared rows, not of the part.
     pub weights: usize,
-    /// `[M, K]`.
+    /// `[M, K]`, or with experts as [`Routes`] takes it.
     pub x: Operand,
-    /// `[N]`, of any float type. It is added in f32, after the last segment.
+    /// One for each row of the weights, of any float type. It is added in f32, after the last segment.
     pub bias: Option<Operand>,
     /// `[M, N]`.
     pub y: Operand,
+    pub routing: Routing,
 }
 
 /// A matmul kernel's tile.
@@ -40,18 +44,46 @@ pub struct MatmulEdges {
 }
 
 impl Matmul {
+    /// A product without experts, in one float type at its default precision.
+    pub fn plain(weights: Part, rows: usize, dtype: DType) -> Self {
+        Self { weights, rows, dtype, output: dtype, precision: default_precision(dtype), experts: None }
+    }
+
+    /// Of one expert.
     pub fn n(&self) -> usize {
-        self.weights.rows
+        self.weights.rows / self.experts.unwrap_or(1)
+    }
+
+    pub fn expert(&self, index: usize) -> Part {
+        Part { first: self.weights.first + index * self.n(), rows: self.n(), ..self.weights }
+    }
+
+    /// How many experts the rows are expected to meet, if each draws one at random.
+    pub fn busy_experts(&self) -> f64 {
+        let experts = self.experts.unwrap_or(1) as f64;
+        experts * (1.0 - (1.0 - experts.recip()).powf(self.rows.max(1) as f64))
     }
 
     pub fn k(&self) -> usize {
         self.weights.packing.columns
     }
 
+    /// Without experts. Returns M.
+    fn check_matrices(&self, operands: &MatmulOperands) -> Result<usize> {
+        let Routing { expert_ids, input_ids, row_count } = operands.routing;
+        let routed = expert_ids.or(input_ids).or(row_count).is_some();
+        ensure!(!routed, Argument, "matmul: ids and a row count need a plan with `experts`, which may be 1");
+        let [m, k] = shape_of("matmul", "x", &operands.x, self.dtype)?;
+        ensure!(k == self.k(), Shape, "matmul: x is [{m}, {k}], and the weights have K = {}", self.k());
+        ensure!(m <= self.rows, Shape, "matmul: x has {m} rows, and the plan covers at most {}", self.rows);
+        expect("matmul", "y", &operands.y, self.output, [m, self.n()]).map(|()| m)
+    }
+
     /// The least that any kernel must do.
     pub fn work(&self) -> Work {
         Work {
-            bytes: self.weights.packing.encoding.stored_bytes(self.n(), self.k()) as f64,
+            bytes: self.weights.packing.encoding.stored_bytes(self.n(), self.k()) as f64
+                * self.busy_experts(),
             operations: 2.0 * self.rows as f64 * self.n() as f64 * self.k() as f64,
             dtype: self.dtype,
             precision: self.precision,
@@ -70,6 +102,17 @@ impl Problem for Matmul {
     fn validate(&self) -> Result<()> {
         check_float("matmul", "x", self.dtype)?;
         check_float("matmul", "y", self.output)?;
+        if let Some(experts) = self.experts {
+            let (rows, encoding) = (self.weights.rows, self.weights.packing.encoding);
+            check_bound("matmul", "experts", experts)?;
+            ensure!(
+                experts > 0 && rows.is_multiple_of(experts),
+                Shape,
+                "matmul: {rows} rows of weights are not {experts} equal experts"
+            );
+            let whole = self.n().is_multiple_of(encoding.sharers()[1]);
+            ensure!(whole, Shape, "matmul: an expert of {} rows is not whole groups of {encoding}", self.n());
+        }
         check_bound("matmul", "rows", self.rows)
     }
 
@@ -82,22 +125,23 @@ impl Problem for Matmul {
     }
 
     fn check(&self, operands: &MatmulOperands) -> Result<Option<Sizes>> {
-        let [m, k] = shape_of("matmul", "x", &operands.x, self.dtype)?;
-        ensure!(k == self.k(), Shape, "matmul: x is [{m}, {k}], and the weights have K = {}", self.k());
-        ensure!(m <= self.rows, Shape, "matmul: x has {m} rows, and the plan covers at most {}", self.rows);
-        expect("matmul", "y", &operands.y, self.output, [m, self.n()])?;
+        let rows = match self.experts {
+            Some(_) => Routes::new(self, operands)?.rows(),
+            None => self.check_matrices(operands)?,
+        };
         if let Some(bias) = &operands.bias {
             check_float("matmul", "bias", bias.dtype)?;
-            expect("matmul", "bias", bias, bias.dtype, [self.n()])?;
+            expect("matmul", "bias", bias, bias.dtype, [self.weights.rows])?;
         }
-        Ok((m > 0 && self.n() > 0).then_some([m, 1, 1]))
+        Ok((rows > 0 && self.n() > 0).then_some([rows, 1, 1]))
     }
 }
 
 impl fmt::Display for Matmul {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { weights, rows, dtype, output, precision } = self;
+        let Self { weights, rows, dtype, output, precision, experts } = self;
         let (k, n, encoding) = (self.k(), self.n(), weights.packing.encoding);
-        write!(f, "matmul M={rows} K={k} N={n}, {encoding}, {dtype} to {output}, {precision}")
+        write!(f, "matmul M={rows} K={k} N={n}, {encoding}, {dtype} to {output}, {precision}")?;
+        experts.map_or(Ok(()), |experts| write!(f, ", {experts} experts"))
     }
 }

@@ -5,14 +5,16 @@ mod cache;
 mod layers;
 mod lookup;
 mod matmul;
+mod routes;
 
 use std::fmt;
 
 pub use attention::{Attention, AttentionEdges, AttentionOperands, MAX_HEAD_SIZE, MAX_TREE_QUERIES};
 pub use cache::{Cache, Planes, Sequences};
-pub use layers::{AppendOperands, COPY_RANK, LayerOperands, Layers};
+pub use layers::{AppendOperands, LayerOperands, Layers};
 pub use lookup::{Lookup, LookupOperands};
 pub use matmul::{Matmul, MatmulEdges, MatmulOperands};
+pub use routes::{Route, Routes, Routing};
 
 use crate::backend::{Backend, Kernel};
 use crate::{DType, MAX_EXTENT, Operand, Result, ensure, error};

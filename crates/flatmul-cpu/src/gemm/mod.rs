@@ -6,18 +6,22 @@
 //!
 //! Every output is made by one task, by one sequence of operations whatever the height of its pass.
 
+mod batches;
 mod float;
 mod integer;
 mod quantize;
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use flatmul_core::backend::{Context, Kernel, Launch};
 use flatmul_core::packing::Part;
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
-use flatmul_core::problem::{Matmul, MatmulEdges, MatmulOperands};
+use flatmul_core::problem::{Matmul, MatmulEdges, MatmulOperands, Routes};
 use flatmul_core::{DType, Result};
 
+use self::batches::{Batch, Places};
 use crate::ceilings::estimate;
 use crate::layout::{PANEL, Panels, TILES};
 use crate::memory::{Rows, bytes, exclusive, shared};
@@ -79,7 +83,7 @@ struct Panel<'a> {
 
 /// Some passes of staged activations.
 struct Band<'a> {
-    /// All staged rows, not only the band's.
+    /// All staged rows of a batch, not only the band's.
     staged: &'a [Line],
     row_lines: usize,
     rows: Cut,
@@ -95,27 +99,31 @@ impl Band<'_> {
     }
 }
 
-pub fn kernels<S: Simd>(s: S, threads: &Threads) -> Vec<Box<dyn Kernel<Matmul>>> {
+pub fn kernels<S: Simd>(s: S, threads: &Threads, status: &Arc<AtomicU32>) -> Vec<Box<dyn Kernel<Matmul>>> {
+    let integers = |planes| Gemm {
+        method: integer::Integers { s, planes },
+        threads: threads.clone(),
+        status: status.clone(),
+    };
     vec![
-        Box::new(Gemm { method: float::Floats(s), threads: threads.clone() }),
-        Box::new(Gemm { method: integer::Integers { s, planes: 2 }, threads: threads.clone() }),
-        Box::new(Gemm { method: integer::Integers { s, planes: 1 }, threads: threads.clone() }),
+        Box::new(Gemm { method: float::Floats(s), threads: threads.clone(), status: status.clone() }),
+        Box::new(integers(2)),
+        Box::new(integers(1)),
     ]
 }
 
+#[derive(Clone)]
 struct Gemm<M> {
     method: M,
     threads: Threads,
+    status: Arc<AtomicU32>,
 }
 
-/// A kernel with the sizes that follow from its weights.
+/// A kernel with the sizes that follow from its problem.
 struct Loaded<M> {
-    method: M,
-    threads: Threads,
-    part: Part,
+    kernel: Gemm<M>,
+    problem: Matmul,
     panels: Panels,
-    /// The panels that hold rows of the part.
-    touched: Range<usize>,
     row_lines: usize,
     /// The most rows that are staged at once.
     staged_rows: usize,
@@ -123,20 +131,22 @@ struct Loaded<M> {
     band_passes: usize,
 }
 
+/// The panels that hold rows of a part.
+fn touched(part: Part) -> Range<usize> {
+    part.first / PANEL..(part.first + part.rows).div_ceil(PANEL)
+}
+
 impl<M: Method> Gemm<M> {
     fn sized(&self, problem: &Matmul) -> Loaded<M> {
-        let (method, part) = (self.method, problem.weights);
-        let panels = Panels::new(&part.packing);
+        let (method, panels) = (self.method, Panels::new(&problem.weights.packing));
         let row_lines = method.row_lines(&panels);
         let passes_in = |bytes: usize| (bytes / (method.pass_rows() * row_lines * LINE)).max(1);
         Loaded {
-            method,
-            threads: self.threads.clone(),
-            part,
+            kernel: self.clone(),
+            problem: *problem,
             panels,
-            touched: part.first / PANEL..(part.first + part.rows).div_ceil(PANEL),
             row_lines,
-            staged_rows: passes_in(STAGED_BYTES) * method.pass_rows(),
+            staged_rows: (passes_in(STAGED_BYTES) * method.pass_rows()).min(problem.rows),
             band_passes: passes_in(M::BAND_BYTES).min(BAND_ROWS / method.pass_rows()),
         }
     }
@@ -155,8 +165,9 @@ impl<M: Method> Kernel<Matmul> for Gemm<M> {
     fn cost(&self, problem: &Matmul) -> Result<Cost, Declined> {
         require(problem.weights.packing.segments == 1, "the CPU does not cut K into segments")?;
         self.method.accepts(problem)?;
-        let Loaded { panels, touched, band_passes, .. } = self.sized(problem);
-        let tasks = touched.len() * problem.rows.div_ceil(band_passes * self.method.pass_rows());
+        let (Loaded { panels, band_passes, .. }, touched) = (self.sized(problem), touched(problem.expert(0)));
+        let bands = problem.rows.div_ceil(band_passes * self.method.pass_rows());
+        let tasks = touched.len() * bands.max(problem.busy_experts() as usize);
         let bytes = tasks as f64 * (panels.lines * LINE) as f64;
         let operations = 2.0 * problem.rows as f64 * (touched.len() * PANEL) as f64 * problem.k() as f64;
         Ok(estimate(bytes, operations, self.method.rate(), tasks, &self.threads))
@@ -164,7 +175,7 @@ impl<M: Method> Kernel<Matmul> for Gemm<M> {
 
     fn scratch_bytes(&self, problem: &Matmul) -> usize {
         let sized = self.sized(problem);
-        problem.rows.min(sized.staged_rows) * sized.row_lines * LINE
+        sized.staged_rows * (sized.row_lines * LINE + problem.experts.map_or(0, |_| batches::ROW_BYTES))
     }
 
     fn load(&self, problem: Accepted<'_, Matmul>) -> Result<Box<dyn Launch<Matmul>>> {
@@ -174,80 +185,145 @@ impl<M: Method> Kernel<Matmul> for Gemm<M> {
 
 impl<M: Method> Launch<Matmul> for Loaded<M> {
     unsafe fn run(&self, operands: &MatmulOperands, context: Context) -> Result<()> {
-        let Self { method, ref threads, ref panels, ref touched, row_lines, .. } = *self;
-        let (x, y) = (Rows::of(&operands.x, &[]), Rows::of(&operands.y, &[]));
-        // SAFETY: the bias is an input.
-        let bias = operands.bias.as_ref().map(|bias| (bias.dtype, unsafe { Rows::of(bias, &[]).row(0) }));
-        // SAFETY: prepared weights never change.
-        let packed = unsafe { shared(operands.weights, 0..panels.bytes()) };
-        for slab in Cut::at_most(x.count, self.staged_rows).pieces() {
-            let rows = Cut::at_most(slab.len(), method.pass_rows());
-            threads.run(rows.count(), slab.len() * x.columns >= PARALLEL_STAGING, &|pass, _| {
-                let rows = rows.piece(pass);
-                // SAFETY: the scratch holds `staged_rows` rows or all of them, and each pass has its own.
-                let to = unsafe { exclusive(context.scratch, rows.start * row_lines..rows.end * row_lines) };
-                // SAFETY: `x` is an input.
-                let row = |row| unsafe { x.row(slab.start + rows.start + row) };
-                method.stage(panels, x.dtype, rows.len(), row, to);
-            });
-            // SAFETY: staging has ended.
-            let staged = unsafe { shared(context.scratch, 0..slab.len() * row_lines) };
-            let bands = Cut::at_most(rows.count(), self.band_passes);
-            let parallel = touched.len() * PANEL * x.columns >= PARALLEL_PRODUCT / rows.count();
-            threads.run(bands.count() * touched.len(), parallel, &|task, _| {
-                let band = Band { staged, row_lines, rows, passes: bands.piece(task / touched.len()) };
-                let index = touched.start + task % touched.len();
-                // SAFETY: prepared weights never change, and the panel is one of theirs.
-                let lines =
-                    unsafe { shared(operands.weights, index * panels.lines..(index + 1) * panels.lines) };
-                let panel = Panel { panels, index, lines, packed };
-                method.multiply(&panel, &band, |first, totals| {
-                    // SAFETY: `y` is the output, and this task alone has these rows of this panel.
-                    unsafe { self.finish(&panel, totals, bias, &y, slab.start + first) }
-                });
-            });
+        let (problem, scratch) = (&self.problem, context.scratch);
+        let routes = problem.experts.map(|_| Routes::new(problem, operands)).transpose()?;
+        let rows = routes.map_or(operands.x.layout.shape()[0], |routes| routes.rows());
+        let (tables, y_bytes) =
+            (scratch + self.staged_rows * self.row_lines * LINE, problem.n() * problem.output.size());
+        for slab in Cut::at_most(rows, self.staged_rows).pieces() {
+            // SAFETY: the caller's conditions. The tables follow the staged rows.
+            unsafe {
+                if let Some(routes) = &routes {
+                    let (sorted, batches) =
+                        batches::sort(routes, slab, (tables, y_bytes), &self.kernel.status);
+                    self.multiply(operands, &Places::Sorted(sorted), batches, scratch);
+                } else {
+                    let places = Places::InOrder(
+                        [&operands.x, &operands.y].map(|array| Rows::of(array, &[])),
+                        slab.start,
+                    );
+                    self.multiply(
+                        operands,
+                        &places,
+                        &mut [Batch { rows: slab.len(), ..Batch::default() }],
+                        scratch,
+                    );
+                }
+            }
         }
         Ok(())
     }
 }
 
 impl<M: Method> Loaded<M> {
-    /// Applies the global scale and the bias to a panel's totals, and rounds them into the rows of `y` from `first` on.
+    /// Stages the rows of some batches, and multiplies them.
     ///
     /// # Safety
-    /// Nothing else reaches those elements of `y`.
+    /// As for [`Launch::run`]. `places` has rows of the operands, no more than are staged at once.
+    unsafe fn multiply(
+        &self,
+        operands: &MatmulOperands,
+        places: &Places<'_>,
+        batches: &mut [Batch],
+        scratch: usize,
+    ) {
+        let Self { kernel: Gemm { method, ref threads, .. }, ref problem, ref panels, row_lines, .. } = *self;
+        let passes_of = |batch: &Batch| Cut::at_most(batch.rows, method.pass_rows());
+        let bands_of = |batch: &Batch| Cut::at_most(passes_of(batch).count(), self.band_passes);
+        let (mut rows, mut passes, mut tasks) = (0, 0, 0);
+        for batch in batches.iter_mut() {
+            (batch.first_pass, batch.first_task) = (passes, tasks);
+            (rows, passes) = (rows + batch.rows, passes + passes_of(batch).count());
+            tasks += bands_of(batch).count() * touched(problem.expert(batch.expert)).len();
+        }
+        if passes == 0 {
+            return;
+        }
+        let (batches, x_bytes) = (&*batches, problem.k() * problem.dtype.size());
+        threads.run(passes, rows * problem.k() >= PARALLEL_STAGING, &|pass, _| {
+            let batch = &batches[batches.partition_point(|batch| batch.first_pass <= pass) - 1];
+            let own = passes_of(batch).piece(pass - batch.first_pass);
+            let first = batch.start + own.start;
+            // SAFETY: the scratch holds all these rows, and each pass has its own.
+            let to = unsafe { exclusive(scratch, first * row_lines..(first + own.len()) * row_lines) };
+            // SAFETY: `x` is an input.
+            let row = |row| unsafe { shared(places.of(first + row)[0], 0..x_bytes) };
+            method.stage(panels, problem.dtype, own.len(), row, to);
+        });
+
+        // SAFETY: staging has ended, prepared weights never change, and the bias is an input.
+        let (staged, weights, bias) = unsafe {
+            let bias = operands.bias.as_ref().map(|bias| (bias.dtype, Rows::of(bias, &[]).row(0)));
+            (
+                shared::<Line>(scratch, 0..rows * row_lines),
+                shared(operands.weights, 0..panels.count * panels.lines),
+                bias,
+            )
+        };
+        // SAFETY: as above.
+        let packed = unsafe { shared(operands.weights, 0..panels.bytes()) };
+        let parallel = problem.n().next_multiple_of(PANEL) * problem.k() >= PARALLEL_PRODUCT / passes;
+        threads.run(tasks, parallel, &|task, _| {
+            let batch = &batches[batches.partition_point(|batch| batch.first_task <= task) - 1];
+            let (part, task) = (problem.expert(batch.expert), task - batch.first_task);
+            let (touched, staged) = (touched(part), &staged[batch.start * row_lines..]);
+            let band = Band {
+                staged,
+                row_lines,
+                rows: passes_of(batch),
+                passes: bands_of(batch).piece(task / touched.len()),
+            };
+            let index = touched.start + task % touched.len();
+            let panel =
+                Panel { panels, index, lines: &weights[index * panels.lines..][..panels.lines], packed };
+            method.multiply(&panel, &band, |first, totals| {
+                // SAFETY: these are rows of the output, and this task alone has them for this panel.
+                unsafe {
+                    self.finish(&panel, part, totals, bias, |row| places.of(batch.start + first + row)[1])
+                }
+            });
+        });
+    }
+
+    /// Applies the global scale and the bias to a panel's totals, and rounds them into the rows at `y`.
+    ///
+    /// # Safety
+    /// Those rows have an element for each row of `part`, and nothing else reaches the panel's.
     unsafe fn finish(
         &self,
         &Panel { index: panel, packed, .. }: &Panel<'_>,
+        part: Part,
         totals: &[Totals],
         bias: Option<(DType, &[u8])>,
-        y: &Rows,
-        first: usize,
+        y: impl Fn(usize) -> usize,
     ) {
-        let (s, part) = (self.method.simd(), &self.part);
+        let s = self.kernel.method.simd();
         let (start, end) = (part.first.max(panel * PANEL), (part.first + part.rows).min((panel + 1) * PANEL));
         s.enter(
             #[inline(always)]
             || {
                 for start in (start..end).step_by(LANES) {
-                    let columns = start - part.first..end.min(start + LANES) - part.first;
                     let bias = match bias {
-                        Some((dtype, bias)) => load_floats(s, dtype, bias, columns.start),
+                        Some((dtype, bias)) => {
+                            load_floats(s, dtype, bias, start - self.problem.weights.first)
+                        }
                         None => s.zero(),
                     };
                     let factors = match self.panels.global_factors(packed, start) {
                         [] => s.splat(1.0),
                         factors => load_floats(s, DType::F32, factors, 0),
                     };
-                    with_dtype!(DTYPE = y.dtype, {
-                        for (row, totals) in (first..).zip(totals) {
+                    with_dtype!(DTYPE = self.problem.output, {
+                        let columns = (start - part.first) * DTYPE.size()
+                            ..(end.min(start + LANES) - part.first) * DTYPE.size();
+                        for (row, totals) in totals.iter().enumerate() {
                             let sum = s.mul_add(
                                 load_floats(s, DType::F32, bytes(totals), start % PANEL),
                                 factors,
                                 bias,
                             );
                             // SAFETY: the caller's condition.
-                            store_floats(s, DTYPE, sum, unsafe { y.part_mut(row, columns.clone()) }, 0);
+                            store_floats(s, DTYPE, sum, unsafe { exclusive(y(row), columns.clone()) }, 0);
                         }
                     });
                 }

@@ -8,9 +8,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use flatmul_core::backend::{BAD_INDEX, Context, Kernel, Launch};
+use flatmul_core::dtype::{narrow, widen};
+use flatmul_core::format::{CHUNK, Global};
 use flatmul_core::planner::{Accepted, Cost, Declined};
 use flatmul_core::problem::{LayerOperands, Layers};
-use flatmul_core::{Operand, Result};
+use flatmul_core::{Encoding, Operand, Result};
 
 pub use lookup::Gather;
 
@@ -122,6 +124,24 @@ impl<S: Simd> Launch<Layers> for RowWise<S> {
                     // SAFETY: `y` is the output, each run of which one task has, and `x` is an input.
                     let (from, to) = unsafe { (shared(x.address, bytes(x)), exclusive(y.address, bytes(y))) };
                     rows::convert(s, (x.dtype, from), (y.dtype, to));
+                });
+            }
+            LayerOperands::Requantize { x, format, global_scale, y } => {
+                let (x, y, encoding) = (of(x), of(y), Encoding::new(*format, x.dtype));
+                // SAFETY: the global scale is an input.
+                let global = global_scale
+                    .map_or(Global::None, |scale| Global::Largest(unsafe { shared(scale.address, 0..1)[0] }));
+                for_rows(threads, y.count, y.columns, |row| {
+                    let (values, bytes) =
+                        (&mut [0.0; CHUNK][..encoding.group], encoding.group * y.dtype.size());
+                    // SAFETY: `y` is the output, each row of which one task has, and `x` is an input.
+                    for (from, to) in
+                        unsafe { x.row(row).chunks(bytes).zip(y.row_mut(row).chunks_mut(bytes)) }
+                    {
+                        widen(y.dtype, from, values);
+                        encoding.requantize(y.dtype, global, values);
+                        narrow(y.dtype, values, to);
+                    }
                 });
             }
             LayerOperands::Argmax { x, indices, log_probabilities } => {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, anyhow};
 use flatmul_core::packing::{Magnitudes, Part};
 use flatmul_core::problem::Matmul;
-use flatmul_core::{DType, Encoding, Format, Packing, Precision};
+use flatmul_core::{DType, Encoding, Format, Packing};
 use flatmul_cuda::Hardware;
 use flatmul_cuda::gemm::launch::Task;
 use flatmul_cuda::gemm::warpgroups::{Constants, Tile};
@@ -31,7 +31,7 @@ fn read(line: &str) -> Result<Sample<Constants>> {
     let [columns, rows, m, segments] = [get("k")?, get("n")?, get("m")?, get("segments")?];
     let (encoding, dtype) = (Encoding::new(Format::affine(4, 64)?, DType::BF16), DType::BF16);
     let weights = Part::whole(Packing { encoding, rows, columns, magnitudes: Magnitudes::TYPICAL, segments });
-    let task = Task::new(&Matmul { weights, rows: m, dtype, output: dtype, precision: Precision::High });
+    let task = Task::new(&Matmul::plain(weights, m, dtype));
     let tile = Tile {
         tokens: get("tokens")?,
         groups: get("groups")?,

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use flatmul_core::backend::{Context, Launch, Source};
 use flatmul_core::planner::{Declined, require};
-use flatmul_core::problem::{Matmul, MatmulOperands};
+use flatmul_core::problem::{Matmul, MatmulOperands, Routes};
 use flatmul_core::{Operand, Result};
 
 use super::arithmetic::{Arithmetic, Unit};
 use super::layout::{Layout, SLAB_K, TILE_ROWS, tiles_of};
-use crate::machine::{Function, Grid, Machine, Slabs, TensorMap};
+use super::route::{self, Router, Tables};
+use crate::machine::{Function, Grid, Machine, Reporting, Slabs, TensorMap};
 use crate::settings::{NUMBERS, PTX, Settings, type_code};
 
 pub const DECODE: &str = include_str!("decode.cuh");
@@ -18,7 +19,7 @@ pub const PRODUCT: &str = include_str!("product.cuh");
 static STAGE: [&str; 3] = [PTX, NUMBERS, include_str!("stage.cu")];
 
 /// An x that must be staged goes this many rows at a time, which bounds the scratch.
-const STAGED_ROWS: usize = 1024;
+const STAGED_ROWS: usize = route::ROWS;
 
 /// When warpgroups.cu loads, and when it lets the next launch start. None of this changes a result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,11 +45,14 @@ struct Product {
     y: usize,
     x_stride: usize,
     y_stride: usize,
+    pieces: usize,
+    targets: usize,
     m: i32,
     n: i32,
     k: i32,
     first: i32,
     tiles: i32,
+    expert_tiles: i32,
     units: i32,
     bias_type: i32,
     paired: i32,
@@ -61,6 +65,7 @@ struct Product {
 struct Staging {
     x: usize,
     x_stride: usize,
+    sources: usize,
     staged: usize,
     m: i32,
     k: i32,
@@ -76,28 +81,51 @@ pub struct Task {
     pub layout: Layout,
     pub arithmetic: Arithmetic,
     pub segments: usize,
-    /// The tiles that the product touches.
+    /// The tiles that the product touches, or the most that one expert does.
     pub tiles: usize,
+    /// The experts that are expected to have rows, and the rows of one of the busier.
+    pub matrices: usize,
+    pub rows: usize,
 }
 
 impl Task {
     pub fn new(problem: &Matmul) -> Self {
         let packing = &problem.weights.packing;
         let (layout, arithmetic) = (Layout::of(packing), Arithmetic::of(problem));
+        let (n, busy) = (problem.n(), problem.busy_experts());
+        let tiles = match problem.experts {
+            Some(2..) if !n.is_multiple_of(TILE_ROWS) => (n + TILE_ROWS - 1).div_ceil(TILE_ROWS),
+            _ => tiles_of(&problem.expert(0)).len(),
+        };
+        let mean = problem.rows as f64 / busy;
+        let rows =
+            problem.rows.min((mean + 2.0 * (mean * (1.0 - busy.recip())).max(0.0).sqrt()).round() as usize);
         Self {
             problem: *problem,
             layout,
             arithmetic,
             segments: packing.segments,
-            tiles: tiles_of(&problem.weights).len(),
+            tiles,
+            matrices: busy.round() as usize,
+            rows,
         }
     }
 
-    pub fn check_segments(&self) -> Result<(), Declined> {
+    /// What every kernel needs, if its tile has this many rows of x.
+    pub fn check(&self, tokens: usize) -> Result<(), Declined> {
+        require(
+            self.problem.experts.is_none() || tokens <= 64,
+            "it has no registers for the places of so many rows",
+        )?;
         require(
             (1..=self.layout.units.min(8)).contains(&self.segments),
             "K has 1 to 8 segments, of 128 columns or more",
         )
+    }
+
+    /// A kernel's own program, and then those that may run before it.
+    pub fn sources(&self, own: Source) -> Vec<Source> {
+        [own, staging_source()].into_iter().chain(self.problem.experts.map(|_| route::source())).collect()
     }
 
     /// Those of decode.cuh and product.cuh.
@@ -105,21 +133,28 @@ impl Task {
         let settings = self.layout.settings().set_type("OPERAND", self.arithmetic.operand);
         let settings =
             settings.set_type("OUTPUT", self.problem.output).set("FORM", self.arithmetic.form.name());
-        settings.set("SEGMENTS", self.segments).set("TOKENS", tokens)
+        settings
+            .set("SEGMENTS", self.segments)
+            .set("TOKENS", tokens)
+            .set("ROUTED", self.problem.experts.is_some())
     }
 
     fn padded_k(&self) -> usize {
         self.problem.k().next_multiple_of(SLAB_K)
     }
 
-    /// Room for a staged x. Whether a call needs it depends on the address of its x.
-    pub fn scratch_bytes(&self) -> usize {
+    fn staged_bytes(&self) -> usize {
         self.problem.rows.min(STAGED_ROWS) * self.padded_k() * self.arithmetic.operand.size()
+    }
+
+    /// Room for a staged x, and for its routes. Whether a plain call needs it depends on the address of its x.
+    pub fn scratch_bytes(&self) -> usize {
+        self.staged_bytes()
+            + self.problem.experts.map_or(0, |_| Tables::bytes(self.problem.rows.min(STAGED_ROWS)))
     }
 }
 
-/// The program that every product may need beside its own.
-pub fn staging_source() -> Source {
+fn staging_source() -> Source {
     Settings::default().over(&STAGE)
 }
 
@@ -141,8 +176,14 @@ pub struct Cover {
 }
 
 impl Cover {
-    pub fn places(&self, task: &Task, rows: usize) -> usize {
-        task.tiles.div_ceil(self.tiles) * rows.div_ceil(self.tokens)
+    pub fn expected_places(&self, task: &Task) -> usize {
+        task.tiles.div_ceil(self.tiles) * task.matrices * task.rows.div_ceil(self.tokens)
+    }
+
+    /// The most that a launch of `rows` rows can have.
+    fn places(&self, task: &Task, rows: usize) -> usize {
+        let experts = task.problem.experts.unwrap_or(1).min(rows);
+        task.tiles.div_ceil(self.tiles) * (experts + (rows - experts) / self.tokens)
     }
 }
 
@@ -152,18 +193,22 @@ pub struct Ready {
     cover: Cover,
     matmul: Box<dyn Function>,
     stage: Box<dyn Function>,
+    router: Option<Router>,
 }
 
 impl Ready {
     pub fn load(
-        machine: &Arc<dyn Machine>,
+        device: &Reporting,
         task: Task,
         cover: Cover,
         source: &Source,
     ) -> Result<Box<dyn Launch<Matmul>>> {
+        let machine = device.machine.clone();
         let (matmul, stage) =
             (machine.function(source, c"matmul")?, machine.function(&staging_source(), c"stage")?);
-        Ok(Box::new(Self { machine: machine.clone(), task, cover, matmul, stage }))
+        let router =
+            task.problem.experts.map(|_| Router::load(device, task.problem, cover.tokens)).transpose()?;
+        Ok(Box::new(Self { machine, task, cover, matmul, stage, router }))
     }
 
     /// The parameters for `m` rows of y from `first_row`, whose x is at `x`, whole slabs of the operands' type.
@@ -174,6 +219,7 @@ impl Ready {
         m: usize,
         x: usize,
         x_stride: usize,
+        tables: Tables,
     ) -> Result<Product> {
         let Task { problem, layout, arithmetic, tiles, .. } = &self.task;
         let (k, y, y_stride) = (self.task.padded_k(), &operands.y, row_stride(&operands.y));
@@ -184,8 +230,10 @@ impl Ready {
             slabs: k / SLAB_K,
             box_rows: m.min(self.cover.tokens),
         };
+        let strides = y.layout.strides().iter().zip(y.layout.shape()).rev().skip(1);
         let pairs_align = y.address.is_multiple_of(2 * y.dtype.size())
-            && [y_stride, problem.weights.first, problem.n()].iter().all(|count| count.is_multiple_of(2));
+            && (problem.weights.first | problem.n()).is_multiple_of(2)
+            && strides.into_iter().all(|(stride, &size)| size == 1 || stride.is_multiple_of(2));
         Ok(Product {
             x_map: self.cover.pacing.map_or(Ok([0; 16]), |_| self.machine.tensor_map(slabs))?,
             x,
@@ -199,7 +247,10 @@ impl Ready {
             n: problem.n() as i32,
             k: k as i32,
             first: (problem.weights.first % TILE_ROWS) as i32,
-            tiles: *tiles as i32,
+            pieces: tables.pieces,
+            targets: tables.targets,
+            tiles: tiles_of(&problem.weights).len() as i32,
+            expert_tiles: *tiles as i32,
             units: layout.units as i32,
             bias_type: operands.bias.map_or(0, |bias| type_code(bias.dtype)),
             paired: pairs_align.into(),
@@ -225,27 +276,36 @@ impl Ready {
 }
 
 /// The stride between a matrix's rows. That of a single row may be anything, so it is taken as the row's length.
+/// Arrays of more axes have routes instead.
 fn row_stride(matrix: &Operand) -> usize {
-    match matrix.shape() {
+    match *matrix.layout.shape() {
         [1, columns] => columns,
-        _ => matrix.strides::<2>()[0],
+        [_, _] => matrix.layout.strides()[0],
+        _ => 0,
     }
 }
 
 impl Launch<Matmul> for Ready {
     unsafe fn run(&self, operands: &MatmulOperands, context: Context) -> Result<()> {
-        let (x, operand, padded_k) = (&operands.x, self.task.arithmetic.operand, self.task.padded_k());
-        let ([m, k], stride) = (x.shape(), row_stride(x));
+        let (problem, operand, padded_k) =
+            (&self.task.problem, self.task.arithmetic.operand, self.task.padded_k());
+        let routes = problem.experts.map(|_| Routes::new(problem, operands)).transpose()?;
+        let (x, k, stride) = (&operands.x, problem.k(), row_stride(&operands.x));
+        let m = routes.map_or(x.layout.shape()[0], |routes| routes.rows());
         let aligned = x.address.is_multiple_of(16) && (stride * x.dtype.size()).is_multiple_of(16);
-        if x.dtype == operand && k == padded_k && aligned && stride >= k {
+        if routes.is_none() && x.dtype == operand && k == padded_k && aligned && stride >= k {
+            let product = self.product(operands, 0, m, x.address, stride, Tables::default())?;
             // SAFETY: x has the form that the kernel loads, and the caller vouches for the rest.
-            return unsafe { self.multiply(self.product(operands, 0, m, x.address, stride)?, context) };
+            return unsafe { self.multiply(product, context) };
         }
         for first_row in (0..m).step_by(STAGED_ROWS) {
             let rows = STAGED_ROWS.min(m - first_row);
+            let tables = routes
+                .map_or(Tables::default(), |_| Tables::at(context.scratch + self.task.staged_bytes(), rows));
             let staging = Staging {
-                x: x.address + first_row * stride * x.dtype.size(),
+                x: x.address + if routes.is_some() { 0 } else { first_row * stride * x.dtype.size() },
                 x_stride: stride,
+                sources: tables.sources,
                 staged: context.scratch,
                 m: rows as i32,
                 k: k as i32,
@@ -254,10 +314,16 @@ impl Launch<Matmul> for Ready {
                 to: type_code(operand),
             };
             let grid = Grid::covering(rows * padded_k, 256, self.machine.hardware());
-            // SAFETY: the scratch holds this many staged rows, which the product then reads in place of x.
+            // SAFETY: the scratch holds this many staged rows and their tables, which the product then reads.
             unsafe {
+                if let Some((router, routes)) = self.router.as_ref().zip(routes) {
+                    router.run(routes, [first_row, rows], tables, context)?;
+                }
                 self.stage.launch(grid, ptr::from_ref(&staging).cast(), context.stream)?;
-                self.multiply(self.product(operands, first_row, rows, context.scratch, padded_k)?, context)?;
+                self.multiply(
+                    self.product(operands, first_row, rows, context.scratch, padded_k, tables)?,
+                    context,
+                )?;
             }
         }
         Ok(())

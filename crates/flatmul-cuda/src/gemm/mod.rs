@@ -5,29 +5,29 @@
 mod arithmetic;
 pub mod launch;
 pub(crate) mod layout;
+mod route;
 pub mod warpgroups;
 mod warps;
-
-use std::sync::Arc;
 
 use flatmul_core::backend::Kernel;
 use flatmul_core::packing::{Magnitudes, Part};
 use flatmul_core::problem::Matmul;
-use flatmul_core::{DType, Encoding, Packing, Precision};
+use flatmul_core::{DType, Encoding, Packing};
 
 use self::launch::Task;
 pub use self::layout::Layout;
-use crate::{Hardware, Machine};
+use crate::Hardware;
+use crate::machine::Reporting;
 
-pub(crate) fn kernels(machine: &Arc<dyn Machine>) -> Vec<Box<dyn Kernel<Matmul>>> {
+pub(crate) fn kernels(device: &Reporting) -> Vec<Box<dyn Kernel<Matmul>>> {
     let mut kernels: Vec<Box<dyn Kernel<Matmul>>> = Vec::new();
-    if machine.hardware().is_hopper() {
+    if device.machine.hardware().is_hopper() {
         for tile in warpgroups::Tile::all() {
-            kernels.push(Box::new(warpgroups::Warpgroups { machine: machine.clone(), tile }));
+            kernels.push(Box::new(warpgroups::Warpgroups { device: device.clone(), tile }));
         }
     }
     for tile in warps::Tile::all() {
-        kernels.push(Box::new(warps::Warps { machine: machine.clone(), tile }));
+        kernels.push(Box::new(warps::Warps { device: device.clone(), tile }));
     }
     kernels
 }
@@ -36,7 +36,7 @@ pub(crate) fn kernels(machine: &Arc<dyn Machine>) -> Vec<Box<dyn Kernel<Matmul>>
 fn least_micros(hardware: &Hardware, packing: Packing, rows: usize) -> f64 {
     let dtype = if packing.encoding.dtype() == DType::F16 { DType::F16 } else { DType::BF16 };
     let weights = Part::whole(packing);
-    let task = Task::new(&Matmul { weights, rows, dtype, output: dtype, precision: Precision::High });
+    let task = Task::new(&Matmul::plain(weights, rows, dtype));
     let hopper =
         warpgroups::Tile::all().filter(|_| hardware.is_hopper()).map(|tile| tile.cost(&task, hardware));
     let costs = hopper.chain(warps::Tile::all().map(|tile| tile.cost(&task, hardware)));

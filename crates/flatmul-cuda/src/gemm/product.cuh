@@ -1,7 +1,8 @@
 
 // What the matmul kernels share: their parameters, the order of tiles, the cut of K, and the store.
 //
-// Settings: OPERAND (the type of x), OUTPUT, FORM, SEGMENTS, TOKENS (rows of x in a tile).
+// Settings: OPERAND (the type of x), OUTPUT, FORM, SEGMENTS, TOKENS (rows of x in a tile), and ROUTED: whether
+// route.cu has sorted the rows by experts.
 
 constexpr int CHUNKS = TOKENS / 8, SUMS = TOKENS / 2;
 
@@ -9,9 +10,10 @@ constexpr int CHUNKS = TOKENS / 8, SUMS = TOKENS / 2;
 struct alignas(64) Product {
   u64 x_map[16];
   u64 x, weights, factors, bias, y, x_stride, y_stride;
+  u64 pieces, targets;  // the tables of route.rs
   int m, n, k;
   int first;  // the row of the first tile at which the product starts
-  int tiles, units;
+  int tiles, expert_tiles, units;
   int bias_type;
   int paired;  // whether two neighbours in y can be stored as one
   Unit unit;
@@ -25,17 +27,30 @@ DEVICE int border(const Product& p, int segment) { return segment * p.units / SE
 // whole, and does not store the tokens that it then repeats.
 template <int TILES>
 struct Place {
-  int tile, token, repeated;
+  int tile, token, repeated = 0;
+  int tokens, expert_row = 0;  // the rows that it stores, and the row of the weights at which its expert starts
 
-  static DEVICE int count(const Product& p) { return divide_up(p.tiles, TILES) * divide_up(p.m, TOKENS); }
+  static DEVICE int count(const Product& p) {
+    if (ROUTED) return divide_up(p.expert_tiles, TILES) * load_global<4>(p.pieces);
+    return divide_up(p.tiles, TILES) * divide_up(p.m, TOKENS);
+  }
 
   // Neighbouring places share their weights, within bands of x that fit in the L2.
   DEVICE Place(const Product& p, int index) {
+    if constexpr (ROUTED) {
+      const int across = divide_up(p.expert_tiles, TILES);
+      u32 piece[2];
+      load_global_two(piece, p.pieces + 8 + index / across * 8);
+      expert_row = piece[0] * p.n, token = piece[1] >> 16, tokens = piece[1] & 0xFFFF;
+      tile = (p.first + expert_row) / TILE_ROWS + index % across * TILES;
+      return;
+    }
     constexpr int BAND = divide_up(1024, TOKENS);
     const int in_band = BAND * divide_up(p.tiles, TILES), band = index / in_band;
     const int height = least(BAND, divide_up(p.m, TOKENS) - band * BAND);
     tile = index % in_band / height * TILES, token = (band * BAND + index % in_band % height) * TOKENS;
     repeated = least(token, most(0, token + TOKENS - p.m)), token -= repeated;
+    tokens = p.m - token - repeated;
   }
 
   // Past the last tile this repeats it; those sums are not stored.
@@ -44,16 +59,28 @@ struct Place {
   }
 };
 
+// Whether a block has nothing to do. The grid of a routed product is the largest that its rows could need.
+template <int TILES>
+DEVICE bool is_spare(const Product& p, int index) {
+  if (!ROUTED) return false;
+  wait_for_previous_launch();
+  return index >= Place<TILES>::count(p);
+}
+
 // One thread's two neighbouring columns of y. Its sums come in chunks of four: (token, first column),
 // (next token, first column), and the same for the second column.
 struct Columns {
   int column;
   float bias[2], factors[2];
 
-  DEVICE Columns(const Product& p, int tile, int thread) : column(tile * TILE_ROWS + thread / 4 * 2 - p.first) {
-    UNROLL for (int i = 0; i < 2; i++) bias[i] = p.bias && has(p, i) ? load_float(p.bias_type, p.bias, column + i) : 0;
-    UNROLL for (int i = 0; i < 2; i++)
-      factors[i] = SCALE == E4M3 && has(p, i) ? p.unit.size * load_float(F32, p.factors, column + i) : p.unit.size;
+  template <class Piece>
+  DEVICE Columns(const Product& p, const Piece& place, int tile_in_block, int thread)
+      : column((place.tile + tile_in_block) * TILE_ROWS + thread / 4 * 2 - p.first - place.expert_row) {
+    UNROLL for (int i = 0; i < 2; i++) {
+      const int row = place.expert_row + column + i;
+      bias[i] = p.bias && has(p, i) ? load_float(p.bias_type, p.bias, row) : 0;
+      factors[i] = SCALE == E4M3 && has(p, i) ? p.unit.size * load_float(F32, p.factors, row) : p.unit.size;
+    }
   }
 
   DEVICE bool has(const Product& p, int i) const { return u32(column + i) < u32(p.n); }
@@ -62,16 +89,20 @@ struct Columns {
   template <class Piece, class Owns>
   DEVICE void store(const Product& p, const Piece& place, int thread, const float (&sums)[SUMS], Owns owns) const {
     const int token = place.token + thread % 4 * 2, first_row = place.repeated - thread % 4 * 2;
-    const u64 pitch = p.y_stride * size_of(OUTPUT), corner = p.y + token * pitch + (long long)column * size_of(OUTPUT);
+    const u64 pitch = p.y_stride * size_of(OUTPUT), across = (long long)column * size_of(OUTPUT);
+    const u64 corner = p.y + token * pitch + across;
+    const auto address = [&](int row) {
+      return ROUTED ? load_address(p.targets + 8 * least(token + row, p.m - 1)) + across : corner + row * pitch;
+    };
     const auto each = [&](auto write) {
       UNROLL for (int i = 0; i < 2 * CHUNKS; i++) {
         const int row = i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
         if (owns(i / 2))
-          write(corner + row * pitch, row - first_row, fused(sums[sum], factors[0], bias[0]),
+          write(address(row), row - first_row, fused(sums[sum], factors[0], bias[0]),
                 fused(sums[sum + 2], factors[1], bias[1]));
       }
     };
-    const u32 tokens = p.m - place.token - place.repeated, rows[2] = {has(p, 0) * tokens, has(p, 1) * tokens};
+    const u32 tokens = place.tokens, rows[2] = {has(p, 0) * tokens, has(p, 1) * tokens};
     if (p.paired) {
       each([&](u64 at, u32 row, float first, float second) { store_two<OUTPUT>(at, first, second, row < rows[0]); });
     } else {

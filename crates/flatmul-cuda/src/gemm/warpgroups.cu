@@ -213,7 +213,7 @@ DEVICE void work(const Product& p, const Shared& shared, int worker) {
   if constexpr (SHARES > 1) {
     const Piece place(p, block_index() / CLUSTER);
     wait_for_previous_launch();
-    const Columns columns(p, place.tile + group, thread);
+    const Columns columns(p, place, group, thread);
     float sums[SUMS] = {};
     multiply(sums, p, shared, at, group, place.tile + group, units_of(segment));
     merge(sums, shared, group, segment, [&](auto owns) { columns.store(p, place, thread, sums, owns); });
@@ -221,7 +221,7 @@ DEVICE void work(const Product& p, const Shared& shared, int worker) {
     ROLLED for (int index = block_index(); index < Piece::count(p); index += block_count()) {
       const Piece place(p, index);
       wait_for_previous_launch();
-      const Columns columns(p, place.tile + group, thread);
+      const Columns columns(p, place, group, thread);
       float totals[SUMS] = {};
       if constexpr (SEGMENTS == 1) {
         multiply(totals, p, shared, at, group, place.tile + group, p.units);
@@ -238,6 +238,7 @@ DEVICE void work(const Product& p, const Shared& shared, int worker) {
 }
 
 KERNEL(matmul, Product, THREADS, BLOCKS) {
+  if (is_spare<GROUPS>(p, block_index() / CLUSTER)) return;
   const Shared shared;
   const int warp = uniform(thread_index() / 32u), worker = warp / 4u;
   // Addresses must be uniform here: a warp whose lanes set up a barrier each takes 35 ns a lane.

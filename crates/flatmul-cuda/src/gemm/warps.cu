@@ -117,6 +117,7 @@ DEVICE void sum_segment(Sums& sums, const Product& p, const Place<DEPTH>& place,
 }
 
 KERNEL(matmul, Product, THREADS, 1) {
+  if (is_spare<DEPTH>(p, block_index())) return;
   const int thread = thread_index() % 128, way = uniform(thread_index() / 128);
   const Place<DEPTH> place(p, block_index());
   // After each round of segments the rings become a table, from which the first way adds the others' sums.
@@ -139,5 +140,5 @@ KERNEL(matmul, Product, THREADS, 1) {
   }
   if (way == 0)
     UNROLL for (int tile = 0; tile < DEPTH; tile++)
-      Columns(p, place.tile + tile, thread).store(p, place, thread, totals[tile], [](int) { return true; });
+      Columns(p, place, tile, thread).store(p, place, thread, totals[tile], [](int) { return true; });
 }

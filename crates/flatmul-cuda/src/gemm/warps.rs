@@ -1,16 +1,14 @@
 //! The host's side of warps.cu: the matmul of GPUs without `wgmma`, and of f32 operands on any.
 
-use std::sync::Arc;
-
 use flatmul_core::backend::{Kernel, Launch, Source};
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Matmul, MatmulEdges};
 use flatmul_core::{DType, Result};
 
-use super::launch::{Cover, DECODE, PRODUCT, Ready, Task, staging_source};
+use super::launch::{Cover, DECODE, PRODUCT, Ready, Task};
 use super::layout::{TILE_ROWS, UNIT_K};
 use crate::Hardware;
-use crate::machine::{Grid, Machine};
+use crate::machine::{Grid, Reporting};
 use crate::settings::{NUMBERS, PTX};
 
 static FILES: [&str; 5] = [PTX, NUMBERS, DECODE, PRODUCT, include_str!("warps.cu")];
@@ -69,7 +67,7 @@ impl Tile {
     }
 
     pub fn cost(&self, task: &Task, hardware: &Hardware) -> Result<Cost, Declined> {
-        task.check_segments()?;
+        task.check(self.tokens)?;
         let scalar = task.arithmetic.operand == DType::F32;
         require(self.scalar || !scalar, "it has 16-bit operands, and the precision needs f32")?;
         require(!self.scalar || scalar, "it has f32 operands, which give other bits")?;
@@ -81,7 +79,7 @@ impl Tile {
         require(stages >= 2, "too little shared memory")?;
 
         let cover = self.cover(task, hardware);
-        let (blocks, processors) = (cover.places(task, task.problem.rows), hardware.multiprocessors);
+        let (blocks, processors) = (cover.expected_places(task), hardware.multiprocessors);
         let waves = blocks.div_ceil(processors);
         let resident =
             waves.min(hardware.shared_bytes / (cover.place.shared_bytes + hardware.reserved_bytes));
@@ -94,7 +92,7 @@ impl Tile {
         };
         let clocks = issue * (1.0 + 1.0 / (resident * ways) as f64);
         let steps = (task.layout.units * UNIT_K / 16) as f64;
-        let bytes = (task.tiles * task.layout.tile_bytes()) as f64;
+        let bytes = (task.matrices * task.tiles * task.layout.tile_bytes()) as f64;
         let busy = waves as f64 * steps * clocks / hardware.megahertz;
         Ok(Cost {
             bytes: (blocks * task.layout.units * self.stage_bytes(task)) as f64,
@@ -106,7 +104,7 @@ impl Tile {
 }
 
 pub struct Warps {
-    pub machine: Arc<dyn Machine>,
+    pub device: Reporting,
     pub tile: Tile,
 }
 
@@ -121,7 +119,7 @@ impl Kernel<Matmul> for Warps {
     }
 
     fn cost(&self, problem: &Matmul) -> Result<Cost, Declined> {
-        self.tile.cost(&Task::new(problem), self.machine.hardware())
+        self.tile.cost(&Task::new(problem), self.device.machine.hardware())
     }
 
     fn scratch_bytes(&self, problem: &Matmul) -> usize {
@@ -130,17 +128,17 @@ impl Kernel<Matmul> for Warps {
 
     fn sources(&self, problem: &Matmul) -> Vec<Source> {
         let task = Task::new(problem);
-        let (ways, stages) = self.tile.rings(&task, self.machine.hardware());
+        let (ways, stages) = self.tile.rings(&task, self.device.machine.hardware());
         let settings = task.settings(self.tile.tokens).set("DEPTH", self.tile.depth);
-        vec![settings.set("WAYS", ways).set("STAGES", stages).over(&FILES), staging_source()]
+        task.sources(settings.set("WAYS", ways).set("STAGES", stages).over(&FILES))
     }
 
     fn load(&self, problem: Accepted<'_, Matmul>) -> Result<Box<dyn Launch<Matmul>>> {
         let task = Task::new(&problem);
         Ready::load(
-            &self.machine,
+            &self.device,
             task,
-            self.tile.cover(&task, self.machine.hardware()),
+            self.tile.cover(&task, self.device.machine.hardware()),
             &self.sources(&problem)[0],
         )
     }

@@ -21,8 +21,6 @@ struct Layer {
   int option;  // the activation or the pairing
   int table_rows, rotated;
   float epsilon;
-
-  DEVICE u64 count() const { return u64(shape[0]) * shape[1] * shape[2] * shape[3]; }
 };
 
 DEVICE void start() {
@@ -145,19 +143,6 @@ KERNEL(gate, Layer, THREADS, 1) {
 
 KERNEL(add, Layer, THREADS, 1) {
   elementwise(p, [](float x, float y) { return y + x; });
-}
-
-// From a to y, each of its own type.
-KERNEL(copy, Layer, THREADS, 1) {
-  start();
-  for_each_index<THREADS>(p.count(), [&](u64 index) {
-    u64 from = 0, to = 0;
-    UNROLL for (int axis = 3; axis >= 0; axis--) {
-      const u64 position = index % p.shape[axis];
-      from += position * p.a.strides[axis], to += position * p.y.strides[axis], index /= p.shape[axis];
-    }
-    store_float(p.y.type, p.y.address, to, load_float(p.a.type, p.a.address, from));
-  });
 }
 
 // The largest of some elements, the first index that has it, and the sum of e^(element - largest).

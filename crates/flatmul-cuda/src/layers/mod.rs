@@ -1,6 +1,7 @@
 //! The host's side of layers.cu.
 
 mod append;
+mod convert;
 mod lookup;
 
 use std::ptr;
@@ -10,6 +11,7 @@ use flatmul_core::planner::{Accepted, Cost, Declined};
 use flatmul_core::problem::{LayerOperands, Layers};
 use flatmul_core::{Activation, Operand, Pairing, Result};
 
+use self::convert::Conversion;
 pub use self::lookup::Gather;
 use crate::machine::{Function, Grid, Reporting};
 use crate::settings::{NUMBERS, PTX, Settings, type_code};
@@ -23,10 +25,10 @@ const NORM_THREADS: usize = 512;
 /// The cost of a kernel that has no rival, for a problem that states no sizes.
 const ONE_LAUNCH: Cost = Cost { bytes: 0.0, operations: 0.0, fill: 1.0, micros: 2.0 };
 
-/// `values` at the end of four.
-fn padded(values: &[usize], filler: usize) -> [usize; 4] {
-    let mut all = [filler; 4];
-    all[4 - values.len()..].copy_from_slice(values);
+/// `values` at the end of an array.
+fn padded<const RANK: usize>(values: &[usize], filler: usize) -> [usize; RANK] {
+    let mut all = [filler; RANK];
+    all[RANK - values.len()..].copy_from_slice(values);
     all
 }
 
@@ -74,7 +76,11 @@ impl Kernel<Layers> for Rowwise {
     }
 
     fn sources(&self, problem: &Layers) -> Vec<Source> {
-        vec![Settings::default().set_type("TYPE", problem.dtype).over(&FILES), append::source(problem.dtype)]
+        vec![
+            Settings::default().set_type("TYPE", problem.dtype).over(&FILES),
+            append::source(problem.dtype),
+            convert::source(),
+        ]
     }
 
     fn load(&self, problem: Accepted<'_, Layers>) -> Result<Box<dyn Launch<Layers>>> {
@@ -86,7 +92,8 @@ impl Kernel<Layers> for Rowwise {
             rope: function(c"rope")?,
             gate: function(c"gate")?,
             add: function(c"add")?,
-            copy: function(c"copy")?,
+            copy: self.0.machine.function(&sources[2], c"copy")?,
+            requantize: self.0.machine.function(&sources[2], c"requantize")?,
             argmax: function(c"argmax")?,
             append: self.0.machine.function(&sources[1], c"append")?,
         }))
@@ -100,6 +107,7 @@ struct Ready {
     gate: Box<dyn Function>,
     add: Box<dyn Function>,
     copy: Box<dyn Function>,
+    requantize: Box<dyn Function>,
     argmax: Box<dyn Function>,
     append: Box<dyn Function>,
 }
@@ -117,6 +125,10 @@ impl Launch<Layers> for Ready {
         };
         let covering = |indices| Grid::covering(indices, THREADS, self.device.machine.hardware());
         let in_fours = |y: &Operand| covering(y.shape::<2>()[0] * y.shape::<2>()[1].div_ceil(4));
+        // SAFETY: as below.
+        let convert = |function: &dyn Function, conversion: Conversion| unsafe {
+            function.launch(covering(conversion.count), ptr::from_ref(&conversion).cast(), context.stream)
+        };
         let (function, grid, layer) = match operands {
             LayerOperands::RmsNorm { x, weight, epsilon, y } => {
                 let grid = Grid {
@@ -143,7 +155,10 @@ impl Launch<Layers> for Ready {
                 (&self.gate, in_fours(y), Layer { option, ..layer(gate, up, y) })
             }
             LayerOperands::Add { x, y } => (&self.add, in_fours(y), layer(x, y, y)),
-            LayerOperands::Copy { x, y } => (&self.copy, covering(y.layout.count()), layer(x, x, y)),
+            LayerOperands::Copy { x, y } => return convert(&*self.copy, Conversion::copy(x, y)),
+            LayerOperands::Requantize { x, format, global_scale, y } => {
+                return convert(&*self.requantize, Conversion::requantize(x, *format, *global_scale, y));
+            }
             LayerOperands::Argmax { x, indices, log_probabilities } => {
                 let [blocks, columns] = x.shape();
                 let grid = Grid { blocks, threads: 1024, cluster: 1, shared_bytes: 32 * 16 };

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use flatmul_core::backend::{Backend, Source};
 use flatmul_core::dtype::FLOATS;
-use flatmul_core::options::default_precision;
+use flatmul_core::format::Container;
 use flatmul_core::packing::{Magnitudes, Part};
 use flatmul_core::planner::Choice;
 use flatmul_core::problem::{Attention, Cache, Layers, Lookup, Matmul, Problem};
@@ -17,8 +17,7 @@ fn weights(encoding: Encoding, segments: usize) -> Part {
 }
 
 fn matmul(encoding: Encoding, dtype: DType, segments: usize) -> Matmul {
-    let precision = default_precision(dtype);
-    Matmul { weights: weights(encoding, segments), rows: 64, dtype, output: dtype, precision }
+    Matmul::plain(weights(encoding, segments), 64, dtype)
 }
 
 /// Programs, each with the words that name it in a failure.
@@ -43,7 +42,7 @@ impl List {
     }
 }
 
-/// Every kernel with the usual format, and a share of the kernels with each other one: one in `step`.
+/// Every kernel with the usual format, and a share of the kernels with each other one: one in `3 * step`.
 fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>> {
     let (mut list, usual) = (List::default(), Encoding::new(Format::affine(4, 64)?, DType::BF16));
     list.add(backend, [matmul(usual, DType::BF16, 2), matmul(usual, DType::F32, 2)], 1);
@@ -53,9 +52,13 @@ fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>>
         Matmul { weights, ..matmul(usual, DType::BF16, segments) }
     });
     list.add(backend, sized, step.div_ceil(16));
-    let others = Encoding::all().into_iter().flat_map(|encoding| FLOATS.map(|dtype| (encoding, dtype)));
+    let routed = [1, 2].map(|segments| Matmul { experts: Some(8), ..matmul(usual, DType::BF16, segments) });
+    list.add(backend, routed, step.div_ceil(16));
+    // Other containers decode as planes do.
+    let decoded = Encoding::all().into_iter().filter(|encoding| encoding.container != Container::ByColumns);
+    let others = decoded.flat_map(|encoding| FLOATS.map(|dtype| (encoding, dtype)));
     let others = others.enumerate().map(|(i, (encoding, dtype))| matmul(encoding, dtype, 1 << (i / 3 % 4)));
-    list.add(backend, others, step);
+    list.add(backend, others, 3 * step);
 
     let base = |dtype, size| Attention {
         queries: 16,

@@ -5,9 +5,11 @@ mod attention;
 mod cases;
 mod chain;
 mod cover;
+mod experts;
 mod faults;
 mod filter;
 mod guarded;
+mod inputs;
 mod layers;
 mod matmul;
 mod prepared;
@@ -85,6 +87,8 @@ impl Report {
 fn list<'d>(device: &'d Device, options: &'d Options) -> Result<(Vec<String>, Vec<Case<'d>>)> {
     let mut cases = Cases::new(device, options);
     let homes = matmul::add(&mut cases)?;
+    experts::add(&mut cases)?;
+    inputs::add(&mut cases)?;
     attention::add(&mut cases)?;
     argmax::add(&mut cases);
     layers::add(&mut cases);

@@ -114,6 +114,7 @@ impl Setup {
             dtype,
             output,
             precision,
+            experts: None,
         }
     }
 

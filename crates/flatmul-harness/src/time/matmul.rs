@@ -52,7 +52,7 @@ impl MatmulShape {
         encoding.check_shape(n, k)?;
         let segments = inspect::backend(device).segments(encoding, n, k);
         let packing = Packing { encoding, rows: n, columns: k, magnitudes: Magnitudes::TYPICAL, segments };
-        let problem = Matmul { weights: Part::whole(packing), rows, dtype, output: dtype, precision };
+        let problem = Matmul { precision, ..Matmul::plain(Part::whole(packing), rows, dtype) };
         problem.validate()?;
         Ok(problem)
     }

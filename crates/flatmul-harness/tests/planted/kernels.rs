@@ -8,10 +8,11 @@ use flatmul_core::backend::{BAD_INDEX, Context};
 use flatmul_core::dtype::{narrow, round, widen};
 use flatmul_core::packing::Part;
 use flatmul_core::problem::{
-    LayerOperands, Layers, Lookup, LookupOperands, Matmul, MatmulEdges, MatmulOperands, Problem,
+    LayerOperands, Layers, Lookup, LookupOperands, Matmul, MatmulEdges, MatmulOperands, Problem, Route,
+    Routes,
 };
 use flatmul_core::reference::{self, Sum};
-use flatmul_core::{Matrix, Operand};
+use flatmul_core::{Layout, Matrix, Operand};
 
 use crate::Fault::*;
 use crate::borrowed::on_cpu;
@@ -107,6 +108,34 @@ fn decode(kernel: &Loops, (weights, factors): &(Matrix<'_>, Vec<f32>), row: usiz
     (0..parts.len()).map(|i| (parts[i][0] + shift) * parts[scale_place(i)][1] + parts[i][2]).collect()
 }
 
+/// A product with experts.
+///
+/// # Safety
+/// As for [`Compute::compute`].
+unsafe fn row_by_row(problem: &Matmul, kernel: &Loops, operands: &MatmulOperands, context: Context) {
+    // SAFETY: only the operands are reached.
+    let (bus, routes, n) = (unsafe { Bus::new() }, Routes::new(problem, operands).unwrap(), problem.n());
+    let array = |like: Operand, address, shape: &[usize]| Operand {
+        address,
+        layout: Layout::contiguous(shape).unwrap(),
+        ..like
+    };
+    for row in 0..routes.rows() {
+        match routes.route(row, |address| bus.load(address, DType::F32).to_bits()) {
+            Route::Product { expert, x, y } => {
+                let expert = if kernel.has(ExpertIsTheFirst) { 0 } else { expert as usize };
+                let bias = operands.bias.map(|bias| array(bias, at(&bias, expert * n), &[n]));
+                let (x, y) = (array(operands.x, x, &[1, problem.k()]), array(operands.y, y, &[1, n]));
+                let own = Matmul { weights: problem.expert(expert), experts: None, ..*problem };
+                // SAFETY: these are rows of the caller's operands.
+                unsafe { own.compute(kernel, &MatmulOperands { x, y, bias, ..*operands }, context) }
+            }
+            Route::Bad { y } => bus.write(&array(operands.y, y, &[n]), bad_index(kernel, vec![0.0; n])),
+            Route::Past => {}
+        }
+    }
+}
+
 impl Compute for Matmul {
     fn edges(kernel: &Loops) -> MatmulEdges {
         MatmulEdges { m: kernel.rows, n: TILE_N, k: TILE_K }
@@ -115,6 +144,10 @@ impl Compute for Matmul {
     unsafe fn compute(&self, kernel: &Loops, operands: &MatmulOperands, context: Context) {
         // SAFETY: only the operands, the scratch and the guards around them are reached.
         let bus = unsafe { Bus::new() };
+        if self.experts.is_some() {
+            // SAFETY: the caller's conditions are the same.
+            return unsafe { row_by_row(self, kernel, operands, context) };
+        }
         let (MatmulOperands { x, y, bias, .. }, packing) = (operands, self.weights.packing);
         let ([m, k], weights) = (x.shape(), bus.weights(operands.weights, self.weights));
         let (mut inputs, bias) = (bus.read(x), bias.map(|bias| bus.read(&bias)));
@@ -182,7 +215,7 @@ impl Compute for Layers {
             LayerOperands::Add { x, y } => bus.write(y, pairs(x, y).map(|(x, y)| x + y)),
             LayerOperands::Copy { x, y } => bus.write(y, bus.read(x)),
             // SAFETY: the caller's conditions are the same.
-            LayerOperands::Argmax { .. } | LayerOperands::Append(_) => unsafe {
+            LayerOperands::Argmax { .. } | LayerOperands::Requantize { .. } | LayerOperands::Append(_) => unsafe {
                 on_cpu(kernel, *self, operands)
             },
         }

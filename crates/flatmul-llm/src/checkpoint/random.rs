@@ -72,6 +72,10 @@ pub fn write(
             view.map(|view| keep(format!("{path}.{part}"), view)).transpose()?;
         }
         if let Some(group_size) = format.group_size() {
+            anyhow::ensure!(
+                format.is_affine(),
+                "{path}: a random checkpoint is affine or dense, not {format}"
+            );
             let settings = json!({ "group_size": group_size, "bits": format.bits(), "mode": "affine" });
             if config["quantization"].is_null() {
                 config["quantization"] = settings;

@@ -1,12 +1,12 @@
 //! The operations between a transformer's products.
 
 use flatmul_core::problem::{self, LayerOperands};
-use flatmul_core::{Activation, DType, Pairing, Result};
+use flatmul_core::{Activation, DType, Format, Layout, Operand, Pairing, Result, ensure, error};
 
 use crate::plan::sealed::Describe;
 use crate::{Call, Device, Operation, Plan, View, ViewMut};
 
-/// RMS norm, rope, gated activation, residual add, copy and argmax, for any shape. One plan serves them all.
+/// RMS norm, rope, gated activation, residual add, argmax and conversions, for any shape. One plan serves them all.
 ///
 /// Each works row by row in f32 and rounds once, so a row's bits do not depend on the other rows. Except in a
 /// copy, the last axis of an operand has stride 1.
@@ -96,10 +96,79 @@ impl Plan<Layers> {
         })
     }
 
-    /// `y = x`, for equal shapes of up to 4 axes, with any strides and between any float types.
+    /// `y = x`, for equal shapes, with any strides and between any float types.
     pub fn copy<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Call<'a, Layers> {
         self.call_with(|binder| {
             Ok(LayerOperands::Copy { x: binder.bind(x.0, "copy: x")?, y: binder.bind(y.0, "copy: y")? })
+        })
+    }
+
+    /// Cuts `image` `[C, H, W]` into patches of `[height, width]`, in row-major order, and writes each as a row of
+    /// `y` `[patches, C * height * width]`. Pixels past the last whole patch are left out. Like a copy, it takes any
+    /// strides and float types. A [`Matmul`](crate::Matmul) of `y`, with a bias, is a patch embedding.
+    pub fn patches<'a>(
+        &'a self,
+        image: View<'a>,
+        [height, width]: [usize; 2],
+        y: ViewMut<'a>,
+    ) -> Call<'a, Layers> {
+        self.call_with(|binder| {
+            let (x, y) = (binder.bind(image.0, "patches: the image")?, binder.bind(y.0, "patches: y")?);
+            let &[channels, rows, columns] = x.layout.shape() else {
+                return Err(error!(
+                    Shape,
+                    "patches: the image must have 3 axes, not shape {:?}",
+                    x.layout.shape()
+                ));
+            };
+            let fits = (1..=rows).contains(&height) && (1..=columns).contains(&width);
+            ensure!(
+                fits,
+                Shape,
+                "patches: a patch of {height} by {width} does not fit an image of {rows} by {columns}"
+            );
+            let shape = [rows / height, columns / width, channels, height, width];
+            let wanted =
+                [shape[0].saturating_mul(shape[1]), channels.saturating_mul(height).saturating_mul(width)];
+            ensure!(
+                y.layout.shape() == wanted,
+                Shape,
+                "patches: y must have shape {wanted:?}, not {:?}",
+                y.layout.shape()
+            );
+            let ([channel, row, column], [patch, step]) = (x.strides(), y.strides());
+            let times = usize::saturating_mul;
+            let from =
+                Layout::new(&shape, &[times(height, row), times(width, column), channel, row, column])?;
+            let to =
+                [times(shape[1], patch), patch, times(times(height, width), step), times(width, step), step];
+            Ok(LayerOperands::Copy {
+                x: Operand { layout: from, ..x },
+                y: Operand { layout: Layout::new(&shape, &to)?, ..y },
+            })
+        })
+    }
+
+    /// Quantizes `x` `[M, C]` along its rows and dequantizes it into `y`, with the bits of [`quantize`](crate::quantize)
+    /// and [`Stored::dequantize_to`](crate::Stored::dequantize_to). A [`Matmul`](crate::Matmul) of `y` is MLX's `qqmm`.
+    ///
+    /// `format` is `mxfp4`, `mxfp8`, `mxfp8_e5m2` or `nvfp4`. The last may have MLX's global scale, one f32.
+    pub fn requantize<'a>(
+        &'a self,
+        x: View<'a>,
+        format: Format,
+        global_scale: Option<View<'a>>,
+        y: ViewMut<'a>,
+    ) -> Call<'a, Layers> {
+        self.call_with(|binder| {
+            Ok(LayerOperands::Requantize {
+                x: binder.bind(x.0, "requantize: x")?,
+                format,
+                global_scale: global_scale
+                    .map(|scale| binder.bind(scale.0, "requantize: the global scale"))
+                    .transpose()?,
+                y: binder.bind(y.0, "requantize: y")?,
+            })
         })
     }
 

@@ -1,7 +1,7 @@
 //! `y = x · Wᵀ + bias`.
 
 use flatmul_core::options::default_precision;
-use flatmul_core::problem::{self, MatmulOperands};
+use flatmul_core::problem::{self, MatmulOperands, Routing};
 use flatmul_core::{DType, Element, Precision, Result, ensure};
 
 use crate::plan::sealed::Describe;
@@ -19,16 +19,24 @@ pub struct Matmul {
     output: DType,
     precision: Precision,
     rows: usize,
+    experts: Option<usize>,
 }
 
 impl Matmul {
     /// A product with `x` and `y` of the float type `dtype`.
     pub fn new(weights: &Weights, dtype: DType) -> Self {
         let precision = default_precision(dtype);
-        Self { weights: weights.clone(), dtype, output: dtype, precision, rows: super::DEFAULT_ROWS }
+        Self {
+            weights: weights.clone(),
+            dtype,
+            output: dtype,
+            precision,
+            rows: super::DEFAULT_ROWS,
+            experts: None,
+        }
     }
 
-    /// The most rows in a call. The default is 64.
+    /// The most rows of `y` in a call. The default is 64.
     pub fn max_rows(self, rows: usize) -> Self {
         Self { rows, ..self }
     }
@@ -42,6 +50,16 @@ impl Matmul {
     pub fn output(self, dtype: DType) -> Self {
         Self { output: dtype, ..self }
     }
+
+    /// Takes the weights as a stack of `count` matrices of equal height N, and lets the device choose the rows.
+    ///
+    /// `y` is then `[.., N]` with any leading axes, to which those of `x` `[.., K]` broadcast as in NumPy. A row meets
+    /// the matrix that [`Call::expert_ids`] names, or else the one at its place along the last axis but one: so
+    /// `x` `[M, count, K]` gives a block-diagonal product. Rows are grouped, and a matrix is read once for many. A
+    /// row has the bits that a product with its [`Weights::sibling`] alone gives.
+    pub fn experts(self, count: usize) -> Self {
+        Self { experts: Some(count), ..self }
+    }
 }
 
 impl Operation for Matmul {}
@@ -50,8 +68,15 @@ impl Describe for Matmul {
     type Problem = problem::Matmul;
 
     fn problem(&self, device: &Device) -> Result<Self::Problem> {
-        let Self { dtype, output, precision, rows, .. } = *self;
-        Ok(problem::Matmul { weights: self.weights.part_on(device)?, rows, dtype, output, precision })
+        let Self { dtype, output, precision, rows, experts, .. } = *self;
+        Ok(problem::Matmul {
+            weights: self.weights.part_on(device)?,
+            rows,
+            dtype,
+            output,
+            precision,
+            experts,
+        })
     }
 }
 
@@ -65,16 +90,52 @@ impl Plan<Matmul> {
     pub fn call<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Call<'a, Matmul> {
         self.call_with(|binder| {
             let (x, y) = (binder.bind(x.0, "matmul: x")?, binder.bind(y.0, "matmul: y")?);
-            Ok(MatmulOperands { weights: self.operation.weights.buffer.operand.address, x, bias: None, y })
+            Ok(MatmulOperands {
+                weights: self.operation.weights.buffer.operand.address,
+                x,
+                bias: None,
+                y,
+                routing: Routing::default(),
+            })
         })
     }
 }
 
 impl<'a> Call<'a, Matmul> {
-    /// Adds `bias` `[N]`, of any float type, to each row before it is rounded.
+    /// Adds `bias` `[N]`, of any float type, to each row before it is rounded. With experts it is
+    /// `[experts * N]`.
     pub fn bias(self, bias: View<'a>) -> Self {
         self.amend(|operands, binder| {
             binder.bind(bias.0, "matmul: bias").map(|bias| operands.bias = Some(bias))
+        })
+    }
+
+    /// The expert of each row: u32 that broadcast to the leading axes of `y`, in any order. For `top` experts to a
+    /// token, `x` is `[tokens, 1, K]`, `ids` is `[tokens, top]` and `y` is `[tokens, top, N]`.
+    ///
+    /// An id out of range gives a row of zeros, and shows in [`Device::take_status`].
+    pub fn expert_ids(self, ids: View<'a>) -> Self {
+        self.amend(|operands, binder| {
+            binder.bind(ids.0, "matmul: the expert ids").map(|ids| operands.routing.expert_ids = Some(ids))
+        })
+    }
+
+    /// Like [`Self::expert_ids`], the place of each row's input along the first axis of `x`. The axes after that
+    /// broadcast. The plan must have [`Matmul::experts`], which may be 1.
+    pub fn input_ids(self, ids: View<'a>) -> Self {
+        self.amend(|operands, binder| {
+            binder.bind(ids.0, "matmul: the input ids").map(|ids| operands.routing.input_ids = Some(ids))
+        })
+    }
+
+    /// One u32 that is read when the call runs: how much of the first axis of `y` to compute. The rest is left as it
+    /// is. A count past the end gives zeros, and shows in [`Device::take_status`]. The plan must have
+    /// [`Matmul::experts`], which may be 1.
+    pub fn row_count(self, count: View<'a>) -> Self {
+        self.amend(|operands, binder| {
+            binder
+                .bind(count.0, "matmul: the row count")
+                .map(|count| operands.routing.row_count = Some(count))
         })
     }
 }

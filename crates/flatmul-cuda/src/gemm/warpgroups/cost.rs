@@ -18,7 +18,7 @@ impl Tile {
 
     pub fn cost_as(&self, task: &Task, hardware: &Hardware, fitted: &Fitted, c: &Constants) -> Cost {
         let cluster = fitted.cover.place.cluster;
-        let blocks = (fitted.cover.places(task, task.problem.rows) * cluster).max(1);
+        let blocks = (fitted.cover.expected_places(task) * cluster).max(1);
         // Clusters of more than two leave some multiprocessors of each group idle.
         let usable = hardware.multiprocessors - if cluster > 2 { hardware.multiprocessors / 11 } else { 0 };
         let load = blocks.div_ceil(usable);
@@ -31,7 +31,7 @@ impl Tile {
         let stages = (blocks * units * self.ways) as f64;
         let loaded = stages * (self.tokens * UNIT_K * 2 + self.groups * task.layout.unit_bytes) as f64;
         let busy = c.pace[self.form()] * clocks / hardware.megahertz + c.loading * 1e-6 * loaded;
-        let reading = (task.tiles * task.layout.tile_bytes()) as f64 / hardware.bandwidth();
+        let reading = (task.matrices * task.tiles * task.layout.tile_bytes()) as f64 / hardware.bandwidth();
         let (start, exposed) = match fitted.overlaps() {
             true => (c.start[self.form()], c.overlapped_reading),
             false => (c.start[self.form()] + c.late_start[self.form()], c.reading),
@@ -41,9 +41,9 @@ impl Tile {
         let sent = if cluster > 1 { 1.0 - 1.0 / (cluster * self.ways) as f64 } else { 0.0 };
         let merging = c.sending * sums * sent + (c.hop + c.hop_sums * sums) * hops;
         let restarts = if self.walks { 0.0 } else { c.restart * (load.div_ceil(active) - 1) as f64 };
-        let rereading = if task.problem.rows > self.tokens { c.rereading } else { 0.0 };
+        let rereading = if task.rows > self.tokens { c.rereading } else { 0.0 };
         // The model's errors must not make a tile that is too tall look better than the one that fits.
-        let spare_steps = self.tokens.saturating_sub(task.problem.rows) / 8;
+        let spare_steps = self.tokens.saturating_sub(task.rows) / 8;
         let micros = start + soft_max(c.corner, &[exposed * reading, busy]) + merging + restarts + rereading;
         Cost {
             bytes: loaded,

@@ -76,7 +76,7 @@ impl Tile {
 
     /// With `resident` blocks on a multiprocessor.
     pub fn fit_at(&self, task: &Task, hardware: &Hardware, resident: usize) -> Result<Fitted, Declined> {
-        task.check_segments()?;
+        task.check(self.tokens)?;
         let operand = task.arithmetic.operand;
         require(operand != DType::F32, "it has 16-bit operands, and the precision needs f32")?;
         require(task.segments.is_multiple_of(self.ways), "its ways do not divide the segments of K")?;
@@ -102,8 +102,7 @@ impl Tile {
             pacing: None,
             pacing_apart: None,
         };
-        let load =
-            (cover.places(task, task.problem.rows) * cluster).div_ceil(hardware.multiprocessors).max(1);
+        let load = (cover.expected_places(task) * cluster).div_ceil(hardware.multiprocessors).max(1);
         let active = load.min(resident);
         let mut fitted = Fitted { cover, resident, load, active, units, stages, steps, borrowed };
         fitted.cover.pacing = Some(self.pacing(task, &fitted));
@@ -157,6 +156,7 @@ impl Tile {
         let sums = self.tokens / 2 * if self.walks && task.segments > 1 { 2 } else { 1 };
         let slab = task.layout.unit_bytes / 1024 + task.layout.side_words();
         let slabs = if encoding.bits() <= 8 || form == Form::StoredAsIs { 2 * slab } else { slab };
-        sums + 8 * steps + slabs + if form == Form::ThroughF32 { 30 } else { 18 }
+        let routing = task.problem.experts.map_or(0, |_| 8);
+        sums + 8 * steps + slabs + routing + if form == Form::ThroughF32 { 30 } else { 18 }
     }
 }

@@ -4,8 +4,6 @@ mod constants;
 mod cost;
 mod fit;
 
-use std::sync::Arc;
-
 use flatmul_core::Result;
 use flatmul_core::backend::{Kernel, Launch, Source};
 use flatmul_core::planner::{Accepted, Cost, Declined};
@@ -13,9 +11,9 @@ use flatmul_core::problem::{Matmul, MatmulEdges};
 
 pub use self::constants::Constants;
 pub use self::fit::Fitted;
-use super::launch::{DECODE, PRODUCT, Ready, Task, staging_source};
+use super::launch::{DECODE, PRODUCT, Ready, Task};
 use super::layout::{TILE_ROWS, UNIT_K};
-use crate::machine::Machine;
+use crate::machine::Reporting;
 use crate::settings::{NUMBERS, PTX};
 
 static FILES: [&str; 5] = [PTX, NUMBERS, DECODE, PRODUCT, include_str!("../warpgroups.cu")];
@@ -67,7 +65,7 @@ impl Tile {
 }
 
 pub struct Warpgroups {
-    pub machine: Arc<dyn Machine>,
+    pub device: Reporting,
     pub tile: Tile,
 }
 
@@ -83,7 +81,7 @@ impl Kernel<Matmul> for Warpgroups {
     }
 
     fn cost(&self, problem: &Matmul) -> Result<Cost, Declined> {
-        self.tile.cost(&Task::new(problem), self.machine.hardware())
+        self.tile.cost(&Task::new(problem), self.device.machine.hardware())
     }
 
     fn scratch_bytes(&self, problem: &Matmul) -> usize {
@@ -92,13 +90,14 @@ impl Kernel<Matmul> for Warpgroups {
 
     fn sources(&self, problem: &Matmul) -> Vec<Source> {
         let task = Task::new(problem);
-        let fitted = self.tile.fit(&task, self.machine.hardware());
-        fitted.map_or(Vec::new(), |fitted| vec![self.tile.source(&task, &fitted), staging_source()])
+        let fitted = self.tile.fit(&task, self.device.machine.hardware());
+        fitted.map_or(Vec::new(), |fitted| task.sources(self.tile.source(&task, &fitted)))
     }
 
     fn load(&self, problem: Accepted<'_, Matmul>) -> Result<Box<dyn Launch<Matmul>>> {
         let task = Task::new(&problem);
-        let fitted = self.tile.fit(&task, self.machine.hardware()).expect("the cost came from the same fit");
-        Ready::load(&self.machine, task, fitted.cover, &self.tile.source(&task, &fitted))
+        let fitted =
+            self.tile.fit(&task, self.device.machine.hardware()).expect("the cost came from the same fit");
+        Ready::load(&self.device, task, fitted.cover, &self.tile.source(&task, &fitted))
     }
 }

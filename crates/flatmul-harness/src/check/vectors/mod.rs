@@ -1,12 +1,11 @@
-//! The suite `vectors`: results that MLX gave, for every call of theirs that the public API can express.
+//! The suite `vectors`: results that MLX and GGUF's reader gave.
 
 mod files;
+mod products;
 
 use anyhow::{Context, Result, ensure};
 use flatmul::{Buffer, DType, Device, Mask, Stored, View, quantize, quantize_with_global_scale};
 use flatmul_core::dtype::to_floats;
-use flatmul_core::options::default_precision;
-use flatmul_core::packing::{Joined, Magnitudes};
 use flatmul_core::planner::Choice;
 use flatmul_core::problem::Attention;
 use flatmul_runtime::inspect;
@@ -15,12 +14,17 @@ use self::files::{Operation, Vector};
 use super::Depth;
 use super::attention::causal;
 use super::cases::Cases;
-use super::product::{Setup, Variant};
 
 const SUITE: &str = "vectors";
 
 /// The calls that a light run makes on the device.
-const LIGHT: [&str; 2] = ["qmm/sweep_affine4_g64_t_bf16", "attention/verify_q9_causal_bf16"];
+const LIGHT: [&str; 5] = [
+    "gather/both_nvfp4_n_bf16",
+    "qmm/broadcast_affine4_g64_t_f32",
+    "qqmm/nvfp4_global_m5",
+    "qmm/sweep_affine4_g64_t_bf16",
+    "attention/verify_q9_causal_bf16",
+];
 
 pub fn add(cases: &mut Cases<'_>) -> Result<()> {
     if !cases.wants(SUITE, SUITE) {
@@ -35,8 +39,9 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
                 drop(cases.add(SUITE, None, vector.name.clone(), Vec::new(), move || blocks(&vector)))
             }
             _ if cases.depth == Depth::Light && !LIGHT.contains(&&*vector.name) => {}
-            Operation::QuantizedMatmul => add_product(cases, vector)?,
-            Operation::GatherQmm | Operation::Qqmm => {}
+            Operation::QuantizedMatmul | Operation::GatherQmm | Operation::Qqmm => {
+                products::add(cases, vector)?
+            }
             Operation::Attention => add_attention(cases, vector)?,
         }
     }
@@ -71,7 +76,7 @@ fn quantizer(vector: &Vector) -> Result<()> {
     same_bytes(
         vector,
         "dequantized",
-        stored(vector)?.dequantize_to(vector.view("dequantized")?.dtype())?.codes(),
+        products::matrices(vector)?[0].dequantize_to(vector.view("dequantized")?.dtype())?.codes(),
     )
 }
 
@@ -81,36 +86,6 @@ fn blocks(vector: &Vector) -> Result<()> {
         "dequantized",
         Stored::gguf(vector.format()?, vector.view("blocks")?)?.dequantize()?.codes(),
     )
-}
-
-fn stored(vector: &Vector) -> Result<Stored<'static>> {
-    let (format, codes, scales) = (vector.format()?, vector.view("wq")?, vector.view("scales")?);
-    Ok(match vector.scalar("global_scale")? {
-        _ if format.is_affine() => Stored::affine(format, codes, scales, vector.view("biases")?)?,
-        Some(largest) => Stored::scaled(format, codes, scales)?.with_global_scale(largest)?,
-        None => Stored::scaled(format, codes, scales)?,
-    })
-}
-
-fn add_product(cases: &mut Cases<'_>, vector: Vector) -> Result<()> {
-    if vector.view("wq")?.shape().len() > 2 {
-        return Ok(());
-    }
-    let (device, stored, x) = (cases.device, stored(&vector)?, vector.view("x")?);
-    let stored = if vector.parameters.transpose { stored } else { stored.transposed()? };
-    let (matrix, dtype, n, k) = (inspect::matrix(&stored), x.dtype(), stored.rows(), stored.columns());
-    let m = x.shape().iter().product::<usize>() / k;
-    let (encoding, precision) = (matrix.encoding(), default_precision(dtype));
-    let setup = Setup::new(Variant { encoding, dtype, output: dtype, precision, ..Variant::usual() }, n, k);
-    let problem = setup.problem(cases.backend, m, Magnitudes::of(&Joined::new(&[matrix])?));
-    let kernel = Choice::cheapest(cases.backend.matmul_kernels(), problem)?.kernel();
-    cases.add(SUITE, None, vector.name.clone(), kernel.sources(&problem), move || {
-        let operation = flatmul::Matmul::new(&device.prepare(&stored)?, dtype).max_rows(m);
-        let (x, mut y) = (device.upload(x.reshape(&[m, k])?)?, device.zeros(dtype, &[m, n])?);
-        inspect::plan_with(device, operation, kernel)?.run(x.view(), y.view_mut())?;
-        judge(&vector, &y)
-    });
-    Ok(())
 }
 
 fn add_attention(cases: &mut Cases<'_>, vector: Vector) -> Result<()> {

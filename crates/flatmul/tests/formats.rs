@@ -1,0 +1,198 @@
+//! Stored layouts that are spelled out here, the quantizers that have no golden vectors, and refusals.
+
+use flatmul::*;
+
+fn cpu() -> Result<Device> {
+    Device::open(DeviceId::Cpu)
+}
+
+fn floats(stored: &Stored<'_>) -> Result<Vec<f32>> {
+    stored.dequantize_to(DType::F32)?.codes().to_vec()
+}
+
+/// The lowest `bits` bits of each code, as one string.
+fn pack(bits: usize, codes: impl Iterator<Item = i32>) -> Vec<u32> {
+    let string: Vec<_> = codes.flat_map(|code| (0..bits).map(move |bit| code as u32 >> bit & 1)).collect();
+    string.chunks(32).map(|word| word.iter().rev().fold(0, |word, bit| word << 1 | bit)).collect()
+}
+
+fn refusal<T>(result: Result<T>, kind: ErrorKind, words: &str) {
+    let error = result.err().expect("a refusal");
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error}");
+}
+
+#[test]
+fn signed_codes_are_twos_complement() -> Result<()> {
+    for bits in [2, 3, 4, 5, 6, 8] {
+        let codes = (0..64).map(|i| i * 37 % (1 << bits) - (1 << (bits - 1)));
+        let words = pack(bits, codes.clone());
+        let (words, scale) =
+            (View::from_slice(&words, &[1, 2 * bits])?, View::from_slice(&[0.5f32], &[1, 1])?);
+        let stored = Stored::scaled(format!("int{bits}").parse()?, words, scale)?;
+        assert_eq!(floats(&stored)?, Vec::from_iter(codes.map(|code| code as f32 / 2.0)));
+    }
+    Ok(())
+}
+
+#[test]
+fn weights_by_columns_are_packed_along_n_and_grouped_along_k() -> Result<()> {
+    let (k, n) = (64, 8);
+    let code = |row: usize, column: usize| (3 * row + 5 * column) % 16;
+    let words = pack(4, (0..k * n).map(|i| code(i / n, i % n) as i32));
+    let scales = Vec::from_iter((0..2 * n).map(|i| 1.0 + i as f32));
+    let biases = Vec::from_iter(scales.iter().map(|scale| -2.0 * scale));
+    let [scales_view, biases] = [&scales, &biases].map(|array| View::from_slice(array, &[2, n]).unwrap());
+    let stored = Stored::affine_by_columns(
+        Format::affine(4, 32)?,
+        View::from_slice(&words, &[k, 1])?,
+        scales_view,
+        biases,
+    )?;
+    let weight = |row: usize, column: usize| (code(row, column) as f32 - 2.0) * scales[row / 32 * n + column];
+    assert_eq!(floats(&stored)?, Vec::from_iter((0..k * n).map(|i| weight(i / n, i % n))));
+
+    let x = Vec::from_iter((0..k).map(|i| (i % 5) as f32));
+    let wanted =
+        Vec::from_iter((0..n).map(|column| (0..k).map(|row| x[row] * weight(row, column)).sum::<f32>()));
+    assert_eq!(cpu()?.prepare(&stored)?.matmul(&x)?, wanted);
+    Ok(())
+}
+
+#[test]
+fn a_global_factor_multiplies_and_a_global_scale_is_the_top() -> Result<()> {
+    // Every code is 6, and the scale is 448.
+    let (codes, scales) =
+        (View::from_slice(&[0x7777_7777u32; 2], &[1, 2])?, View::from_slice(&[0x7Eu8], &[1, 1])?);
+    let stored = Stored::scaled("nvfp4".parse()?, codes, scales)?;
+    let (by_scale, by_factor) = (stored.clone().with_global_scale(21.0)?, stored.with_global_factor(0.5)?);
+    assert_eq!((floats(&by_scale)?[0], floats(&by_factor)?[0]), (21.0, 1344.0));
+    let weights = cpu()?.prepare_siblings(&[&by_scale, &by_factor])?;
+    assert_eq!(weights.matmul(&[1f32; 16])?, [16.0 * 21.0, 16.0 * 1344.0]);
+    assert_eq!(weights.sibling(0)?.export()?.global_scale(), Some(21.0));
+    Ok(())
+}
+
+#[test]
+fn symmetric_quantizers_put_the_largest_magnitude_at_the_top_code() -> Result<()> {
+    let first = |name: &str, values: &[f32]| {
+        let mut row = [0.0; 64];
+        row[..values.len()].copy_from_slice(values);
+        Ok::<_, Error>(
+            floats(&quantize(View::from_slice(&row, &[1, 64])?, name.parse()?)?)?[..values.len()].to_vec(),
+        )
+    };
+    // Integers round away from zero, and small floats to even.
+    assert_eq!(first("int4", &[-14.0, 1.0, -5.0, 2.9])?, [-14.0, 2.0, -6.0, 2.0]);
+    assert_eq!(first("q4", &[3.5, 0.25, -0.2])?, [3.5, 0.5, 0.0]);
+    assert_eq!(first("fp4_f16", &[18.0, 7.5, -15.0])?, [18.0, 6.0, -12.0]);
+    assert_eq!(first("fp8_e5m2", &[57344.0, 9.0, 11.0])?, [57344.0, 8.0, 12.0]);
+    // A power of two is rounded up, so that nothing is clipped.
+    assert_eq!(first("mxint4", &[7.5, 1.0])?, [8.0, 2.0]);
+    let zeros = quantize(View::from_slice(&[0f32; 32], &[1, 32])?, "q8".parse()?)?;
+    assert_eq!(zeros.scales().unwrap().to_vec::<f32>()?, [1.0]);
+    Ok(())
+}
+
+#[test]
+fn every_quantizer_keeps_weights_as_well_as_its_bits_allow() -> Result<()> {
+    let values = Vec::from_iter((0..1024).map(|i| (i as f32 * 2.4).sin()));
+    let view = View::from_slice(&values, &[4, 256])?;
+    for format in Format::all() {
+        let Ok(stored) = quantize(view, format) else {
+            refusal(quantize(view, format), ErrorKind::Unsupported, "GGUF");
+            continue;
+        };
+        let worst = floats(&stored)?.iter().zip(&values).fold(0.0, |worst, (a, b)| (a - b).abs().max(worst));
+        let is_float = format.to_string().contains("fp");
+        let bound =
+            if is_float { 0.26 } else { 1.01 / ((1 << (format.bits().min(9) - 1)) - 1).max(1) as f32 };
+        assert!(worst <= bound, "{format}: {worst}");
+    }
+    Ok(())
+}
+
+#[test]
+fn ternary_weights_are_kept_and_others_get_the_least_error() -> Result<()> {
+    let mut values = Vec::from_iter((0..64).map(|i| [0.3, 0.0, -0.3, 0.0, 0.0][i % 5]));
+    values.extend([0.0; 64].iter().chain(&[[4.0, -2.0, 3.0, 0.5]; 16].concat()));
+    let stored = quantize_ternary(View::from_slice(&values, &[1, 192])?, 64)?;
+    let back = floats(&stored)?;
+    assert_eq!((stored.format(), &back[..128]), (Format::affine(2, 64)?, &values[..128]));
+    assert_eq!(back[128..132], [3.0, -3.0, 3.0, 0.0]);
+    Ok(())
+}
+
+#[test]
+fn arrays_that_do_not_fit_are_refused_with_their_numbers() -> Result<()> {
+    let (words, bytes) = (View::from_slice(&[0u32; 16], &[2, 8])?, [0u8; 288]);
+    let (mxfp4, q4_k) = ("mxfp4".parse()?, "Q4_K".parse()?);
+    let u8s = |shape: [usize; 2]| View::from_slice(&bytes[..shape[0] * shape[1]], &shape);
+    refusal(
+        Stored::scaled(mxfp4, words, u8s([2, 3])?),
+        ErrorKind::Shape,
+        "K = 96, so codes must be [2, 12], not [2, 8]",
+    );
+    refusal(
+        Stored::scaled("fp4".parse()?, words, u8s([2, 2])?),
+        ErrorKind::DType,
+        "scales must be f32, not u8",
+    );
+    refusal(Stored::scaled(q4_k, words, u8s([2, 2])?), ErrorKind::Argument, "q4_k");
+    refusal(Stored::gguf(q4_k, u8s([2, 140])?), ErrorKind::Shape, "140 bytes is not whole blocks of 144");
+    refusal(Stored::gguf(q4_k, u8s([2, 144])?)?.transposed(), ErrorKind::Unsupported, "q4_k");
+    refusal(Stored::scaled(mxfp4, words, u8s([2, 2])?)?.with_global_scale(1.0), ErrorKind::Argument, "mxfp4");
+    refusal(
+        Stored::scaled("nvfp4".parse()?, words, u8s([2, 4])?)?.with_global_scale(f32::NAN),
+        ErrorKind::Argument,
+        "NaN",
+    );
+    refusal(
+        cpu()?.plan(Attention::new(DType::F16, 1, 1, 64).cache_format(mxfp4)),
+        ErrorKind::Unsupported,
+        "mxfp4",
+    );
+    Ok(())
+}
+
+#[test]
+fn calls_that_do_not_fit_their_experts_are_refused() -> Result<()> {
+    let (device, ones, mut out) = (cpu()?, [1f32; 48], [7f32; 16]);
+    let operation =
+        Matmul::new(&device.prepare(&Stored::dense(View::from_slice(&ones, &[6, 8])?)?)?, DType::F32);
+    refusal(
+        device.plan(operation.clone().experts(4)),
+        ErrorKind::Shape,
+        "6 rows of weights are not 4 equal experts",
+    );
+    refusal(device.plan(operation.clone().experts(0)), ErrorKind::Shape, "0 equal experts");
+    let (plain, routed) = (device.plan(operation.clone())?, device.plan(operation.experts(3).max_rows(4))?);
+    let mut run = |plan: &Plan<Matmul>, x: &[usize], ids: &[usize], y: &[usize]| {
+        let (x, y) = (
+            View::from_slice(&ones[..x.iter().product()], x)?,
+            ViewMut::from_slice(&mut out[..y.iter().product()], y)?,
+        );
+        let call = plan.call(x, y);
+        if ids.is_empty() {
+            call
+        } else {
+            call.expert_ids(View::from_slice(&[0u32; 8][..ids.iter().product()], ids)?)
+        }
+        .run()
+    };
+    refusal(run(&plain, &[1, 8], &[1], &[1, 6]), ErrorKind::Argument, "experts");
+    refusal(
+        run(&routed, &[2, 1, 8], &[2, 3], &[2, 3, 2]),
+        ErrorKind::Shape,
+        "6 rows, [2, 3], and the plan covers at most 4",
+    );
+    refusal(
+        run(&routed, &[2, 1, 8], &[3], &[2, 2, 2]),
+        ErrorKind::Shape,
+        "[3], which does not broadcast to those of y, [2, 2]",
+    );
+    refusal(run(&routed, &[2, 8], &[], &[2, 2]), ErrorKind::Shape, "the 3 experts, and it is 2 long");
+    refusal(run(&routed, &[2, 8], &[2], &[2, 6]), ErrorKind::Shape, "the last is 2 long");
+    run(&routed, &[0, 1, 8], &[0, 2], &[0, 2, 2])?;
+    assert_eq!(out, [7.0; 16]);
+    Ok(())
+}
