@@ -15,6 +15,9 @@ pub struct Products {
     /// Hold the weights as [K, N], with groups along N
     #[arg(long)]
     transposed: bool,
+    /// Send each row to TOP of COUNT matrices of that shape, like 128/8
+    #[arg(long, value_name = "COUNT/TOP", value_parser = experts)]
+    experts: Option<[usize; 2]>,
     /// Weights as K x N, like 4096x4096,4096x14336
     #[arg(long, value_name = "KxN", default_value = "4096x4096", value_delimiter = ',', value_parser = shape)]
     shapes: Vec<[usize; 2]>,
@@ -26,7 +29,15 @@ impl Products {
         let (format, precision) = (self.format, common.precision.unwrap_or(default_precision(dtype)));
         self.shapes
             .iter()
-            .map(|&[k, n]| MatmulShape { format, transposed: self.transposed, dtype, precision, k, n })
+            .map(|&[k, n]| MatmulShape {
+                format,
+                transposed: self.transposed,
+                experts: self.experts,
+                dtype,
+                precision,
+                k,
+                n,
+            })
             .collect()
     }
 }
@@ -88,6 +99,11 @@ fn pair(text: &str, separator: char) -> Option<[usize; 2]> {
 
 fn shape(text: &str) -> Result<[usize; 2], &'static str> {
     pair(text, 'x').ok_or("write a shape as two positive numbers, K then N, like 4096x14336")
+}
+
+fn experts(text: &str) -> Result<[usize; 2], &'static str> {
+    pair(text, '/')
+        .ok_or("write experts as two positive numbers, all of them then those of one row, like 128/8")
 }
 
 fn heads(text: &str) -> Result<[usize; 2], &'static str> {

@@ -43,7 +43,7 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: DType, common: &Common
         let (k, n, mut bench) = (shape.k, shape.n, MatmulBench::new(device, shape, rows.largest())?);
         let mut points = Vec::new();
         for entry in super::entries(device, rows.0.iter().map(|&m| bench.problem(m, None)), all)? {
-            let (m, timing) = (entry.choice.problem().rows, bench.time(&entry.choice)?);
+            let (m, timing) = (entry.choice.problem().rows / shape.top(), bench.time(&entry.choice)?);
             let object = json!({
                 "device": device.id().to_string(), "format": format.to_string(), "k": k, "n": n, "m": m,
             });

@@ -1,7 +1,7 @@
 //! How a product is computed. This follows from the weights, the type of x and the precision, never from the rows.
 
 use flatmul_core::dtype::narrow;
-use flatmul_core::format::{Code, Scale, Small};
+use flatmul_core::format::{Code, Offset, Scale, Small};
 use flatmul_core::packing::Magnitudes;
 use flatmul_core::problem::Matmul;
 use flatmul_core::{DType, Precision};
@@ -85,7 +85,8 @@ impl Arithmetic {
         let ordinary = weights <= SAFE_EXPONENT && smallest_scale >= -SAFE_EXPONENT;
         let operand = if problem.dtype == DType::F16 { DType::F16 } else { DType::BF16 };
         let affine = (encoding.side_planes() == 2).then_some(encoding.scale).flatten();
-        let in_bytes = matches!(encoding.scale, Some(Scale::E8M0 | Scale::E4M3));
+        let in_bytes = matches!(encoding.scale, Some(Scale::E8M0 | Scale::E4M3))
+            && (encoding.offset == Offset::Middle || matches!(encoding.code, Code::Small(_)));
         let (operand, form, unit) = match (operand, affine) {
             _ if problem.precision == Precision::Exact => (DType::F32, Form::ThroughF32, 0),
             _ if encoding.code == Code::Float(operand) => (operand, Form::StoredAsIs, 0),

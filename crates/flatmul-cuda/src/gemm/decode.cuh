@@ -159,6 +159,14 @@ struct Slab {
   // The word that has a pair's 16-bit scales (0) or biases (1): those of both columns, or else of both rows.
   DEVICE u32 word(int pair, int which) const { return side(pair, which)[ACROSS ? pair % 4 / 2 : 0]; }
 
+  // The same of scales that are bytes, as bf16. They are finite, and the least E8M0 counts as zero.
+  DEVICE u32 byte_scales(int pair) const {
+    const int half = ACROSS ? pair % 4 / 2 : pair / 2 * 8 % SPAN / RUN;
+    const u32 bytes = pick_bytes(*side(pair, 0), 0, 0x4140 + 0x202 * half);
+    if constexpr (SCALE == E8M0) return bytes << 7;
+    return fused_pair<BF16>(spread<BF16, E4M3>(bytes), ((127 + 120) << 7) * 0x10001, MINUS_ZEROS);
+  }
+
   // From such a word to the pair's own two numbers, times the factor of its row.
   template <Type KIND>
   static DEVICE u32 scaled(int pair, u32 two, u32 factors) {
@@ -183,12 +191,11 @@ struct Slab {
       return fused_pair<BF16>(masked(pair), scales, scaled<BF16>(pair, word(pair, 1), ((127 - 6) << 7) * 0x10001));
     } else if constexpr (HOW == BYTE_SCALES) {
       // A code is read as its value times 2^-DROP, as in arithmetic.rs. The unit is 256.
-      const int drop = CODE == INTEGER ? 133 - lift(pair) : CODE == E2M1 ? 126 : CODE == E4M3 ? 120 : 112;
-      const auto times = [&](float factor) {
-        return round_pair<BF16>(parameter(pair, false, 0) * factor, parameter(pair, true, 0) * factor);
-      };
-      const u32 scales = times(as_float((127 + drop - 8) << 23));
-      if constexpr (CODE == INTEGER) return fused_pair<BF16>(masked(pair), scales, times(-ZERO / 256.f));
+      constexpr int DROP = CODE == INTEGER ? 133 : CODE == E2M1 ? 126 : CODE == E4M3 ? 120 : 112;
+      const u32 two = byte_scales(pair), power = 127 + DROP - 8;
+      const u32 scales = scaled<BF16>(pair, two, (power - (CODE == INTEGER ? lift(1) : 0)) << 23 | power << 7);
+      constexpr u32 LESS_ZERO = (0x8000 | (127 + BITS - 1 - 8) << 7) * 0x10001u;
+      if constexpr (CODE == INTEGER) return fused_pair<BF16>(masked(pair), scales, scaled<BF16>(pair, two, LESS_ZERO));
       else return fused_pair<BF16>(spread<BF16, CODE>(masked(pair), lift(pair)), scales, MINUS_ZEROS);
     } else if constexpr (HOW == OFFSET) {
       const u32 raised = select_bits(mask(pair), aligned(pair), 0x64006400);

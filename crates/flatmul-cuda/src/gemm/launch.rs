@@ -313,7 +313,7 @@ impl Launch<Matmul> for Ready {
                 from: type_code(x.dtype),
                 to: type_code(operand),
             };
-            let grid = Grid::covering(rows * padded_k, 256, self.machine.hardware());
+            let grid = Grid::covering(rows * padded_k / 4, 256, self.machine.hardware());
             // SAFETY: the scratch holds this many staged rows and their tables, which the product then reads.
             unsafe {
                 if let Some((router, routes)) = self.router.as_ref().zip(routes) {

@@ -160,7 +160,7 @@ impl Layout {
         let (encoding, groups) = (self.encoding, SLAB_K.div_ceil(self.encoding.group));
         let size = encoding.scale.map_or(0, |scale| scale.size().max(2));
         if encoding.across() {
-            size * encoding.side_planes() + 2
+            size * encoding.side_planes() + 4
         } else {
             groups * size * encoding.side_planes() / 2
         }

@@ -32,12 +32,14 @@ pub struct MatmulShape {
     pub precision: Precision,
     pub k: usize,
     pub n: usize,
+    /// How many matrices of that shape there are, and how many of them each row of x goes to.
+    pub experts: Option<[usize; 2]>,
 }
 
 impl MatmulShape {
     /// At the default precision.
     pub fn new(format: Format, dtype: DType, k: usize, n: usize) -> Self {
-        Self { format, transposed: false, dtype, precision: default_precision(dtype), k, n }
+        Self { format, transposed: false, dtype, precision: default_precision(dtype), k, n, experts: None }
     }
 
     fn encoding(&self) -> Result<Encoding> {
@@ -46,13 +48,25 @@ impl MatmulShape {
         encoding.with_context(|| format!("{usual} cannot be transposed"))
     }
 
+    /// The rows of all the weights.
+    fn height(&self) -> usize {
+        self.n.saturating_mul(self.experts.map_or(1, |[count, _]| count))
+    }
+
+    /// The rows of y for each row of x.
+    pub fn top(&self) -> usize {
+        self.experts.map_or(1, |[_, top]| top)
+    }
+
     /// The problem of a trained layer of this shape. It needs no data.
     pub fn problem(&self, device: &Device, rows: usize) -> Result<Matmul> {
-        let (Self { dtype, precision, k, n, .. }, encoding) = (*self, self.encoding()?);
+        let (Self { dtype, precision, k, .. }, n, encoding) = (*self, self.height(), self.encoding()?);
+        let (rows, experts) = (rows.saturating_mul(self.top()), self.experts.map(|[count, _]| count));
+        ensure!(self.top() <= experts.unwrap_or(1), "a row cannot go to more experts than there are");
         encoding.check_shape(n, k)?;
         let segments = inspect::backend(device).segments(encoding, n, k);
         let packing = Packing { encoding, rows: n, columns: k, magnitudes: Magnitudes::TYPICAL, segments };
-        let problem = Matmul { precision, ..Matmul::plain(Part::whole(packing), rows, dtype) };
+        let problem = Matmul { precision, experts, ..Matmul::plain(Part::whole(packing), rows, dtype) };
         problem.validate()?;
         Ok(problem)
     }
@@ -61,11 +75,21 @@ impl MatmulShape {
     pub fn check(&self, device: &Device, max_rows: usize) -> Result<()> {
         self.problem(device, max_rows)?;
         ensure!(self.n > 0 && max_rows > 0, "there is nothing to time in an empty product");
-        check_size("the weights", &[self.encoding()?.stored_bytes(self.n, self.k)])?;
+        check_size("the weights", &[self.encoding()?.stored_bytes(self.height(), self.k)])?;
         check_size("the weights' distinct rows", &[DISTINCT_ROWS, self.k, 4])?;
         check_size("x", &[max_rows, self.k, self.dtype.size()])?;
-        check_size("y", &[max_rows, self.n, self.dtype.size()])
+        check_size("y", &[max_rows, self.top(), self.n, self.dtype.size()])
     }
+}
+
+/// For each of `rows` rows, `top` different experts at random.
+fn distinct_ids(experts: usize, top: usize, rows: usize) -> Vec<u32> {
+    let (mut random, mut all) = (Random::new(10), Vec::from_iter(0..experts as u32));
+    let draw = |index: usize| {
+        all.swap(index % top, index % top + random.below(experts - index % top));
+        all[index % top]
+    };
+    (0..rows * top).map(draw).collect()
 }
 
 /// The operands of one shape, with enough copies of the weights to outrun the caches.
@@ -73,6 +97,9 @@ pub struct MatmulBench {
     /// About how long a cell is timed for. Lower it to trade steadiness for time.
     pub budget_micros: f64,
     problem: Matmul,
+    top: usize,
+    /// With experts: `[calls in a rotation, rows, top]`, on the host and on the device.
+    ids: Option<(Vec<u32>, Buffer)>,
     copies: Vec<Weights>,
     rotation: Rotation,
     x: Buffer,
@@ -89,11 +116,19 @@ impl MatmulBench {
     pub fn new(device: &Device, shape: MatmulShape, max_rows: usize) -> Result<Self> {
         shape.check(device, max_rows)?;
         let (MatmulShape { dtype, precision, k, n, .. }, backend) = (shape, inspect::backend(device));
-        let recipe = Recipe::normal(shape.encoding()?, n, k);
+        let recipe = Recipe::normal(shape.encoding()?, shape.height(), k);
         let distinct = recipe.distinct()?;
         let weights = device.prepare(&inspect::stored(recipe.repeat(&distinct)?))?;
-        let operation = flatmul::Matmul::new(&weights, dtype).precision(precision).max_rows(max_rows);
-        let count = copies_needed(backend, recipe.encoding.stored_bytes(n, k));
+        let (top, operation) = (shape.top(), flatmul::Matmul::new(&weights, dtype).precision(precision));
+        let problem =
+            Matmul { experts: shape.problem(device, 1)?.experts, ..inspect::problem(device, &operation)? };
+        let count = copies_needed(backend, recipe.encoding.stored_bytes(shape.height(), k));
+        // A call with few rows reads few experts, so the ids change until all have had their turn.
+        let turns = count * shape.experts.map_or(1, |[experts, _]| experts.div_ceil(top).min(32));
+        let ids = shape.experts.map(|[experts, _]| {
+            let ids = distinct_ids(experts, top, turns * max_rows);
+            device.upload(View::from_slice(&ids, &[turns, max_rows, top])?).map(|buffer| (ids, buffer))
+        });
         let mut copies = inspect::copies(&weights, count - 1)?;
         copies.push(weights);
 
@@ -101,11 +136,13 @@ impl MatmulBench {
         let x = to_bytes(dtype, &pool).repeat(max_rows.div_ceil(POOL));
         Ok(Self {
             budget_micros: default_budget(backend),
-            problem: inspect::problem(device, &operation)?,
+            problem,
+            top,
+            ids: ids.transpose()?,
             copies,
-            rotation: Rotation { copies: count, next: 0 },
+            rotation: Rotation { copies: turns, next: 0 },
             x: device.upload(View::from_bytes(&x[..max_rows * k * dtype.size()], dtype, &[max_rows, k])?)?,
-            y: device.zeros(dtype, &[max_rows, n])?,
+            y: device.zeros(dtype, &[max_rows * top, n])?,
             recipe,
             distinct,
             pool,
@@ -113,9 +150,9 @@ impl MatmulBench {
         })
     }
 
-    /// The problem of `rows` rows, with K cut into `segments` or into the back end's own count.
+    /// The problem of `rows` rows of x, with K cut into `segments` or into the back end's own count.
     pub fn problem(&self, rows: usize, segments: Option<usize>) -> Matmul {
-        let mut problem = Matmul { rows, ..self.problem };
+        let mut problem = Matmul { rows: rows * self.top, ..self.problem };
         problem.weights.packing.segments = segments.unwrap_or(problem.weights.packing.segments);
         problem
     }
@@ -124,10 +161,15 @@ impl MatmulBench {
     pub fn time(&mut self, choice: &Choice<'_, Matmul>) -> Result<Timing> {
         let (problem, kernel, device) = (*choice.problem(), choice.kernel(), self.copies[0].device().clone());
         let (Matmul { rows, dtype, precision, .. }, segments) = (problem, problem.weights.packing.segments);
-        ensure!(problem == self.problem(rows, Some(segments)), "{problem} is not of this bench's shape");
+        ensure!(
+            problem == self.problem(rows / self.top, Some(segments)),
+            "{problem} is not of this bench's shape"
+        );
         let operation = flatmul::Matmul::new(&inspect::with_segments(&self.copies[0], segments), dtype);
+        let operation = problem.experts.into_iter().fold(operation, flatmul::Matmul::experts);
         let plan = inspect::plan_with(&device, operation.precision(precision).max_rows(rows), kernel)?;
-        let (x, mut y) = (self.x.view().narrow(0, 0..rows)?, self.y.view_mut().narrow(0, 0..rows)?);
+        let (top, tokens, n) = (self.top, rows / self.top, problem.n());
+        let (x, mut y) = (self.x.view().narrow(0, 0..tokens)?, self.y.view_mut().narrow(0, 0..rows)?);
         let (checked, nans) = ([0, rows - 1], vec![0xFF; problem.n() * dtype.size()]);
         for row in checked {
             y.view_mut().narrow(0, row..row + 1)?.write_bytes(&nans)?;
@@ -135,16 +177,33 @@ impl MatmulBench {
 
         let backend = inspect::backend(&device);
         let (floor_micros, predicted_micros) = (backend.floor_micros(problem.work()), choice.cost().micros);
-        let call = |copy: usize| inspect::with_weights(plan.call(x, y.view_mut()), &self.copies[copy]).run();
+        let call = |turn: usize| {
+            let call = match &self.ids {
+                Some((_, ids)) => {
+                    let ids = ids
+                        .view()
+                        .narrow(0, turn..turn + 1)?
+                        .narrow(1, 0..tokens)?
+                        .reshape(&[tokens, top])?;
+                    plan.call(x.reshape(&[tokens, 1, problem.k()])?, y.view_mut().reshape(&[tokens, top, n])?)
+                        .expert_ids(ids)
+                }
+                None => plan.call(x, y.view_mut()),
+            };
+            inspect::with_weights(call, &self.copies[turn % self.copies.len()]).run()
+        };
         let estimate = floor_micros.max(predicted_micros);
         let micros = self.rotation.median(backend, estimate, self.budget_micros, call)?;
 
         let samples = DISTINCT_ROWS.min(problem.k() / 8);
         let tolerance = Tolerance { ceiling: error_ceiling(precision, dtype), samples };
         for row in checked {
-            let input = &self.pool[row % POOL * problem.k()..][..problem.k()];
-            let wanted = self.references.entry(row % POOL);
+            let input = &self.pool[row / top % POOL * problem.k()..][..problem.k()];
+            let wanted = self.references.entry(row / top % POOL);
             let wanted = wanted.or_insert_with(|| self.recipe.product(&self.distinct, input));
+            let last_turn =
+                |(ids, _): &(Vec<u32>, _)| ids[self.rotation.next * ids.len() / self.rotation.copies + row];
+            let wanted = &wanted[self.ids.as_ref().map_or(0, last_turn) as usize * n..][..n];
             let got = y.view().narrow(0, row..row + 1)?.bytes()?;
             (tolerance.judge(dtype, &got, wanted, |column| format!("y[{row}, {column}]")))
                 .with_context(|| format!("{} gave a wrong result for {problem}", kernel.name()))?;
