@@ -7,6 +7,7 @@
 //! Every output is made by one task, by one sequence of operations whatever the height of its pass.
 
 mod batches;
+mod decode;
 mod float;
 mod integer;
 mod quantize;

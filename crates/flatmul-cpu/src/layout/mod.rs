@@ -21,7 +21,8 @@ use flatmul_core::packing::Joined;
 use flatmul_core::{DType, Encoding, Matrix, Packing};
 
 pub(crate) use self::codes::with_bits;
-pub use self::codes::{E2M1_ZERO, E4M3_DIVISOR, decode_step, float_step, levels_of_e2m1};
+use self::codes::{E2M1_ZERO, E4M3_DIVISOR};
+pub use self::codes::{decode_step, float_step, levels_of_e2m1};
 use crate::memory::bytes;
 use crate::simd::math::load_bf16;
 use crate::simd::{LANES, LINE, Line, Simd};
@@ -39,6 +40,8 @@ pub const STEPS: usize = 8;
 #[derive(Clone, Copy)]
 pub struct Panels {
     pub encoding: Encoding,
+    /// The value of a code is what it decodes to, times the first of these, plus the second.
+    pub grid: [f32; 2],
     pub columns: usize,
     /// Columns in a span, and in all spans.
     pub span: usize,
@@ -67,7 +70,12 @@ impl Panels {
         let span_lines = header + span * PANEL * encoding.bits() / 8 / LINE;
         let (spans, count) = (columns.div_ceil(span), rows.div_ceil(PANEL));
         let (padded, lines) = (spans * span, spans * span_lines);
-        Self { encoding, columns, span, padded, scale_bytes, header, span_lines, lines, count }
+        let grid = match encoding.code {
+            Code::Small(Small::E2M1) => [0.5, -0.5 * E2M1_ZERO],
+            Code::Small(Small::E4M3) => [E4M3_DIVISOR, 0.0],
+            _ => [1.0, -f32::from(encoding.zero())],
+        };
+        Self { encoding, grid, columns, span, padded, scale_bytes, header, span_lines, lines, count }
     }
 
     /// Where the factor of a row's global scale lies.
@@ -173,6 +181,17 @@ impl Panels {
         })
     }
 
+    /// Scales of E8M0 or of E4M3.
+    #[inline(always)]
+    pub fn byte_scales<S: Simd>(s: S, kind: Scale, bytes: &[u8; LANES]) -> S::V {
+        if kind == Scale::E8M0 {
+            // Byte 0 is a subnormal. Byte 255 becomes an infinity, which is no more finite than its NaN.
+            return s.max_integers(s.shift_left(s.load_bytes(bytes), 23), s.splat_bits(1 << 22));
+        }
+        let halves = codes::as_f16(s, Small::E4M3, s.shift_left(s.load_bytes(bytes), 8));
+        s.mul(s.load_f16(&s.store_halves(halves)), s.splat(E4M3_DIVISOR))
+    }
+
     /// One tile's scales (0) or biases (1) for a group of a span.
     #[inline(always)]
     fn side<S: Simd>(&self, s: S, span: &[Line], side: usize, group: usize, tile: usize) -> S::V {
@@ -180,17 +199,8 @@ impl Panels {
         match self.encoding.scale {
             Some(Scale::Float(DType::BF16)) => load_bf16(s, &plane.as_chunks().0[index]),
             Some(Scale::Float(DType::F16)) => s.load_f16(&plane.as_chunks().0[index]),
-            Some(Scale::E8M0) => {
-                // Byte 0 is a subnormal. Byte 255 becomes an infinity, which is no more finite than its NaN.
-                s.max_integers(
-                    s.shift_left(s.load_bytes(&plane.as_chunks().0[index]), 23),
-                    s.splat_bits(1 << 22),
-                )
-            }
-            Some(Scale::E4M3) => {
-                let halves =
-                    codes::as_f16(s, Small::E4M3, s.shift_left(s.load_bytes(&plane.as_chunks().0[index]), 8));
-                s.mul(s.load_f16(&s.store_halves(halves)), s.splat(E4M3_DIVISOR))
+            Some(kind @ (Scale::E8M0 | Scale::E4M3)) => {
+                Self::byte_scales(s, kind, &plane.as_chunks().0[index])
             }
             Some(Scale::Nested) => {
                 let raised =
@@ -209,18 +219,8 @@ impl Panels {
         if self.encoding.offset == Offset::Bias {
             return [scale, self.side(s, span, 1, group, tile)];
         }
-        let [step, zero] = self.grid();
+        let [step, zero] = self.grid;
         [s.mul(scale, s.splat(step)), s.mul(scale, s.splat(zero))]
-    }
-
-    /// The value of a code is what it decodes to, times the first of these, plus the second.
-    #[inline(always)]
-    pub fn grid(&self) -> [f32; 2] {
-        match self.encoding.code {
-            Code::Small(Small::E2M1) => [0.5, -0.5 * E2M1_ZERO],
-            Code::Small(Small::E4M3) => [E4M3_DIVISOR, 0.0],
-            _ => [1.0, -f32::from(self.encoding.zero())],
-        }
     }
 
     /// A span's blocks, each of both tiles.
