@@ -135,9 +135,8 @@ impl<S: Simd> Launch<Layers> for RowWise<S> {
                     let (values, bytes) =
                         (&mut [0.0; CHUNK][..encoding.group], encoding.group * y.dtype.size());
                     // SAFETY: `y` is the output, each row of which one task has, and `x` is an input.
-                    for (from, to) in
-                        unsafe { x.row(row).chunks(bytes).zip(y.row_mut(row).chunks_mut(bytes)) }
-                    {
+                    let (from, to) = unsafe { (x.row(row), y.row_mut(row)) };
+                    for (from, to) in from.chunks(bytes).zip(to.chunks_mut(bytes)) {
                         widen(y.dtype, from, values);
                         encoding.requantize(y.dtype, global, values);
                         narrow(y.dtype, values, to);

@@ -23,7 +23,8 @@ struct State {
   // Takes in the largest of a block's scores, and rescales what came before. In a `fresh` lane nothing did.
   DEVICE void raise(const float (&scores)[SCORES], bool fresh) {
     float raised[2] = {maximum[0], maximum[1]}, keep[2];
-    UNROLL for (int i = 0; i < SCORES; i += 2) raised[i / 2 % 2] = larger(raised[i / 2 % 2], larger(scores[i], scores[i + 1]));
+    UNROLL for (int i = 0; i < SCORES; i += 2)
+      raised[i / 2 % 2] = larger(raised[i / 2 % 2], larger(scores[i], scores[i + 1]));
     UNROLL for (int r = 0; r < 2; r++) {
       UNROLL for (int other = 1; other <= 2; other++) raised[r] = larger(raised[r], exchange(raised[r], other));
       keep[r] = power_of_two(maximum[r] - finite_or_zero(raised[r]));
@@ -81,7 +82,8 @@ struct State {
                 shared.seats_arrived());
     }
     ROLLED for (int owner = lane % 4; owner < p.seats; owner += 4)
-      send_four(owner, shared.sent_weights(warp * p.seats + tile.seat) + lane / 4 * 16, weights, shared.seats_arrived());
+      send_four(owner, shared.sent_weights(warp * p.seats + tile.seat) + lane / 4 * 16, weights,
+          shared.seats_arrived());
   }
 };
 
@@ -97,7 +99,8 @@ struct Total {
   DEVICE void set(int r, float maximum, float denominator) const {
     const u32 lane = afresh(thread_index());
     sync_warp();
-    if (lane % 4 < 2) store_shared<4>(shared.totals(own_row() + 8 * r) + lane % 2 * 4, as_bits(lane % 2 ? denominator : maximum));
+    if (lane % 4 < 2)
+      store_shared<4>(shared.totals(own_row() + 8 * r) + lane % 2 * 4, as_bits(lane % 2 ? denominator : maximum));
     sync_warp();
   }
 
@@ -247,7 +250,8 @@ KERNEL(attend, Attention, THREADS, 1) {
       barrier_init(shared.full(i / 2, i % 2), LOADERS), barrier_init(shared.empty(i / 2, i % 2), tile.workers(p));
     barrier_init(shared.queries_arrived(), tile.workers(p)), barrier_init(shared.loads_ended(), LOADERS);
     if constexpr (MAY_MERGE)
-      if (p.merges) barrier_init(shared.seats_arrived(), 1), barrier_expect(shared.seats_arrived(), bytes_to_merge(p, tile));
+      if (p.merges)
+        barrier_init(shared.seats_arrived(), 1), barrier_expect(shared.seats_arrived(), bytes_to_merge(p, tile));
   }
   if (thread_index() == 32 && p.settled_keys > 0) share_sequence(p, shared, tile);
   if constexpr (MAY_MERGE) publish_barriers();

@@ -109,7 +109,7 @@ mod tests {
             let Divisor { factor, shift, .. } = Divisor::new(value as usize);
             let last = i32::MAX as u32 / value * value;
             for n in [0, value - 1, value, last - 1, last, i32::MAX as u32] {
-                let high = (u64::from(n) * u64::from(factor) >> 32) as u32;
+                let high = ((u64::from(n) * u64::from(factor)) >> 32) as u32;
                 assert_eq!((high + n) >> shift, n / value, "{n} / {value}");
             }
         }

@@ -12,7 +12,8 @@ constexpr int LANES = 32, ROUND = LANES / 2, PERIOD = 2 * LANES;  // the last tw
 // A bit for each lane that gets one of these runs.
 DEVICE u32 lanes_of(u32 first_run, u32 runs) {
   if (runs >= PERIOD) return ~0u;
-  const u64 row = (u64(1) << runs) - 1, ring = row << first_run % PERIOD | row >> 1 >> (PERIOD - 1 - first_run % PERIOD);
+  const u64 row = (u64(1) << runs) - 1;
+  const u64 ring = row << first_run % PERIOD | row >> 1 >> (PERIOD - 1 - first_run % PERIOD);
   const u64 rounds = ring | ring >> ROUND;
   return (u32(rounds) & 0xFFFF) | u32(rounds >> 32) << ROUND;
 }
@@ -114,7 +115,8 @@ struct Output {
   }
 };
 
-// A patch's sums lie as a warp holds them. Lane i has row i / 4, and columns c, c + 1, c + 8 and c + 9 for c = i % 4 * 2.
+// A patch's sums lie as a warp holds them. Lane i has row i / 4, and columns c, c + 1, c + 8 and c + 9 for
+// c = i % 4 * 2.
 constexpr int PATCH_BYTES = 512;
 
 // Folds the seats of one patch, which are in shared memory, and stores the columns before `end`. The addresses are the
@@ -123,7 +125,8 @@ DEVICE void fold_patch(Output& output, u32 sums, u32 weights, u32 pitch, int col
   constexpr int BATCH = 8;
   float maximum = minus_infinity(), denominator = 0, totals[4] = {};
   bool spoiled = false;
-  ROLLED for (int left = output.p.seats; left > 0; left -= BATCH, sums += BATCH * PATCH_BYTES, weights += BATCH * pitch) {
+  ROLLED for (int left = output.p.seats; left > 0;
+              left -= BATCH, sums += BATCH * PATCH_BYTES, weights += BATCH * pitch) {
     u32 pairs[BATCH][2], words[BATCH][4] = {};
     UNROLL for (int i = 0; i < BATCH; i++) {
       pairs[i][0] = as_bits(minus_infinity()), pairs[i][1] = 0;

@@ -196,7 +196,8 @@ struct Loader {
     if (places.in_line) {
       bool whole = true;
       UNROLL for (int i = 0; i < CHUNKS; i++) places.at[i] = sequence.place(p.batch, first_key() + i * CHUNK, pages[i]);
-      UNROLL for (int i = 0; i < CHUNKS; i++) whole &= places.at[i].found && places.at[i].slot + CHUNK <= p.batch.slots.value;
+      UNROLL for (int i = 0; i < CHUNKS; i++)
+        whole &= places.at[i].found && places.at[i].slot + CHUNK <= p.batch.slots.value;
       places.in_line = !lanes_with(!whole);
       if (places.in_line) return places;
     }
@@ -209,7 +210,8 @@ struct Loader {
 
   // The columns from `first` up to `width`.
   template <class Target>
-  DEVICE void copy(Target to, const Heads& array, const Places& places, int first, int width, bool wanted = true) const {
+  DEVICE void copy(Target to, const Heads& array, const Places& places, int first, int width,
+                   bool wanted = true) const {
     constexpr int WIDTH = BITS ? BITS : 8 * SIZE;
     const auto from = [&](Place place) { return array.row(place.outer, head, place.slot) + first * WIDTH / 8; };
     const auto rows = [&](int row) { return copy_to(to, row, (width - first) * WIDTH / 8, !WALK && p.read_once); };
@@ -272,7 +274,8 @@ struct Loader {
           copy(shared.value_codes(stage), p.v.elements, places, first_column, p.value_size);
           Place own = places.in_line && in_warp() >= CHUNK ? places.at[CHUNKS - 1] : places.at[0];
           if (places.in_line) own.slot += in_warp() % CHUNK;
-          k[stage].load(p.k, own, head, 0, HEAD), v[stage].load(p.v, own, head, first_column, p.value_size - first_column);
+          k[stage].load(p.k, own, head, 0, HEAD);
+          v[stage].load(p.v, own, head, first_column, p.value_size - first_column);
           deal.advance(), requested++;
         }
         commit_copies();

@@ -94,7 +94,8 @@ struct Slab {
         read<1>(records[0] + i, first_record + 4 * (i / HELD_WORDS * SIDE_WORDS + word + skipped));
       }
     } else if constexpr (SIDES > 0 && !ACROSS) {
-      UNROLL for (int i = 0; i < SLAB_RECORDS; i++) read<SIDES * SIDE_WORDS>(records[i], first_record + i * 32 * RECORD_BYTES);
+      UNROLL for (int i = 0; i < SLAB_RECORDS; i++)
+        read<SIDES * SIDE_WORDS>(records[i], first_record + i * 32 * RECORD_BYTES);
     }
   }
 
@@ -128,7 +129,8 @@ struct Slab {
     const int group = pair / 2 * 8 % least(SPAN, SLAB_K) / RUN;
     const int index = ACROSS ? pair % 4 / 2 * 2 + high : 2 * group + pair % 2;
     const u32* words = side(pair, which);
-    if constexpr (SCALE == FLOATS) return STORED == F32 ? as_float(words[index]) : widen(STORED, words[index / 2], index % 2);
+    if constexpr (SCALE == FLOATS)
+      return STORED == F32 ? as_float(words[index]) : widen(STORED, words[index / 2], index % 2);
     const u32 byte = pick_bytes(words[LEAD_WORDS + index / 4], 0, 0x4440 + index % 4);
     // Byte 0 of E8M0 is a subnormal, and byte 255 a NaN.
     if constexpr (SCALE == E8M0) return as_float(byte << 23 | ((byte + 1) & 0xFE ? 0 : 1 << 22));

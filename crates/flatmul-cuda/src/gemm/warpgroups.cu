@@ -115,7 +115,8 @@ DEVICE void load(const Product& p, const Shared& shared) {
 }
 
 // Adds `count` units, at least one, to `sums`.
-DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared, Ring& at, int group, int tile, int count) {
+DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared, Ring& at, int group, int tile,
+                     int count) {
   const int thread = thread_index() % 128u;
   const auto release = [&](int slot) {
     if (thread % 32u < ARRIVALS) barrier_arrive(shared.empty(slot));

@@ -44,7 +44,8 @@ DEVICE void multiply_stage(Quarters& quarters, u32 stage, int tile, int thread) 
     UNROLL for (int eighth = 0; eighth < 8; eighth++) {
       float w[DEPTH][2][2];
       UNROLL for (int i = 0; i < DEPTH; i++) slabs[i].reach(2 * eighth);
-      UNROLL for (int i = 0; i < DEPTH * 4; i++) w[i / 4][i / 2 % 2][i % 2] = slabs[i / 4].weight(2 * eighth + i / 2 % 2, i % 2);
+      UNROLL for (int i = 0; i < DEPTH * 4; i++)
+        w[i / 4][i / 2 % 2][i % 2] = slabs[i / 4].weight(2 * eighth + i / 2 % 2, i % 2);
       UNROLL for (int token = 0; token < TOKENS; token++) {
         float x[2];
         load_two_shared<F32>(x, stage + token * X_PITCH + (half * SLAB_K + eighth * 8 + thread % 4 * 2) * 4);
@@ -121,7 +122,9 @@ KERNEL(matmul, Product, THREADS, 1) {
   const int thread = thread_index() % 128, way = uniform(thread_index() / 128);
   const Place<DEPTH> place(p, block_index());
   // After each round of segments the rings become a table, from which the first way adds the others' sums.
-  const auto entry = [&](int sender, int i) { return shared_base() + (((sender - 1) * DEPTH * CHUNKS + i) * 128 + thread) * 16; };
+  const auto entry = [&](int sender, int i) {
+    return shared_base() + (((sender - 1) * DEPTH * CHUNKS + i) * 128 + thread) * 16;
+  };
   Sums totals = {};
   ROLLED for (int round = 0; round < SEGMENTS; round += WAYS) {
     Sums sums = {};
@@ -131,11 +134,13 @@ KERNEL(matmul, Product, THREADS, 1) {
     if constexpr (WAYS > 1) {
       sync_block();
       if (way > 0)
-        UNROLL for (int i = 0; i < DEPTH * CHUNKS; i++) store_shared_four(entry(way, i), sums[i / CHUNKS] + i % CHUNKS * 4);
+        UNROLL for (int i = 0; i < DEPTH * CHUNKS; i++)
+          store_shared_four(entry(way, i), sums[i / CHUNKS] + i % CHUNKS * 4);
       sync_block();
       if (way == 0)
         ROLLED for (int sender = 1; sender < WAYS; sender++)
-          UNROLL for (int i = 0; i < DEPTH * CHUNKS; i++) add_from_shared(totals[i / CHUNKS] + i % CHUNKS * 4, entry(sender, i));
+          UNROLL for (int i = 0; i < DEPTH * CHUNKS; i++)
+            add_from_shared(totals[i / CHUNKS] + i % CHUNKS * 4, entry(sender, i));
     }
   }
   if (way == 0)

@@ -39,7 +39,8 @@ KERNEL(append, Append, THREADS, 1) {
   for_each_index<THREADS>((p.pieces + 31) / 32 * 32, [&](u64 piece) {
     const u32 in_row = divide_up(p.width, 8);
     const u64 line = (piece < p.pieces ? piece : 0) / in_row, plane = line / p.batch.queries;
-    const int column = afresh(piece % in_row * 8), row = afresh(line % p.batch.queries), index = afresh(plane / p.heads);
+    const int column = afresh(piece % in_row * 8), row = afresh(line % p.batch.queries);
+    const int index = afresh(plane / p.heads);
     const int head = plane - u64(index) * p.heads;
     const u64 x = p.x.row(index, head, row);
     wait_for_previous_launch();

@@ -48,7 +48,9 @@ struct Four {
     }
   }
 
-  DEVICE float get(int type, int i) const { return type == F32 ? as_float(words[i]) : widen(type, words[i / 2], i % 2); }
+  DEVICE float get(int type, int i) const {
+    return type == F32 ? as_float(words[i]) : widen(type, words[i / 2], i % 2);
+  }
 };
 
 // Stores `value` of 0 to 3 from `column` on, as far as the row goes.

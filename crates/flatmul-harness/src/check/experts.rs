@@ -199,6 +199,10 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
     for (index, encoding) in encodings.enumerate().filter(|(_, encoding)| !light || encoding.has_global()) {
         list.push((None, case(index, Variant::affine(4, 64, FLOATS[2 - index % 5 % 3]).of(encoding), 6)));
     }
+    if !light && cases.wants(SUITE, SUITE) {
+        // More rows than a grid's side.
+        list.push((None, Case { experts: 5, ..case(5, Variant::usual(), 65_536 / TOP + 1) }));
+    }
     for (named, case) in list {
         let (problem, all) = (case.problem(device)?, cases.backend.matmul_kernels());
         let kernel =

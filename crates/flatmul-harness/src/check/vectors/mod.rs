@@ -32,11 +32,9 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
     }
     for vector in Vector::all()? {
         match vector.operation {
-            Operation::Quantize => {
-                drop(cases.add(SUITE, None, vector.name.clone(), Vec::new(), move || quantizer(&vector)))
-            }
-            Operation::GgufDequantize => {
-                drop(cases.add(SUITE, None, vector.name.clone(), Vec::new(), move || blocks(&vector)))
+            Operation::Quantize | Operation::GgufDequantize => {
+                let check = if vector.operation == Operation::Quantize { quantizer } else { blocks };
+                cases.add(SUITE, None, vector.name.clone(), Vec::new(), move || check(&vector));
             }
             _ if cases.depth == Depth::Light && !LIGHT.contains(&&*vector.name) => {}
             Operation::QuantizedMatmul | Operation::GatherQmm | Operation::Qqmm => {
