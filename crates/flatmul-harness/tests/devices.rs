@@ -31,16 +31,14 @@ fn cpu(set: &str) -> Result<Device, Failed> {
     }
 }
 
-/// The suite leaves out calls that the API cannot express, and must leave out no other.
-fn every_vector_that_applies_runs() -> Result<(), Failed> {
-    let (quantizers, products, attention) = (63, 95, 47);
-    let report = passes(&Device::open(DeviceId::Cpu)?, "vectors", Depth::Pairwise)?;
-    assert_eq!(report.cases(), quantizers + products + attention);
+/// As many as the manifest lists.
+fn every_vector_runs() -> Result<(), Failed> {
+    assert_eq!(passes(&Device::open(DeviceId::Cpu)?, "vectors", Depth::Pairwise)?.cases(), 406);
     Ok(())
 }
 
 fn main() -> std::process::ExitCode {
-    let mut trials = vec![Trial::test("every_vector_that_applies_runs", every_vector_that_applies_runs)];
+    let mut trials = vec![Trial::test("every_vector_runs", every_vector_runs)];
     for &set in flatmul_cpu::INSTRUCTION_SETS {
         let trial = Trial::test(format!("cpu_{set}"), move || {
             passes(&cpu(set)?, &cpu_filter(), Depth::Pairwise).map(drop)

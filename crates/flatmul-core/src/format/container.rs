@@ -140,6 +140,11 @@ fn exchange<'a>(
             let own = Strings { count: a, length: b, pitch: encoding.row_bytes(columns)[index] };
             let stored = Strings { count: b, length: a, pitch: a * width / 8 };
             let (from, to) = if reading { (stored, own) } else { (own, stored) };
+            let transpose = match width {
+                32 => transpose::<4>,
+                16 => transpose::<2>,
+                _ => transpose::<1>,
+            };
             *plane = transpose(plane, from, to, width).into();
         }
     }
@@ -161,36 +166,28 @@ struct Strings {
     pitch: usize,
 }
 
-/// Of elements `width` bits wide, a square at a time so that the cache holds both sides.
-fn transpose(bytes: &[u8], from: Strings, to: Strings, width: usize) -> Vec<u8> {
+/// Of elements `width` bits wide, a square at a time so that the cache holds both sides. There, each takes `SIZE` bytes.
+fn transpose<const SIZE: usize>(bytes: &[u8], from: Strings, to: Strings, width: usize) -> Vec<u8> {
     const SIDE: usize = 64;
-    let (mut out, size) = (vec![0; to.count * to.pitch], width.div_ceil(8));
+    let (mut out, mut square) = (vec![0; to.count * to.pitch], [[[0; SIZE]; SIDE]; SIDE]);
     let starts = |count| (0..count).step_by(SIDE);
     for (top, left) in starts(from.count).flat_map(|top| starts(from.length).map(move |left| (top, left))) {
         let (height, length) = (SIDE.min(from.count - top), SIDE.min(from.length - left));
-        let (mut square, mut line) = ([[0; 4 * SIDE]; SIDE], [0; 4 * SIDE]);
-        for row in 0..height {
-            let string =
-                &bytes[(top + row) * from.pitch + left * width / 8..][..(length * width).div_ceil(8)];
-            let mut padded = [0; 4 * SIDE];
-            padded[..string.len()].copy_from_slice(string);
-            if width < 8 {
-                bits::unpack(width, &padded, &mut line[..SIDE])
-            } else {
-                line = padded
-            }
-            for (column, element) in square.iter_mut().zip(line.chunks(size)) {
-                element.iter().zip(&mut column[row * size..]).for_each(|(from, to)| *to = *from);
+        square[height..].fill([[0; SIZE]; SIDE]);
+        for (row, line) in square[..height].iter_mut().map(|line| line.as_flattened_mut()).enumerate() {
+            let string = &bytes[(top + row) * from.pitch + left * width / 8..];
+            match width {
+                ..8 => bits::unpack(width, string, &mut line[..length.next_multiple_of(8)]),
+                _ => line[..length * SIZE].copy_from_slice(&string[..length * SIZE]),
             }
         }
-        for (column, elements) in square.iter().enumerate().take(length) {
-            if width < 8 {
-                bits::pack(width, &elements[..SIDE], &mut line)
-            } else {
-                line = *elements
+        for column in 0..length {
+            let line = square.each_ref().map(|line| line[column]);
+            let string = &mut out[(left + column) * to.pitch + top * width / 8..];
+            match width {
+                ..8 => bits::pack(width, &line.as_flattened()[..height.next_multiple_of(8)], string),
+                _ => string[..height * SIZE].copy_from_slice(line[..height].as_flattened()),
             }
-            let count = (height * width).div_ceil(8);
-            out[(left + column) * to.pitch + top * width / 8..][..count].copy_from_slice(&line[..count]);
         }
     }
     out

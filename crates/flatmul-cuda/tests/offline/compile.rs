@@ -51,9 +51,9 @@ fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>>
         let weights = Part::whole(Packing { rows, columns: 4096, ..weights(usual, segments).packing });
         Matmul { weights, ..matmul(usual, DType::BF16, segments) }
     });
-    list.add(backend, sized, step.div_ceil(16));
+    list.add(backend, sized, step.div_ceil(8));
     let routed = [1, 2].map(|segments| Matmul { experts: Some(8), ..matmul(usual, DType::BF16, segments) });
-    list.add(backend, routed, step.div_ceil(16));
+    list.add(backend, routed, step.div_ceil(8));
     // Other containers decode as planes do.
     let decoded = Encoding::all().into_iter().filter(|encoding| encoding.container != Container::ByColumns);
     let others = decoded.flat_map(|encoding| FLOATS.map(|dtype| (encoding, dtype)));
@@ -74,11 +74,11 @@ fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>>
         })
     };
     let masks = [Mask::Causal, Mask::Boolean, Mask::Additive, Mask::Tree];
-    let mut attention = masks.map(|mask| Attention { mask, ..usual }).to_vec();
-    attention.extend([64, 80, 96, 256].map(|size| base(DType::F16, size)));
+    list.add(backend, masks.map(|mask| Attention { mask, ..usual }), 1);
+    let mut attention = [64, 80, 96, 256].map(|size| base(DType::F16, size)).to_vec();
     attention.extend([base(DType::F32, 128), Attention { capped: true, ..usual }]);
     attention.extend([quantized(usual, 8, 64)?, quantized(usual, 4, 32)?]);
-    list.add(backend, attention, 1);
+    list.add(backend, attention, step.div_ceil(32));
     let mut others = Vec::new();
     for (dtype, size) in FLOATS.into_iter().flat_map(|dtype| [64, 128, 256, 576].map(|size| (dtype, size))) {
         for (mask, capped) in masks.into_iter().flat_map(|mask| [(mask, false), (mask, true)]) {

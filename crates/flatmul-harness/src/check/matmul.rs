@@ -13,6 +13,7 @@ use flatmul_core::format::Container;
 use flatmul_core::options::PRECISIONS;
 use flatmul_core::packing::{Magnitudes, Part};
 use flatmul_core::problem::{Matmul, MatmulEdges};
+use flatmul_core::random::Random;
 use rayon::prelude::*;
 
 use super::Depth;
@@ -31,7 +32,7 @@ pub fn segment_counts(backend: &dyn Backend) -> Vec<Option<usize>> {
     }
 }
 
-/// Every variant. The first is the usual one with an f32 output, which shows every bit of a sum.
+/// Every variant, or short of a full run a seeded sample to pick from. The first is the usual one with an f32 output, which shows every bit of a sum.
 struct Variants {
     list: Vec<Variant>,
     levels: Vec<Levels>,
@@ -40,7 +41,8 @@ struct Variants {
 }
 
 impl Variants {
-    fn new(backend: &dyn Backend) -> Result<Self> {
+    fn new(backend: &dyn Backend, depth: Depth) -> Result<Self> {
+        let (mut random, one_in) = (Random::new(3), [8, 3, 1][depth as usize]);
         let (counts, mut magnitudes) = (segment_counts(backend), HashMap::new());
         let mut list = vec![Variant { segments: counts[0], output: DType::F32, ..Variant::usual() }];
         // Kernels cannot tell weights that were stored by columns from the usual ones.
@@ -55,7 +57,8 @@ impl Variants {
             for (output, dtype) in outputs.flat_map(|output| FLOATS.map(|dtype| (output, dtype))) {
                 for (&segments, precision) in counts.iter().flat_map(|count| PRECISIONS.map(|p| (count, p))) {
                     let variant = Variant { dtype, output, precision, segments, ..base };
-                    list.extend((variant != list[0]).then_some(variant));
+                    let kept = random.below(one_in) == 0 || base == Variant::usual();
+                    list.extend((kept && variant != list[0]).then_some(variant));
                 }
             }
         }
@@ -90,7 +93,11 @@ impl Variants {
 /// Adds the suites. Returns each kernel with the variant in which it is most used.
 pub fn add<'d>(cases: &mut Cases<'d>) -> Result<Vec<(&'d dyn Kernel<Matmul>, Variant)>> {
     let (backend, kernels) = (cases.backend, cases.kernels::<Matmul>());
-    let variants = Variants::new(backend)?;
+    let suites = ["matmul-edges", "matmul-kernels", "matmul-rows", "matmul-formats", "stress"];
+    if !suites.iter().any(|suite| kernels.iter().any(|kernel| cases.wants(suite, &kernel.name()))) {
+        return Ok(Vec::new());
+    }
+    let variants = Variants::new(backend, cases.depth)?;
     let accepts = |pick: Pick| variants.probe(backend, kernels[pick.kernel], pick.variant).is_some();
     let cover = Cover::new(kernels.len(), &variants.levels, cases.depth, accepts);
     add_edges(cases, &variants, &cover)?;

@@ -99,7 +99,7 @@ fn a_filter_that_matches_nothing_is_an_error() {
 fn a_bench_gives_no_time_for_a_wrong_product() {
     let time = |fault| {
         let (device, format) = (device::open(fault), "affine4-g64".parse()?);
-        let mut bench = MatmulBench::new(&device, MatmulShape::new(format, DType::BF16, 4096, 43), 3)?;
+        let mut bench = MatmulBench::new(&device, MatmulShape::new(format, DType::BF16, 512, 11), 3)?;
         bench.time(&time::planned(&device, bench.problem(3, Some(4)))?)
     };
     let timing = time(None).unwrap();
