@@ -1,4 +1,4 @@
-//! f32 products: `Exact`, and at every precision the weights that integer.rs does not take.
+//! f32 products: `Exact`, and at every precision the weights that have no integer products.
 //!
 //! K is walked in chunks. A chunk of weights is decoded once into the first-level cache, each weight as
 //! `code * scale + bias`, and serves every pass of the band. Its products are summed in order from zero and then
@@ -9,17 +9,17 @@ use flatmul_core::format::CHUNK;
 use flatmul_core::planner::{Declined, require};
 use flatmul_core::problem::Matmul;
 
-use super::decode::decode;
-use super::{BAND_ROWS, Band, Method, Panel, Totals, integer};
+use super::decode::Decoder;
+use super::{BAND_ROWS, Band, Finish, Method, Panel, Totals, integer, rescaled};
 use crate::layout::{Panels, TILES};
-use crate::simd::math::load_floats;
+use crate::simd::math::{add_lines, load_floats};
 use crate::simd::product::{Singles, tile};
 use crate::simd::{Ahead, LANES, LINE, Line, Simd, unroll, with_rows};
 
 const CHUNK_LINES: usize = CHUNK / LANES;
 
 #[repr(align(64))]
-struct Aligned<T>(T);
+pub struct Aligned<T>(pub T);
 
 #[derive(Clone, Copy)]
 pub struct Floats<S>(pub S);
@@ -39,7 +39,8 @@ impl<S: Simd> Method for Floats<S> {
     }
 
     fn accepts(self, problem: &Matmul) -> Result<(), Declined> {
-        require(integer::suits(problem).is_err(), "quantized weights below `exact` take integer activations")
+        let has_integers = integer::suits(problem).is_ok() || rescaled::suits(problem).is_ok();
+        require(!has_integers, "quantized weights below `exact` take integer activations")
     }
 
     fn rate(self) -> f64 {
@@ -72,7 +73,7 @@ impl<S: Simd> Method for Floats<S> {
             || {
                 for row in 0..rows {
                     let x = x(row);
-                    for line in 0..panels.columns.div_ceil(LANES) {
+                    for line in 0..self.row_lines(panels) {
                         let place = (line / CHUNK_LINES * rows + row) * CHUNK_LINES + line % CHUNK_LINES;
                         to[place] = s.store(load_floats(s, dtype, x, line * LANES));
                     }
@@ -81,7 +82,7 @@ impl<S: Simd> Method for Floats<S> {
         );
     }
 
-    fn multiply(self, panel: &Panel<'_>, band: &Band<'_>, finish: impl Fn(usize, &[Totals])) {
+    fn multiply(self, panel: &Panel<'_>, band: &Band<'_>, finish: impl Finish) {
         let rows = band.rows.piece(band.passes.start).start..band.rows.piece(band.passes.end - 1).end;
         let mut totals = Aligned([[[0; LANES]; TILES]; BAND_ROWS]);
         if const { S::WIDTH == TILES } {
@@ -89,7 +90,7 @@ impl<S: Simd> Method for Floats<S> {
         } else {
             walk::<S, 1>(self.0, panel, band, &mut totals.0);
         }
-        finish(rows.start, &totals.0[..rows.len()]);
+        finish(0, rows.start, &totals.0[..rows.len()]);
     }
 }
 
@@ -97,13 +98,23 @@ fn walk<S: Simd, const WIDTH: usize>(s: S, panel: &Panel<'_>, band: &Band<'_>, t
     let panels = panel.panels;
     let mut decoded = Aligned([[[0; LANES]; WIDTH]; CHUNK]);
     let chunk_lines = CHUNK / panels.span * panels.span_lines;
+    // With one row, the way through the cache would cost more than the products.
+    let (rows, staged) = band.pass(band.passes.start);
+    let lone_row = (band.passes.len() * rows.len() == 1 && panels.header > 0).then_some(staged);
     for (index, chunk) in panel.lines.chunks(chunk_lines).enumerate() {
         let (decoded, columns) = (&mut decoded.0, CHUNK.min(panels.columns - index * CHUNK));
         let requests = TILES / WIDTH * band.passes.len() * CHUNK;
         let mut ahead =
             Ahead::over(chunk.as_ptr().addr() + 2 * chunk_lines * LINE, chunk_lines * LINE, requests);
         for first in (0..TILES).step_by(WIDTH) {
-            decode(s, panel, chunk, index * CHUNK, first, decoded);
+            let decoder = Decoder { s, panel, chunk, column: index * CHUNK, first };
+            if let Some(x) = lone_row {
+                let sums: [Line; WIDTH];
+                (sums, ahead) = decoder.multiply(x[index * CHUNK_LINES..].as_flattened(), ahead);
+                add_lines(s, &mut totals[0][first..], &sums);
+                continue;
+            }
+            decoder.store(decoded);
             let mut totals = &mut *totals;
             for pass in band.passes.clone() {
                 let (rows, staged) = band.pass(pass);

@@ -11,6 +11,8 @@ mod decode;
 mod float;
 mod integer;
 mod quantize;
+mod rescaled;
+mod walk;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -69,11 +71,19 @@ trait Method: Copy + Send + Sync + 'static {
         x: impl Fn(usize) -> &'a [u8],
         to: &mut [Line],
     );
-    /// Multiplies, and gives `finish` the totals of each run of rows with the number of its first.
-    fn multiply(self, panel: &Panel<'_>, band: &Band<'_>, finish: impl Fn(usize, &[Totals]));
+    /// The panels of one task.
+    fn task_panels(self, _panels: &Panels) -> usize {
+        1
+    }
+    fn multiply(self, panel: &Panel<'_>, band: &Band<'_>, finish: impl Finish);
 }
 
-/// One panel of prepared weights.
+/// Takes the number of a panel in its task, that of a row, and the totals from that row on.
+trait Finish: Fn(usize, usize, &[Totals]) {}
+
+impl<F: Fn(usize, usize, &[Totals])> Finish for F {}
+
+/// One panel of prepared weights, or the few of one task.
 struct Panel<'a> {
     panels: &'a Panels,
     index: usize,
@@ -110,6 +120,7 @@ pub fn kernels<S: Simd>(s: S, threads: &Threads, status: &Arc<AtomicU32>) -> Vec
         Box::new(Gemm { method: float::Floats(s), threads: threads.clone(), status: status.clone() }),
         Box::new(integers(2)),
         Box::new(integers(1)),
+        Box::new(Gemm { method: rescaled::Rescaled(s), threads: threads.clone(), status: status.clone() }),
     ]
 }
 
@@ -231,11 +242,11 @@ impl<M: Method> Loaded<M> {
         let Self { kernel: Gemm { method, ref threads, .. }, ref problem, ref panels, row_lines, .. } = *self;
         let passes_of = |batch: &Batch| Cut::at_most(batch.rows, method.pass_rows());
         let bands_of = |batch: &Batch| Cut::at_most(passes_of(batch).count(), self.band_passes);
-        let (mut rows, mut passes, mut tasks) = (0, 0, 0);
+        let ((mut rows, mut passes, mut tasks), together) = ((0, 0, 0), method.task_panels(panels));
         for batch in batches.iter_mut() {
             (batch.first_pass, batch.first_task) = (passes, tasks);
             (rows, passes) = (rows + batch.rows, passes + passes_of(batch).count());
-            tasks += bands_of(batch).count() * touched(problem.expert(batch.expert)).len();
+            tasks += bands_of(batch).count() * touched(problem.expert(batch.expert)).len() / together;
         }
         if passes == 0 {
             return;
@@ -272,17 +283,19 @@ impl<M: Method> Loaded<M> {
                 staged,
                 row_lines,
                 rows: passes_of(batch),
-                passes: bands_of(batch).piece(task / touched.len()),
+                passes: bands_of(batch).piece(task * together / touched.len()),
             };
-            let index = touched.start + task % touched.len();
-            let panel =
-                Panel { panels, index, lines: &weights[index * panels.lines..][..panels.lines], packed };
-            method.multiply(&panel, &band, |first, totals| {
-                // SAFETY: these are rows of the output, and this task alone has them for this panel.
-                unsafe {
-                    self.finish(&panel, part, totals, bias, |row| places.of(batch.start + first + row)[1])
-                }
-            });
+            let index = touched.start + task * together % touched.len();
+            let lines = &weights[index * panels.lines..][..together * panels.lines];
+            method.multiply(
+                &Panel { panels, index, lines, packed },
+                &band,
+                |own, first, totals: &[Totals]| {
+                    let y = |row| places.of(batch.start + first + row)[1];
+                    // SAFETY: these are rows of the output, and this task alone has them for this panel.
+                    unsafe { self.finish((packed, index + own), part, totals, bias, y) }
+                },
+            );
         });
     }
 
@@ -292,7 +305,7 @@ impl<M: Method> Loaded<M> {
     /// Those rows have an element for each row of `part`, and nothing else reaches the panel's.
     unsafe fn finish(
         &self,
-        &Panel { index: panel, packed, .. }: &Panel<'_>,
+        (packed, panel): (&[u8], usize),
         part: Part,
         totals: &[Totals],
         bias: Option<(DType, &[u8])>,

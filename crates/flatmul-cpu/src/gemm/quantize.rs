@@ -1,7 +1,8 @@
 //! Activations as integers, with one scale for each group of the weights.
 //!
-//! A value has one *plane* of int8, or two: `256 * high + low`. A staged pass holds, for each block of columns, each
-//! plane of each row; and after all blocks, for each group, each row's [`Factors`].
+//! A value has one *plane* of int8, or two: `256 * high + low`. In a pass [`in_words`], the two planes have the even and
+//! the odd columns as int16. A staged pass holds, for each block of columns, each plane of each row; and after all
+//! blocks, for each group, each row's [`Factors`].
 
 use flatmul_core::DType;
 
@@ -12,8 +13,34 @@ use crate::simd::{LANES, Line, Simd};
 /// One block of one plane of one row: four int8 for each step.
 pub type Steps = [u32; STEPS];
 
-/// The bits of two floats: a group's scale, and the sum of its integers.
+/// A group's scale, and the sum of its integers, as [`factors`] gives them.
 pub type Factors = [u32; 2];
+
+/// Whether a pass is too tall for products of bytes. Both ways give the same exact sums.
+pub fn in_words<S: Simd>(planes: usize, rows: usize) -> bool {
+    S::WORD_ROWS > 0 && planes * rows > S::INTEGER_ROWS
+}
+
+/// Two floats; or with a [`Panels::fixed_zero`], the scale of one step of the codes, and the integer from which
+/// their sum starts.
+#[inline(always)]
+pub fn factors(panels: &Panels, scale: f32, sum: i32) -> Factors {
+    match panels.fixed_zero {
+        Some((step, zero)) => [(scale * step).to_bits(), sum.wrapping_mul(-zero) as u32],
+        None => [scale, sum as f32].map(f32::to_bits),
+    }
+}
+
+/// What is added to an integer so that its second byte is its high plane.
+pub const CARRY: u32 = 128;
+
+/// Both planes of 32 integers, which are in the lower halves of the lanes. Without `words`, each has had [`CARRY`] added.
+#[inline(always)]
+pub fn two_planes<S: Simd>(s: S, words: bool, a: S::V, b: S::V) -> Line {
+    let mut low_signs = [0; LANES];
+    low_signs[..STEPS].fill(0x8080_8080);
+    s.store(if words { s.word_planes(a, b) } else { s.xor(s.byte_planes(a, b), s.load(&low_signs)) })
+}
 
 /// Words of integers in a row.
 fn integer_words(panels: &Panels, planes: usize) -> usize {
@@ -38,7 +65,7 @@ pub fn split<'a>(
 
 /// The scale of a group whose largest magnitude is `largest`, and two factors whose product is its inverse.
 #[inline(always)]
-fn scale_for<const PLANES: usize>(largest: f32) -> (f32, [f32; 2]) {
+pub fn scale_for<const PLANES: usize>(largest: f32) -> (f32, [f32; 2]) {
     // The inverse of a tiny scale would overflow, so tiny groups are first raised by 2^64.
     const RAISE: f32 = (1u128 << 64) as f32;
     let (raise, lower) = if largest < 1e-25 { (RAISE, 1.0 / RAISE) } else { (1.0, 1.0) };
@@ -63,7 +90,7 @@ pub fn stage_row<S: Simd, const PLANES: usize>(
 ) {
     let (integers, factors) = pass.as_flattened_mut().split_at_mut(rows * integer_words(panels, PLANES));
     let integers: &mut [[Steps; PLANES]] = integers.as_chunks_mut().0.as_chunks_mut().0;
-    let factors: &mut [Factors] = factors.as_chunks_mut().0;
+    let (factors, words) = (factors.as_chunks_mut().0, in_words::<S>(PLANES, rows));
     s.enter(
         #[inline(always)]
         || {
@@ -84,13 +111,18 @@ pub fn stage_row<S: Simd, const PLANES: usize>(
                         let raised = s.mul(load_floats(s, DTYPE, x, line * LANES), s.splat(raise));
                         let v = s.to_integers(s.mul(raised, s.splat(inverse)));
                         sum = s.add_integers(sum, v);
-                        planes[0].as_chunks_mut().0[half] = s.store_bytes(v);
-                        if PLANES == 2 {
-                            let high = s.shift_right(s.add_integers(v, s.splat_bits(128)), 8);
-                            planes[PLANES - 1].as_chunks_mut().0[half] = s.store_bytes(high);
+                        if PLANES == 1 {
+                            planes[0].as_chunks_mut().0[half] = s.store_bytes(v);
+                            continue;
+                        }
+                        let v = s.add_integers(v, s.splat_bits(if words { 0 } else { CARRY }));
+                        for (plane, twice) in
+                            planes.iter_mut().zip(two_planes(s, words, v, v).as_chunks::<STEPS>().0)
+                        {
+                            plane.as_chunks_mut::<4>().0[half] = twice.as_chunks().0[0];
                         }
                     }
-                    factors[group * rows + row] = [scale, s.sum_integers(sum) as f32].map(f32::to_bits);
+                    factors[group * rows + row] = self::factors(panels, scale, s.sum_integers(sum));
                 }
             })
         },

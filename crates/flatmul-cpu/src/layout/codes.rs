@@ -143,23 +143,27 @@ pub fn levels_of_e2m1<S: Simd>(s: S, codes: S::V) -> S::V {
 /// What [`as_f16`] has divided E4M3 values by.
 pub const E4M3_DIVISOR: f32 = 256.0;
 
-/// The floats in the upper byte of each half of a lane, as f16.
+/// The floats in the upper byte of each half of a lane, as f16. `FINITE` says that they all are.
 #[inline(always)]
-pub fn as_f16<S: Simd>(s: S, small: Small, v: S::V) -> S::V {
+pub fn as_f16<S: Simd, const FINITE: bool>(s: S, small: Small, v: S::V) -> S::V {
     if small == Small::E5M2 {
         return s.and(v, s.splat_bits(0xFF00_FF00));
     }
     let magnitudes = s.and(s.shift_right(v, 1), s.splat_bits(0x3F80_3F80));
+    let signed = s.or(magnitudes, s.and(v, s.splat_bits(0x8000_8000)));
     // Only a NaN carries into the top bit of the exponent.
     let nans = s.and(s.add_integers(magnitudes, s.splat_bits(0x0080_0080)), s.splat_bits(0x4000_4000));
-    s.or(s.or(magnitudes, nans), s.and(v, s.splat_bits(0x8000_8000)))
+    if FINITE { signed } else { s.or(signed, nans) }
 }
 
 /// One step of a block of 8-bit floats, as [`as_f16`] has them: a vector for each of its columns.
 #[inline(always)]
-pub fn float_step<S: Simd>(s: S, small: Small, line: &Line) -> [S::V; 4] {
+pub fn float_step<S: Simd, const FINITE: bool>(s: S, small: Small, line: &Line) -> [S::V; 4] {
     let v = s.load(line);
-    let lines = [s.store(as_f16(s, small, s.shift_left(v, 8))), s.store(as_f16(s, small, v))];
+    let lines = [
+        s.store(as_f16::<S, FINITE>(s, small, s.shift_left(v, 8))),
+        s.store(as_f16::<S, FINITE>(s, small, v)),
+    ];
     let halves = bytes(&lines).as_chunks().0;
     [s.load_f16(&halves[0]), s.load_f16(&halves[2]), s.load_f16(&halves[1]), s.load_f16(&halves[3])]
 }

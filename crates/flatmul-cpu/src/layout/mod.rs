@@ -13,19 +13,19 @@
 //! ```
 
 mod codes;
+mod scales;
 
 use std::ops::Range;
 
-use flatmul_core::format::{CHUNK, Code, Offset, Scale, Small};
+use flatmul_core::format::{CHUNK, Code, Scale, Small};
 use flatmul_core::packing::Joined;
-use flatmul_core::{DType, Encoding, Matrix, Packing};
+use flatmul_core::{Encoding, Matrix, Packing};
 
 pub(crate) use self::codes::with_bits;
 use self::codes::{E2M1_ZERO, E4M3_DIVISOR};
 pub use self::codes::{decode_step, float_step, levels_of_e2m1};
-use crate::memory::bytes;
-use crate::simd::math::load_bf16;
-use crate::simd::{LANES, LINE, Line, Simd};
+pub use self::scales::Columns;
+use crate::simd::{LANES, LINE, Line};
 
 /// Tiles in a panel.
 pub const TILES: usize = 2;
@@ -42,7 +42,14 @@ pub struct Panels {
     pub encoding: Encoding,
     /// The value of a code is what it decodes to, times the first of these, plus the second.
     pub grid: [f32; 2],
+    /// For E2M1 and for groups of 16, whose sums are short and have no bias: the grid as a step, and the integer that
+    /// stands for zero.
+    pub fixed_zero: Option<(f32, i32)>,
+    /// Whether every weight is.
+    pub finite: bool,
     pub columns: usize,
+    /// Columns whose integer products make one sum.
+    pub run: usize,
     /// Columns in a span, and in all spans.
     pub span: usize,
     pub padded: usize,
@@ -61,7 +68,7 @@ impl Panels {
         let Packing { encoding, rows, columns, .. } = *packing;
         let span = match encoding.scale {
             None => 1,
-            Some(_) if encoding.across() => BLOCK,
+            Some(_) if encoding.across() => CHUNK,
             Some(Scale::Nested) => CHUNK,
             Some(scale) => BLOCK.max(encoding.group * 2usize.div_ceil(scale.size())),
         };
@@ -75,7 +82,26 @@ impl Panels {
             Code::Small(Small::E4M3) => [E4M3_DIVISOR, 0.0],
             _ => [1.0, -f32::from(encoding.zero())],
         };
-        Self { encoding, grid, columns, span, padded, scale_bytes, header, span_lines, lines, count }
+        let run = if encoding.across() { CHUNK } else { encoding.group };
+        let is_short = encoding.code == Code::Small(Small::E2M1) || run < BLOCK;
+        let step = if encoding.across() { 1.0 } else { grid[0] };
+        let fixed_zero = is_short.then_some((step, (-grid[1] / grid[0]) as i32));
+        let finite = packing.magnitudes.weights <= f32::MAX_EXP;
+        Self {
+            encoding,
+            grid,
+            fixed_zero,
+            finite,
+            columns,
+            run,
+            span,
+            padded,
+            scale_bytes,
+            header,
+            span_lines,
+            lines,
+            count,
+        }
     }
 
     /// Where the factor of a row's global scale lies.
@@ -89,7 +115,7 @@ impl Panels {
     }
 
     /// Where groups run along N: where a row's scales (0) or biases (1) lie.
-    pub fn across(&self, row: usize, side: usize) -> Range<usize> {
+    fn across(&self, row: usize, side: usize) -> Range<usize> {
         let (encoding, bytes) = (self.encoding, self.encoding.row_bytes(self.columns)[1]);
         let start = self.factor_at(self.count * PANEL)
             + (row / encoding.group * encoding.side_planes() + side) * bytes;
@@ -179,48 +205,6 @@ impl Panels {
                 codes::read_lane::<BITS>(&packed[start..], row % LANES, self.in_halves(), stored);
             }
         })
-    }
-
-    /// Scales of E8M0 or of E4M3.
-    #[inline(always)]
-    pub fn byte_scales<S: Simd>(s: S, kind: Scale, bytes: &[u8; LANES]) -> S::V {
-        if kind == Scale::E8M0 {
-            // Byte 0 is a subnormal. Byte 255 becomes an infinity, which is no more finite than its NaN.
-            return s.max_integers(s.shift_left(s.load_bytes(bytes), 23), s.splat_bits(1 << 22));
-        }
-        let halves = codes::as_f16(s, Small::E4M3, s.shift_left(s.load_bytes(bytes), 8));
-        s.mul(s.load_f16(&s.store_halves(halves)), s.splat(E4M3_DIVISOR))
-    }
-
-    /// One tile's scales (0) or biases (1) for a group of a span.
-    #[inline(always)]
-    fn side<S: Simd>(&self, s: S, span: &[Line], side: usize, group: usize, tile: usize) -> S::V {
-        let (plane, index) = (&bytes(span)[side * self.scale_bytes..], TILES * group + tile);
-        match self.encoding.scale {
-            Some(Scale::Float(DType::BF16)) => load_bf16(s, &plane.as_chunks().0[index]),
-            Some(Scale::Float(DType::F16)) => s.load_f16(&plane.as_chunks().0[index]),
-            Some(kind @ (Scale::E8M0 | Scale::E4M3)) => {
-                Self::byte_scales(s, kind, &plane.as_chunks().0[index])
-            }
-            Some(Scale::Nested) => {
-                let raised =
-                    s.to_floats(s.shift_left(s.load_bytes(&plane.as_chunks().0[2 * TILES + index]), 24));
-                s.mul(raised, s.mul(s.load_f16(&plane.as_chunks().0[tile]), s.splat(1.0 / (1 << 24) as f32)))
-            }
-            _ => s.load(&span[side * self.scale_bytes / LINE + index]),
-        }
-    }
-
-    /// One tile's scale and bias for a group of a span. They make weights of what [`decode_step`],
-    /// [`levels_of_e2m1`] or [`float_step`] gives.
-    #[inline(always)]
-    pub fn factors<S: Simd>(&self, s: S, span: &[Line], group: usize, tile: usize) -> [S::V; 2] {
-        let scale = self.side(s, span, 0, group, tile);
-        if self.encoding.offset == Offset::Bias {
-            return [scale, self.side(s, span, 1, group, tile)];
-        }
-        let [step, zero] = self.grid;
-        [s.mul(scale, s.splat(step)), s.mul(scale, s.splat(zero))]
     }
 
     /// A span's blocks, each of both tiles.

@@ -111,6 +111,7 @@ impl Simd for Avx2 {
         }
         fn and(a: V, b: V) -> V { halves!(_mm256_and_si256, a, b) }
         fn or(a: V, b: V) -> V { halves!(_mm256_or_si256, a, b) }
+        fn xor(a: V, b: V) -> V { halves!(_mm256_xor_si256, a, b) }
         fn shift_left(v: V, bits: u32) -> V { halves!(_mm256_sllv_epi32, v, [_mm256_set1_epi32(bits as i32); 2]) }
         fn shift_right(v: V, bits: u32) -> V { halves!(_mm256_srlv_epi32, v, [_mm256_set1_epi32(bits as i32); 2]) }
         fn zip(a: V, b: V) -> [V; 2] {

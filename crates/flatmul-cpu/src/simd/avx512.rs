@@ -37,6 +37,21 @@ fn bits(v: __m512) -> __m512i {
     unsafe { transmute(v) }
 }
 
+/// The compiler would split the intrinsic into two instructions, for their shorter latency.
+#[target_feature(enable = "avx512f,avx512vnni")]
+#[inline]
+fn dot_words(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the function has the instruction's feature, and it touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl Simd for Avx512 {
     type V = __m512i;
 
@@ -44,6 +59,7 @@ impl Simd for Avx512 {
     const WIDTH: usize = 2;
     const FLOAT_ROWS: usize = 12;
     const INTEGER_ROWS: usize = 12;
+    const WORD_ROWS: usize = 12;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -88,6 +104,7 @@ impl Simd for Avx512 {
         }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn shift_left(v: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(v, _mm512_set1_epi32(bits as i32)) }
         fn shift_right(v: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(v, _mm512_set1_epi32(bits as i32)) }
         fn zip(a: __m512i, b: __m512i) -> [__m512i; 2] {
@@ -96,6 +113,18 @@ impl Simd for Avx512 {
             [_mm512_permutex2var_epi32(a, low, b), _mm512_permutex2var_epi32(a, high, b)]
         }
         fn look_up(table: [u8; 16], v: __m512i) -> __m512i { _mm512_shuffle_epi8(transmute([table; 4]), v) }
+        fn byte_planes(a: __m512i, b: __m512i) -> __m512i {
+            let planes = _mm512_broadcast_i32x4(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0));
+            let order = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 1, 5, 9, 13, 17, 21, 25, 29);
+            _mm512_permutex2var_epi32(_mm512_shuffle_epi8(a, planes), order, _mm512_shuffle_epi8(b, planes))
+        }
+        fn dot_words(sums: __m512i, codes: __m512i, x: u32) -> __m512i {
+            dot_words(sums, codes, _mm512_set1_epi32(x as i32))
+        }
+        fn word_planes(a: __m512i, b: __m512i) -> __m512i {
+            let order: [u16; 32] = std::array::from_fn(|i| (i % 16 * 4 + i / 16 * 2) as u16);
+            _mm512_permutex2var_epi16(a, transmute(order), b)
+        }
         fn prefetch(address: usize) { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) }
     }
 

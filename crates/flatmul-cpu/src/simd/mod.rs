@@ -38,6 +38,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const FLOAT_ROWS: usize;
     /// The same for integers. It is even.
     const INTEGER_ROWS: usize;
+    /// The most rows in a register tile of [`Self::dot_words`], or 0 where that is no faster than two of [`Self::dot`].
+    const WORD_ROWS: usize = 0;
     /// For codes of up to this many bits, [`Self::dot`] keeps sums that need [`Self::widen_sums`].
     const NARROW_BITS: usize = 0;
 
@@ -80,6 +82,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn select_less(self, a: Self::V, b: Self::V, yes: Self::V, no: Self::V) -> Self::V;
     fn and(self, a: Self::V, b: Self::V) -> Self::V;
     fn or(self, a: Self::V, b: Self::V) -> Self::V;
+    fn xor(self, a: Self::V, b: Self::V) -> Self::V;
     fn shift_left(self, v: Self::V, bits: u32) -> Self::V;
     /// Shifts zeros in.
     fn shift_right(self, v: Self::V, bits: u32) -> Self::V;
@@ -106,6 +109,28 @@ pub trait Simd: Copy + Send + Sync + 'static {
             *lane = byte.into();
         }
         self.load(&line)
+    }
+
+    /// The lowest byte of each of 32 lanes, and then the second byte of each.
+    #[inline(always)]
+    fn byte_planes(self, a: Self::V, b: Self::V) -> Self::V {
+        let (c, d) = (self.shift_right(a, 8), self.shift_right(b, 8));
+        let mut line = [0; LANES];
+        line.copy_from_slice(
+            [self.store_bytes(a), self.store_bytes(b), self.store_bytes(c), self.store_bytes(d)]
+                .as_flattened(),
+        );
+        self.load(&line)
+    }
+
+    /// Adds to each lane the products of its two signed halves with those of `x`.
+    fn dot_words(self, _sums: Self::V, _codes: Self::V, _x: u32) -> Self::V {
+        unreachable!("{} has no products of words", Self::NAME)
+    }
+
+    /// The lower half of each even one of 32 lanes, and then of each odd one. Only with [`Self::WORD_ROWS`].
+    fn word_planes(self, _a: Self::V, _b: Self::V) -> Self::V {
+        unreachable!("{} has no products of words", Self::NAME)
     }
 
     /// Asks for a cache line. The address need not be valid.

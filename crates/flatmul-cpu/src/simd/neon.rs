@@ -124,6 +124,7 @@ impl Simd for Neon {
         }
         fn and(a: V, b: V) -> V { quarters!(vandq_u32, a, b) }
         fn or(a: V, b: V) -> V { quarters!(vorrq_u32, a, b) }
+        fn xor(a: V, b: V) -> V { quarters!(veorq_u32, a, b) }
         fn shift_left(v: V, bits: u32) -> V { quarters!(vshlq_u32, v, [vdupq_n_s32(bits as i32); 4]) }
         fn shift_right(v: V, bits: u32) -> V { quarters!(vshlq_u32, v, [vdupq_n_s32(-(bits as i32)); 4]) }
         fn zip(a: V, b: V) -> [V; 2] {

@@ -79,6 +79,7 @@ impl Simd for Portable {
         }
         fn and(a: Line, b: Line) -> Line { from_fn(|i| a[i] & b[i]) }
         fn or(a: Line, b: Line) -> Line { from_fn(|i| a[i] | b[i]) }
+        fn xor(a: Line, b: Line) -> Line { from_fn(|i| a[i] ^ b[i]) }
         fn shift_left(v: Line, bits: u32) -> Line { v.map(|lane| lane << bits) }
         fn shift_right(v: Line, bits: u32) -> Line { v.map(|lane| lane >> bits) }
         fn look_up(table: [u8; 16], v: Line) -> Line {

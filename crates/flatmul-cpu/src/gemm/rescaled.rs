@@ -1,0 +1,201 @@
+//! Integer products where groups run along N.
+//!
+//! The outputs of a group share a scale for each column, so the scales move to the activations. With `m` the middle
+//! of the codes `q`, an output is `Σ (q - m) (x * scale) + Σ x (bias + m * scale)`. For each group, `x * scale` becomes
+//! two planes of int8 with a scale for each chunk, and integer.rs multiplies those. The second sum is f32.
+
+use flatmul_core::DType;
+use flatmul_core::format::CHUNK;
+use flatmul_core::planner::{Declined, require};
+use flatmul_core::problem::Matmul;
+
+use super::float::{Aligned, Floats};
+use super::integer::{Integers, has_integer_products};
+use super::quantize::{self, CARRY, Factors, in_words, scale_for, two_planes};
+use super::walk::{Walk, requests_in};
+use super::{Band, Finish, Method, Panel};
+use crate::layout::{BLOCK, Columns, PANEL, Panels, TILES};
+use crate::simd::math::{abs, add_lines};
+use crate::simd::{Ahead, LANES, LINE, Line, MAX_ROWS, Simd, unroll};
+
+const PLANES: usize = 2;
+/// Chunks that become integers at a time. Those of a pass stay in the first-level cache.
+const SLAB_CHUNKS: usize = 8;
+const CHUNK_BLOCKS: usize = CHUNK / BLOCK;
+
+/// Whether this method takes a problem, and why not.
+pub fn suits(problem: &Matmul) -> Result<(), Declined> {
+    let encoding = problem.weights.packing.encoding;
+    require(encoding.across() && encoding.group >= PANEL, "it is for groups of whole panels along N")?;
+    has_integer_products(problem)
+}
+
+#[derive(Clone, Copy)]
+pub struct Rescaled<S>(pub S);
+
+impl<S: Simd> Method for Rescaled<S> {
+    type S = S;
+
+    const BAND_BYTES: usize = Integers::<S>::BAND_BYTES;
+
+    fn simd(self) -> S {
+        self.0
+    }
+
+    fn name(self) -> &'static str {
+        "rescaled"
+    }
+
+    fn accepts(self, problem: &Matmul) -> Result<(), Declined> {
+        suits(problem)
+    }
+
+    fn rate(self) -> f64 {
+        4.0 / PLANES as f64
+    }
+
+    fn pass_rows(self) -> usize {
+        Integers { s: self.0, planes: PLANES }.pass_rows()
+    }
+
+    fn depth(self, _panels: &Panels) -> usize {
+        CHUNK
+    }
+
+    fn row_lines(self, panels: &Panels) -> usize {
+        Floats(self.0).row_lines(panels)
+    }
+
+    fn stage<'a>(
+        self,
+        panels: &Panels,
+        dtype: DType,
+        rows: usize,
+        x: impl Fn(usize) -> &'a [u8],
+        to: &mut [Line],
+    ) {
+        Floats(self.0).stage(panels, dtype, rows, x, to)
+    }
+
+    fn task_panels(self, panels: &Panels) -> usize {
+        panels.encoding.group / PANEL
+    }
+
+    fn multiply(self, group: &Panel<'_>, band: &Band<'_>, finish: impl Finish) {
+        let (s, &Panel { panels, lines, .. }, count) = (self.0, group, self.task_panels(group.panels));
+        let (bytes, slab_lines) = (size_of_val(lines), SLAB_CHUNKS * panels.span_lines);
+        let requests = band.passes.len() * count * requests_in::<S>(panels, panels.padded);
+        let mut ahead = Ahead::over(lines.as_ptr().addr() + bytes, bytes, requests);
+        let mut slab = Slab::default();
+        let mut sums = Aligned([[[0; LANES]; TILES]; MAX_ROWS]);
+        for pass in band.passes.clone() {
+            let ((rows, staged), mut totals) =
+                (band.pass(pass), Aligned([[[[0; LANES]; TILES]; MAX_ROWS]; CHUNK / PANEL]));
+            slab.offsets = [[0; LANES]; MAX_ROWS];
+            for (index, x) in staged.as_chunks().0.chunks(SLAB_CHUNKS * rows.len()).enumerate() {
+                slab.stage(s, group, index * SLAB_CHUNKS, x, rows.len());
+                let (integers, factors) = (slab.integers.as_flattened().as_chunks().0, &slab.factors[..]);
+                for (own, totals) in totals.0[..count].iter_mut().enumerate() {
+                    let start = own * panels.lines + index * slab_lines;
+                    let panel = &lines[start..(start + slab_lines).min((own + 1) * panels.lines)];
+                    if band.passes.len() == 1 {
+                        // A lone pass runs one walk ahead of itself.
+                        let next = match index * slab_lines + panel.len() {
+                            _ if own + 1 < count => start + panels.lines,
+                            end if end < panels.lines => end,
+                            _ => lines.len(),
+                        };
+                        let requests = requests_in::<S>(panels, x.len() / rows.len() * CHUNK);
+                        ahead =
+                            Ahead::over(lines.as_ptr().addr() + next * LINE, size_of_val(panel), requests);
+                    }
+                    Walk { panels, panel, planes: PLANES, integers, factors }.multiply(
+                        s,
+                        rows.len(),
+                        &mut ahead,
+                        &mut sums.0,
+                    );
+                    add_lines(s, totals[..rows.len()].as_flattened_mut(), sums.0.as_flattened());
+                }
+            }
+            s.enter(
+                #[inline(always)]
+                || {
+                    for (sums, offsets) in sums.0.iter_mut().zip(&slab.offsets[..rows.len()]) {
+                        *sums = [s.store(s.splat(s.sum(s.load(offsets)))); TILES];
+                    }
+                },
+            );
+            for (own, totals) in totals.0[..count].iter_mut().enumerate() {
+                add_lines(s, totals[..rows.len()].as_flattened_mut(), sums.0.as_flattened());
+                finish(own, rows.start, &totals[..rows.len()]);
+            }
+        }
+    }
+}
+
+/// Some chunks of a pass, times one group's scales, in the order that quantize.rs describes.
+#[repr(C, align(64))]
+struct Slab {
+    /// Both planes of a block make a line.
+    integers: [Line; SLAB_CHUNKS * CHUNK_BLOCKS * MAX_ROWS],
+    /// For each row, `Σ x (bias + m * scale)` so far, lane by lane.
+    offsets: [Line; MAX_ROWS],
+    sides: [Columns; 2],
+    factors: [Factors; SLAB_CHUNKS * MAX_ROWS],
+}
+
+impl Default for Slab {
+    fn default() -> Self {
+        Self { integers: [[0; _]; _], offsets: [[0; _]; _], sides: [[[0; _]; _]; _], factors: [[0; _]; _] }
+    }
+}
+
+impl Slab {
+    /// `x` has each of `rows` rows for each chunk from number `first` on.
+    fn stage<S: Simd>(&mut self, s: S, group: &Panel<'_>, first: usize, x: &[Columns], rows: usize) {
+        // Adding this leaves an integer in the lowest bits.
+        const ROUNDER: f32 = 12_582_912.0;
+        const LINES: usize = CHUNK / LANES;
+        let words = in_words::<S>(PLANES, rows);
+        let rounder = ROUNDER.to_bits() + if words { 0 } else { CARRY };
+        let Panel { panels, index, packed, .. } = *group;
+        for (chunk, x) in x.chunks(rows).enumerate() {
+            panels.column_factors(s, packed, index * PANEL, (first + chunk) * CHUNK, &mut self.sides);
+            let integers = &mut self.integers[chunk * CHUNK_BLOCKS * rows..][..CHUNK_BLOCKS * rows];
+            let (factors, sides) = (&mut self.factors[chunk * rows..], &self.sides);
+            s.enter(
+                #[inline(always)]
+                || {
+                    let (mut scales, mut biases) = ([s.zero(); LINES], [s.zero(); LINES]);
+                    unroll!(i < LINES, of 8, {
+                        scales[i] = s.load(&sides[0][i]);
+                        biases[i] = s.mul_add(scales[i], s.splat(panels.middle()), s.load(&sides[1][i]));
+                    });
+                    for (row, ((x, offsets), factors)) in x.iter().zip(&mut self.offsets).zip(factors).enumerate() {
+                        let (mut scaled, mut largest, mut offset) = (scales, s.zero(), s.load(offsets));
+                        unroll!(i < LINES, of 8, {
+                            scaled[i] = s.mul(s.load(&x[i]), scales[i]);
+                            largest = s.max_integers(largest, abs(s, scaled[i]));
+                            offset = s.mul_add(s.load(&x[i]), biases[i], offset);
+                        });
+                        *offsets = s.store(offset);
+                        let (scale, [raise, inverse]) = scale_for::<PLANES>(f32::from_bits(s.largest_integer(largest) as u32));
+                        if raise != 1.0 {
+                            unroll!(i < LINES, of 8, { scaled[i] = s.mul(scaled[i], s.splat(raise)) });
+                        }
+                        let mut sum = s.splat_bits(rounder.wrapping_mul(LINES as u32).wrapping_neg());
+                        unroll!(i < LINES, of 8, {
+                            scaled[i] = s.mul_add(scaled[i], s.splat(inverse), s.splat_bits(rounder));
+                            sum = s.add_integers(sum, scaled[i]);
+                        });
+                        unroll!(block < CHUNK_BLOCKS, of 4, {
+                            integers[block * rows + row] = two_planes(s, words, scaled[2 * block], scaled[2 * block + 1]);
+                        });
+                        *factors = quantize::factors(panels, scale, s.sum_integers(sum));
+                    }
+                },
+            );
+        }
+    }
+}

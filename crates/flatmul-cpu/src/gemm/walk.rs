@@ -1,0 +1,216 @@
+//! The register tile of integer products.
+
+use flatmul_core::format::Code;
+
+use super::Totals;
+use super::quantize::{Factors, Steps, in_words};
+use crate::layout::{BLOCK, Panels, STEPS, TILES, decode_step, levels_of_e2m1, with_bits};
+use crate::simd::{Ahead, Line, MAX_ROWS, Simd, unroll, with_rows};
+
+/// Enough for a block's codes, and for the largest header that one block can have.
+const fn requests_per_block<S: Simd>(bits: usize) -> usize {
+    S::WIDTH * (bits + 2)
+}
+
+/// The requests that a [`Walk`] over so many columns makes.
+pub fn requests_in<S: Simd>(panels: &Panels, columns: usize) -> usize {
+    TILES / S::WIDTH * columns / BLOCK * requests_per_block::<S>(panels.encoding.bits())
+}
+
+/// One pass over whole spans of a panel.
+pub struct Walk<'a> {
+    pub panels: &'a Panels,
+    pub panel: &'a [Line],
+    pub planes: usize,
+    pub integers: &'a [Steps],
+    pub factors: &'a [Factors],
+}
+
+type Sums<S> = [[<S as Simd>::V; TILES]; MAX_ROWS];
+
+/// The constants of one loop.
+///
+/// `E2M1` says what codes are, and `PARTS` counts the groups in a block, if there are several. `ROWS` counts each plane
+/// of each row, or in words the rows. `LINES` is 2 in words and otherwise 1.
+struct Tile<S, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROWS: usize, const LINES: usize>(
+    S,
+);
+
+impl Walk<'_> {
+    pub fn multiply<S: Simd>(&self, s: S, rows: usize, ahead: &mut Ahead, totals: &mut [Totals; MAX_ROWS]) {
+        if in_words::<S>(self.planes, rows) {
+            with_rows!(ROWS = rows, up to S::WORD_ROWS, {
+                if const { 2 * ROWS > S::INTEGER_ROWS } {
+                    self.with_codes::<S, ROWS, 2>(s, ahead, totals)
+                }
+            })
+        } else {
+            with_rows!(ROWS = rows * self.planes, up to S::INTEGER_ROWS, self.with_codes::<S, ROWS, 1>(s, ahead, totals))
+        }
+    }
+
+    fn with_codes<S: Simd, const ROWS: usize, const LINES: usize>(
+        &self,
+        s: S,
+        ahead: &mut Ahead,
+        totals: &mut [Totals; MAX_ROWS],
+    ) {
+        let encoding = self.panels.encoding;
+        for tile in (0..TILES).step_by(S::WIDTH) {
+            match (encoding.code, self.panels.run < BLOCK) {
+                (Code::Small(_), false) => {
+                    Tile::<S, 4, true, 1, ROWS, LINES>(s).run(self, tile, ahead, totals)
+                }
+                (Code::Small(_), true) => {
+                    Tile::<S, 4, true, 2, ROWS, LINES>(s).run(self, tile, ahead, totals)
+                }
+                (_, true) => Tile::<S, 6, false, 2, ROWS, LINES>(s).run(self, tile, ahead, totals),
+                _ => with_bits!(BITS = encoding.bits(), {
+                    Tile::<S, BITS, false, 1, ROWS, LINES>(s).run(self, tile, ahead, totals)
+                }),
+            }
+        }
+    }
+}
+
+impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROWS: usize, const LINES: usize>
+    Tile<S, BITS, E2M1, PARTS, ROWS, LINES>
+{
+    /// Whether the weights have a [`Panels::fixed_zero`].
+    const FIXED_ZERO: bool = E2M1 || PARTS > 1;
+
+    /// Walks the tiles from `tile` on that fit in the registers.
+    #[inline(never)]
+    fn run(self, walk: &Walk<'_>, tile: usize, next: &mut Ahead, totals: &mut [Totals; MAX_ROWS]) {
+        let s = self.0;
+        s.enter(
+            #[inline(always)]
+            || {
+                let (panels, mut ahead) = (*walk.panels, *next);
+                let tile = if S::WIDTH == TILES { 0 } else { tile % TILES };
+                let planes = if LINES == 1 && ROWS.is_multiple_of(2) && walk.planes == 2 { 2 } else { 1 };
+                let (mut integers, mut factors) = (walk.integers.as_chunks().0.as_chunks().0, walk.factors);
+                let mut running = [[s.zero(); TILES]; MAX_ROWS];
+                let in_group = if PARTS > 1 { 1 } else { panels.run / BLOCK };
+                for span in walk.panel.chunks_exact(panels.span_lines) {
+                    let (mut rest, mut group) = (panels.blocks::<BITS>(span), 0);
+                    while let Some((blocks, later)) = rest.split_at_checked(in_group) {
+                        let x = integers;
+                        (rest, integers) = (later, &integers[in_group..]);
+                        unroll!(part < PARTS, of 2, {
+                            let mut sums = if planes == 2 { self.start::<2>(factors) } else { self.start::<1>(factors) };
+                            for (blocks, x) in blocks.iter().zip(x) {
+                                for _ in 0..requests_per_block::<S>(BITS) / PARTS {
+                                    ahead.request(s);
+                                }
+                                self.add_block(&blocks[tile..], x, part, &mut sums);
+                            }
+                            let mut weights = [[s.zero(); 2]; TILES];
+                            unroll!(v < S::WIDTH, of 2, {
+                                weights[v] = match Self::FIXED_ZERO {
+                                    true => [panels.scale(s, span, group, tile + v); 2],
+                                    false => panels.factors(s, span, group, tile + v),
+                                };
+                            });
+                            group += 1;
+                            if planes == 2 {
+                                factors = self.add_group::<2>(&sums, &weights, factors, &mut running);
+                            } else {
+                                factors = self.add_group::<1>(&sums, &weights, factors, &mut running);
+                            }
+                        });
+                    }
+                }
+                unroll!(r < ROWS, of 12, {
+                    unroll!(v < S::WIDTH, of 2, {
+                        totals[r][tile + v] = s.store(running[r][v]);
+                    });
+                });
+                *next = ahead;
+            },
+        );
+    }
+
+    /// A group's integer sums before its first product.
+    #[inline(always)]
+    fn start<const PLANES: usize>(&self, factors: &[Factors]) -> Sums<S> {
+        let mut sums = [[self.0.zero(); TILES]; MAX_ROWS];
+        if Self::FIXED_ZERO {
+            let factors = &factors[..ROWS / PLANES];
+            unroll!(r < ROWS / PLANES, of 12, { sums[PLANES * r] = [self.0.splat_bits(factors[r][1]); TILES] });
+        }
+        sums
+    }
+
+    /// Adds the products of one part of a block to a group's integer sums.
+    #[inline(always)]
+    fn add_block(
+        &self,
+        blocks: &[[Line; BITS]],
+        x: &[[Steps; ROWS]; LINES],
+        part: usize,
+        sums: &mut Sums<S>,
+    ) {
+        let (s, narrow) = (self.0, BITS + usize::from(E2M1) <= S::NARROW_BITS);
+        let mut partial = if narrow { [[s.zero(); TILES]; MAX_ROWS] } else { *sums };
+        unroll!(step < STEPS / PARTS, of 8, {
+            self.add_step(blocks, x.as_flattened(), part * STEPS / PARTS + step, &mut partial);
+        });
+        unroll!(r < ROWS, of 12, {
+            unroll!(v < S::WIDTH, of 2, {
+                sums[r][v] = if narrow { s.add_integers(sums[r][v], s.widen_sums(partial[r][v])) } else { partial[r][v] };
+            });
+        });
+    }
+
+    #[inline(always)]
+    fn add_step(&self, blocks: &[[Line; BITS]], x: &[Steps], step: usize, sums: &mut Sums<S>) {
+        let s = self.0;
+        let mut bytes = [s.zero(); TILES];
+        unroll!(v < S::WIDTH, of 2, {
+            bytes[v] = decode_step(s, &blocks[v], step);
+            bytes[v] = if E2M1 { levels_of_e2m1(s, bytes[v]) } else { bytes[v] };
+        });
+        unroll!(line < LINES, of 2, {
+            let mut codes = bytes;
+            unroll!(v < S::WIDTH * (LINES - 1), of 2, {
+                codes[v] = s.and(s.shift_right(bytes[v], 8 * line as u32), s.splat_bits(0x00FF_00FF));
+            });
+            unroll!(r < ROWS, of 12, {
+                unroll!(v < S::WIDTH, of 2, {
+                    let (sum, x) = (sums[r][v], x[LINES * r + line][step]);
+                    sums[r][v] = if const { LINES == 2 } {
+                        s.dot_words(sum, codes[v], x)
+                    } else if const { E2M1 } {
+                        s.dot::<5>(sum, codes[v], x)
+                    } else {
+                        s.dot::<BITS>(sum, codes[v], x)
+                    };
+                });
+            });
+        });
+    }
+
+    /// Scales a group's integer sums and adds them to the totals. Returns the factors of the groups that remain.
+    #[inline(always)]
+    fn add_group<'a, const PLANES: usize>(
+        &self,
+        sums: &Sums<S>,
+        weights: &[[S::V; 2]; TILES],
+        factors: &'a [Factors],
+        totals: &mut Sums<S>,
+    ) -> &'a [Factors] {
+        let (s, (factors, rest)) = (self.0, factors.split_at(ROWS / PLANES));
+        unroll!(r < ROWS / PLANES, of 12, {
+            let (x_scale, x_sum) = (s.splat_bits(factors[r][0]), s.splat_bits(factors[r][1]));
+            unroll!(v < S::WIDTH, of 2, {
+                let (low, high) = (sums[PLANES * r][v], sums[PLANES * r + PLANES - 1][v]);
+                let sum = s.to_floats(if PLANES == 2 { s.add_integers(low, s.shift_left(high, 8)) } else { low });
+                let [scale, bias] = weights[v];
+                let term = if Self::FIXED_ZERO { s.mul(sum, scale) } else { s.mul_add(sum, scale, s.mul(bias, x_sum)) };
+                totals[r][v] = s.mul_add(term, x_scale, totals[r][v]);
+            });
+        });
+        rest
+    }
+}
