@@ -10,16 +10,13 @@ use flatmul_core::planner::{Declined, require};
 use flatmul_core::problem::Matmul;
 
 use super::decode::Decoder;
-use super::{BAND_ROWS, Band, Finish, Method, Panel, Totals, integer, rescaled};
+use super::{Aligned, BAND_ROWS, Band, Finish, Method, Panel, Totals, integer, rescaled};
 use crate::layout::{Panels, TILES};
-use crate::simd::math::{add_lines, load_floats};
+use crate::simd::math::load_floats;
 use crate::simd::product::{Singles, tile};
 use crate::simd::{Ahead, LANES, LINE, Line, Simd, unroll, with_rows};
 
 const CHUNK_LINES: usize = CHUNK / LANES;
-
-#[repr(align(64))]
-pub struct Aligned<T>(pub T);
 
 #[derive(Clone, Copy)]
 pub struct Floats<S>(pub S);
@@ -126,6 +123,17 @@ fn walk<S: Simd, const WIDTH: usize>(s: S, panel: &Panel<'_>, band: &Band<'_>, t
             }
         }
     }
+}
+
+fn add_lines<S: Simd>(s: S, totals: &mut [Line], sums: &[Line]) {
+    s.enter(
+        #[inline(always)]
+        || {
+            for (total, sum) in totals.iter_mut().zip(sums) {
+                *total = s.store(s.add(s.load(total), s.load(sum)));
+            }
+        },
+    );
 }
 
 #[inline(never)]

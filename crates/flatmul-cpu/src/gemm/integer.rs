@@ -11,7 +11,7 @@ use flatmul_core::{DType, Precision};
 
 use super::quantize;
 use super::walk::{Walk, requests_in};
-use super::{Band, Finish, Method, Panel};
+use super::{Aligned, Band, Finish, Method, Panel};
 use crate::layout::{BLOCK, Panels, TILES};
 use crate::simd::{Ahead, LANES, LINE, Line, MAX_ROWS, Simd};
 
@@ -101,9 +101,10 @@ impl<S: Simd> Method for Integers<S> {
         let requests = band.passes.len() * requests_in::<S>(panels, panels.padded);
         let distance = if walks == 1 { STREAM_DISTANCE } else { bytes };
         let mut ahead = Ahead::over(panel.as_ptr().addr() + distance, bytes, requests);
-        let mut totals = [[[0; LANES]; TILES]; MAX_ROWS];
+        let mut totals = Aligned([[[0; LANES]; TILES]; MAX_ROWS]);
         for pass in band.passes.clone() {
             let (rows, staged) = band.pass(pass);
+            totals.0[..rows.len()].fill([[0; LANES]; TILES]);
             let (integers, factors) = quantize::split(panels, planes, rows.len(), staged);
             Walk { panels, panel, planes, integers, factors }.multiply(
                 self.s,
@@ -111,7 +112,7 @@ impl<S: Simd> Method for Integers<S> {
                 &mut ahead,
                 &mut totals,
             );
-            finish(0, rows.start, &totals[..rows.len()]);
+            finish(0, rows.start, &totals.0[..rows.len()]);
         }
     }
 }

@@ -44,6 +44,9 @@ const PARALLEL_PRODUCT: usize = 1 << 15;
 /// The sums of one row of activations with one panel.
 type Totals = [Line; TILES];
 
+#[repr(align(64))]
+struct Aligned<T>(T);
+
 /// The arithmetic of a product.
 trait Method: Copy + Send + Sync + 'static {
     type S: Simd;

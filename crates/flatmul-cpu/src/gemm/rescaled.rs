@@ -9,13 +9,12 @@ use flatmul_core::format::CHUNK;
 use flatmul_core::planner::{Declined, require};
 use flatmul_core::problem::Matmul;
 
-use super::float::{Aligned, Floats};
+use super::float::Floats;
 use super::integer::{Integers, has_integer_products};
 use super::quantize::{self, CARRY, Factors, in_words, scale_for, two_planes};
 use super::walk::{Walk, requests_in};
-use super::{Band, Finish, Method, Panel};
+use super::{Aligned, Band, Finish, Method, Panel};
 use crate::layout::{BLOCK, Columns, PANEL, Panels, TILES};
-use crate::simd::math::{abs, add_lines};
 use crate::simd::{Ahead, LANES, LINE, Line, MAX_ROWS, Simd, unroll};
 
 const PLANES: usize = 2;
@@ -87,15 +86,15 @@ impl<S: Simd> Method for Rescaled<S> {
         let requests = band.passes.len() * count * requests_in::<S>(panels, panels.padded);
         let mut ahead = Ahead::over(lines.as_ptr().addr() + bytes, bytes, requests);
         let mut slab = Slab::default();
-        let mut sums = Aligned([[[0; LANES]; TILES]; MAX_ROWS]);
+        let mut totals = [const { Aligned([[[0; LANES]; TILES]; MAX_ROWS]) }; CHUNK / PANEL];
         for pass in band.passes.clone() {
-            let ((rows, staged), mut totals) =
-                (band.pass(pass), Aligned([[[[0; LANES]; TILES]; MAX_ROWS]; CHUNK / PANEL]));
+            let ((rows, staged), totals) = (band.pass(pass), &mut totals[..count]);
+            totals.iter_mut().for_each(|totals| totals.0[..rows.len()].fill([[0; LANES]; TILES]));
             slab.offsets = [[0; LANES]; MAX_ROWS];
             for (index, x) in staged.as_chunks().0.chunks(SLAB_CHUNKS * rows.len()).enumerate() {
                 slab.stage(s, group, index * SLAB_CHUNKS, x, rows.len());
                 let (integers, factors) = (slab.integers.as_flattened().as_chunks().0, &slab.factors[..]);
-                for (own, totals) in totals.0[..count].iter_mut().enumerate() {
+                for (own, totals) in totals.iter_mut().enumerate() {
                     let start = own * panels.lines + index * slab_lines;
                     let panel = &lines[start..(start + slab_lines).min((own + 1) * panels.lines)];
                     if band.passes.len() == 1 {
@@ -109,26 +108,22 @@ impl<S: Simd> Method for Rescaled<S> {
                         ahead =
                             Ahead::over(lines.as_ptr().addr() + next * LINE, size_of_val(panel), requests);
                     }
-                    Walk { panels, panel, planes: PLANES, integers, factors }.multiply(
-                        s,
-                        rows.len(),
-                        &mut ahead,
-                        &mut sums.0,
-                    );
-                    add_lines(s, totals[..rows.len()].as_flattened_mut(), sums.0.as_flattened());
+                    let walk = Walk { panels, panel, planes: PLANES, integers, factors };
+                    walk.multiply(s, rows.len(), &mut ahead, totals);
                 }
             }
-            s.enter(
-                #[inline(always)]
-                || {
-                    for (sums, offsets) in sums.0.iter_mut().zip(&slab.offsets[..rows.len()]) {
-                        *sums = [s.store(s.splat(s.sum(s.load(offsets)))); TILES];
-                    }
-                },
-            );
-            for (own, totals) in totals.0[..count].iter_mut().enumerate() {
-                add_lines(s, totals[..rows.len()].as_flattened_mut(), sums.0.as_flattened());
-                finish(own, rows.start, &totals[..rows.len()]);
+            for (own, totals) in totals.iter_mut().enumerate() {
+                let totals = &mut totals.0[..rows.len()];
+                s.enter(
+                    #[inline(always)]
+                    || {
+                        for (totals, offsets) in totals.iter_mut().zip(&slab.offsets) {
+                            let offset = s.splat(s.sum(s.load(offsets)));
+                            unroll!(v < TILES, of 2, { totals[v] = s.store(s.add(s.load(&totals[v]), offset)) });
+                        }
+                    },
+                );
+                finish(own, rows.start, totals);
             }
         }
     }
@@ -176,7 +171,7 @@ impl Slab {
                         let (mut scaled, mut largest, mut offset) = (scales, s.zero(), s.load(offsets));
                         unroll!(i < LINES, of 8, {
                             scaled[i] = s.mul(s.load(&x[i]), scales[i]);
-                            largest = s.max_integers(largest, abs(s, scaled[i]));
+                            largest = s.max_magnitude(largest, scaled[i]);
                             offset = s.mul_add(s.load(&x[i]), biases[i], offset);
                         });
                         *offsets = s.store(offset);

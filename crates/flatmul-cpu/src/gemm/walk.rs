@@ -2,8 +2,8 @@
 
 use flatmul_core::format::Code;
 
-use super::Totals;
 use super::quantize::{Factors, Steps, in_words};
+use super::{Aligned, Totals};
 use crate::layout::{BLOCK, Panels, STEPS, TILES, decode_step, levels_of_e2m1, with_bits};
 use crate::simd::{Ahead, Line, MAX_ROWS, Simd, unroll, with_rows};
 
@@ -26,6 +26,8 @@ pub struct Walk<'a> {
     pub factors: &'a [Factors],
 }
 
+pub type TileTotals = Aligned<[Totals; MAX_ROWS]>;
+
 type Sums<S> = [[<S as Simd>::V; TILES]; MAX_ROWS];
 
 /// The constants of one loop.
@@ -37,7 +39,8 @@ struct Tile<S, const BITS: usize, const E2M1: bool, const PARTS: usize, const RO
 );
 
 impl Walk<'_> {
-    pub fn multiply<S: Simd>(&self, s: S, rows: usize, ahead: &mut Ahead, totals: &mut [Totals; MAX_ROWS]) {
+    /// Adds the products to `totals`.
+    pub fn multiply<S: Simd>(&self, s: S, rows: usize, ahead: &mut Ahead, totals: &mut TileTotals) {
         if in_words::<S>(self.planes, rows) {
             with_rows!(ROWS = rows, up to S::WORD_ROWS, {
                 if const { 2 * ROWS > S::INTEGER_ROWS } {
@@ -53,7 +56,7 @@ impl Walk<'_> {
         &self,
         s: S,
         ahead: &mut Ahead,
-        totals: &mut [Totals; MAX_ROWS],
+        totals: &mut TileTotals,
     ) {
         let encoding = self.panels.encoding;
         for tile in (0..TILES).step_by(S::WIDTH) {
@@ -81,7 +84,7 @@ impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROW
 
     /// Walks the tiles from `tile` on that fit in the registers.
     #[inline(never)]
-    fn run(self, walk: &Walk<'_>, tile: usize, next: &mut Ahead, totals: &mut [Totals; MAX_ROWS]) {
+    fn run(self, walk: &Walk<'_>, tile: usize, next: &mut Ahead, totals: &mut TileTotals) {
         let s = self.0;
         s.enter(
             #[inline(always)]
@@ -90,7 +93,6 @@ impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROW
                 let tile = if S::WIDTH == TILES { 0 } else { tile % TILES };
                 let planes = if LINES == 1 && ROWS.is_multiple_of(2) && walk.planes == 2 { 2 } else { 1 };
                 let (mut integers, mut factors) = (walk.integers.as_chunks().0.as_chunks().0, walk.factors);
-                let mut running = [[s.zero(); TILES]; MAX_ROWS];
                 let in_group = if PARTS > 1 { 1 } else { panels.run / BLOCK };
                 for span in walk.panel.chunks_exact(panels.span_lines) {
                     let (mut rest, mut group) = (panels.blocks::<BITS>(span), 0);
@@ -114,18 +116,15 @@ impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROW
                             });
                             group += 1;
                             if planes == 2 {
-                                factors = self.add_group::<2>(&sums, &weights, factors, &mut running);
+                                factors = self.add_group::<2>(&sums, &weights, factors, tile, totals);
                             } else {
-                                factors = self.add_group::<1>(&sums, &weights, factors, &mut running);
+                                factors = self.add_group::<1>(&sums, &weights, factors, tile, totals);
                             }
+                            // Otherwise the compiler puts off a group's scaling, and spills its sums.
+                            std::hint::black_box(&mut *totals);
                         });
                     }
                 }
-                unroll!(r < ROWS, of 12, {
-                    unroll!(v < S::WIDTH, of 2, {
-                        totals[r][tile + v] = s.store(running[r][v]);
-                    });
-                });
                 *next = ahead;
             },
         );
@@ -198,7 +197,8 @@ impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROW
         sums: &Sums<S>,
         weights: &[[S::V; 2]; TILES],
         factors: &'a [Factors],
-        totals: &mut Sums<S>,
+        tile: usize,
+        totals: &mut TileTotals,
     ) -> &'a [Factors] {
         let (s, (factors, rest)) = (self.0, factors.split_at(ROWS / PLANES));
         unroll!(r < ROWS / PLANES, of 12, {
@@ -208,7 +208,8 @@ impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROW
                 let sum = s.to_floats(if PLANES == 2 { s.add_integers(low, s.shift_left(high, 8)) } else { low });
                 let [scale, bias] = weights[v];
                 let term = if Self::FIXED_ZERO { s.mul(sum, scale) } else { s.mul_add(sum, scale, s.mul(bias, x_sum)) };
-                totals[r][v] = s.mul_add(term, x_scale, totals[r][v]);
+                let total = &mut totals.0[r][tile + v];
+                *total = s.store(s.mul_add(term, x_scale, s.load(total)));
             });
         });
         rest

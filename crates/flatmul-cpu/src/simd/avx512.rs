@@ -90,6 +90,9 @@ impl Simd for Avx512 {
             bits(_mm512_fmadd_ps(float(a), float(b), float(c)))
         }
         fn max(a: __m512i, b: __m512i) -> __m512i { bits(_mm512_max_ps(float(a), float(b))) }
+        fn max_magnitude(magnitude: __m512i, v: __m512i) -> __m512i {
+            bits(_mm512_range_ps::<0b1011>(float(magnitude), float(v)))
+        }
         fn sum(v: __m512i) -> f32 { _mm512_reduce_add_ps(float(v)) }
         fn largest(v: __m512i) -> f32 { _mm512_reduce_max_ps(float(v)) }
         fn to_integers(v: __m512i) -> __m512i { _mm512_cvtps_epi32(float(v)) }

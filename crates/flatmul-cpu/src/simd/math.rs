@@ -2,7 +2,7 @@
 
 use flatmul_core::DType;
 
-use super::{LANES, LINE, Line, Simd, unroll};
+use super::{LANES, LINE, Simd, unroll};
 use crate::memory::bytes_mut;
 
 #[inline(always)]
@@ -89,18 +89,6 @@ fn round_to_bf16<S: Simd>(s: S, v: S::V) -> S::V {
     let rounded = s.add_integers(v, s.add_integers(odd, s.splat_bits(0x7FFF)));
     let quiet = s.or(v, s.splat_bits(0x0040_0000));
     s.shift_right(s.select_less(s.splat(f32::INFINITY), abs(s, v), quiet, rounded), 16)
-}
-
-/// Adds floats to as many others.
-pub fn add_lines<S: Simd>(s: S, totals: &mut [Line], sums: &[Line]) {
-    s.enter(
-        #[inline(always)]
-        || {
-            for (total, sum) in totals.iter_mut().zip(sums) {
-                *total = s.store(s.add(s.load(total), s.load(sum)));
-            }
-        },
-    );
 }
 
 /// Magnitudes. As integers they keep their order, with NaN above infinity.

@@ -111,6 +111,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.load(&line)
     }
 
+    /// The larger of `magnitude` and that of `v`. A NaN may be passed over.
+    #[inline(always)]
+    fn max_magnitude(self, magnitude: Self::V, v: Self::V) -> Self::V {
+        self.max_integers(magnitude, math::abs(self, v))
+    }
+
     /// The lowest byte of each of 32 lanes, and then the second byte of each.
     #[inline(always)]
     fn byte_planes(self, a: Self::V, b: Self::V) -> Self::V {
