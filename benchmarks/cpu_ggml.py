@@ -15,7 +15,7 @@ import numpy as np
 from cpu_calls import HEAD_DIM, KV_HEADS, SCALE, Array, Call, UnsupportedError, Weights, copies_for
 
 # ggml's numbers for its weight types.
-TYPES = {"q4_0": 2, "q4_1": 3, "q4_K": 12, "q8_0": 8, "mxfp4": 39}
+TYPES = {"q4_0": 2, "q4_1": 3, "q4_K": 12, "q6_K": 14, "q8_0": 8, "mxfp4": 39}
 
 
 class GgmlInit(ct.Structure):

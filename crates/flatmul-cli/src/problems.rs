@@ -30,13 +30,10 @@ impl Products {
         self.shapes
             .iter()
             .map(|&[k, n]| MatmulShape {
-                format,
                 transposed: self.transposed,
                 experts: self.experts,
-                dtype,
                 precision,
-                k,
-                n,
+                ..MatmulShape::new(format, dtype, k, n)
             })
             .collect()
     }

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use crate::packing::Joined;
+use crate::format::Placed;
+use crate::packing::{Joined, Magnitudes};
 use crate::planner::{Accepted, Cost, Declined};
 use crate::problem::{Attention, Layers, Lookup, Matmul, Problem};
 use crate::{DType, Encoding, Matrix, Packing, Precision, Result};
@@ -120,6 +121,23 @@ pub struct Work {
     pub precision: Precision,
 }
 
+/// Work on stored weights that lie in a device's memory. The results have the bytes that the host computes, but for
+/// the payloads of NaNs. Each method returns when its work is done.
+///
+/// The safety condition of each is that all addresses are this device's, aligned, and that the caller may read the
+/// inputs and write the outputs.
+#[allow(clippy::missing_safety_doc, reason = "the trait states it")]
+pub trait Converter {
+    /// From dense weights `[N, K]` to a format that has scales and a quantizer.
+    unsafe fn quantize(&self, dense: &Placed, to: &Placed) -> Result<()>;
+
+    /// To dense weights whose axes lie in the same order.
+    unsafe fn dequantize(&self, from: &Placed, dense: &Placed) -> Result<()>;
+
+    /// [`Backend::pack`] and [`Magnitudes::of`]. The bytes at `address` may hold anything.
+    unsafe fn prepare(&self, packing: &Packing, siblings: &[Placed], address: usize) -> Result<Magnitudes>;
+}
+
 /// A device.
 pub trait Backend: Send + Sync {
     /// The hardware's name, such as `NVIDIA H100 80GB HBM3`.
@@ -160,6 +178,11 @@ pub trait Backend: Send + Sync {
 
     /// Undoes [`Self::pack`] for some rows, apart from their global scale.
     fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static>;
+
+    /// Without one, weights go through the host.
+    fn converter(&self) -> Option<&dyn Converter> {
+        None
+    }
 
     fn matmul_kernels(&self) -> &[Box<dyn Kernel<Matmul>>];
     fn attention_kernels(&self) -> &[Box<dyn Kernel<Attention>>];

@@ -130,8 +130,13 @@ impl Magnitudes {
                 }
             }
         }
+        Self::of_bits(weights, largest, smallest.wrapping_add(1))
+    }
+
+    /// From the bits of three magnitudes: the largest weight, the largest scale, and the least that is not zero, or 0.
+    pub fn of_bits(weights: u32, largest: u32, smallest: u32) -> Self {
         let above = |bits: u32| (bits >> 23) as i32 - 126;
-        let smallest_scale = match smallest.wrapping_add(1) {
+        let smallest_scale = match smallest {
             0 => above(largest) - 1,
             bits if bits >> 23 == 0 => -149,
             bits => above(bits) - 1,

@@ -3,17 +3,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use flatmul_core::backend::{Backend, Capture, Kernel, Memory, Source, Work};
+use flatmul_core::backend::{Backend, Capture, Converter, Kernel, Memory, Source, Work};
 use flatmul_core::packing::Joined;
 use flatmul_core::problem::{Attention, Layers, Lookup, Matmul};
 use flatmul_core::{Encoding, Matrix, Packing, Precision, Result};
 
 use crate::machine::{Machine, Reporting};
-use crate::{attention, gemm, layers};
+use crate::{attention, gemm, layers, weights};
 
 struct Cuda {
     machine: Arc<dyn Machine>,
     status: Arc<dyn Memory>,
+    converter: weights::Kernels,
     matmul: Vec<Box<dyn Kernel<Matmul>>>,
     attention: Vec<Box<dyn Kernel<Attention>>>,
     layers: [Box<dyn Kernel<Layers>>; 1],
@@ -24,6 +25,7 @@ struct Cuda {
 pub fn backend(machine: Arc<dyn Machine>) -> Result<Arc<dyn Backend>> {
     let reporting = Reporting::new(machine.clone())?;
     Ok(Arc::new(Cuda {
+        converter: weights::Kernels(machine.clone()),
         matmul: gemm::kernels(&reporting),
         status: reporting.status.clone(),
         attention: attention::kernels(&reporting),
@@ -85,6 +87,10 @@ impl Backend for Cuda {
 
     fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static> {
         gemm::Layout::of(packing).unpack(packed, rows)
+    }
+
+    fn converter(&self) -> Option<&dyn Converter> {
+        Some(&self.converter)
     }
 
     fn matmul_kernels(&self) -> &[Box<dyn Kernel<Matmul>>] {

@@ -1,6 +1,9 @@
 
 // Floats of the three types in memory, and other small things that every kernel uses.
 
+// The kinds of a format's elements and scales.
+enum Number { INTEGER, E2M1, E4M3, E5M2, E8M0, NESTED, FLOATS };
+
 constexpr float LOG2_E = 1.44269504f;
 constexpr u32 BAD_INDEX = 1;
 

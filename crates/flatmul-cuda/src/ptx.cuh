@@ -111,7 +111,9 @@ DEVICE void load_global_two(u32* w, u64 address) {
 template <int BYTES>
 DEVICE void store_global(bool present, u64 address, u32 bits, u32 next_bits = 0) {
 #define IF_PRESENT(store) "{.reg .pred p; setp.ne.u32 p, %0, 0; @p " store "}" ::"r"(u32(present)), "l"(address)
-  if constexpr (BYTES == 2)
+  if constexpr (BYTES == 1)
+    asm volatile(IF_PRESENT("st.global.u8 [%1], %2;"), "r"(bits));
+  else if constexpr (BYTES == 2)
     asm volatile(IF_PRESENT("st.global.u16 [%1], %2;"), "h"(u16(bits)));
   else if constexpr (BYTES == 4)
     asm volatile(IF_PRESENT("st.global.u32 [%1], %2;"), "r"(bits));

@@ -2,8 +2,9 @@
 
 use std::fmt::Display;
 
-use flatmul_core::DType;
 use flatmul_core::backend::Source;
+use flatmul_core::format::{Code, Scale, Small};
+use flatmul_core::{DType, Encoding};
 
 /// The first two files of every program. The host twin replaces the first.
 pub(crate) const PTX: &str = include_str!("ptx.cuh");
@@ -20,6 +21,10 @@ impl Settings {
 
     pub(crate) fn set_type(self, name: &str, dtype: DType) -> Self {
         self.set(name, dtype.to_string().to_uppercase())
+    }
+
+    pub(crate) fn set_number(self, name: &str, number: Number) -> Self {
+        self.set(name, format!("{number:?}").to_uppercase())
     }
 
     /// The text of a `wgmma` of this many columns, whose first operand takes `first` registers, and its list of sums.
@@ -52,5 +57,44 @@ pub(crate) fn type_code(dtype: DType) -> i32 {
         DType::F16 => 1,
         DType::BF16 => 2,
         _ => 0,
+    }
+}
+
+/// Mirrors `Number` in numbers.cuh.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Number {
+    Integer,
+    E2M1,
+    E4M3,
+    E5M2,
+    E8M0,
+    Nested,
+    Floats,
+}
+
+/// What a format's elements and scales are.
+pub(crate) struct Kinds {
+    pub(crate) code: Number,
+    pub(crate) scale: Number,
+    /// The type of dense weights, or of scales that are floats.
+    pub(crate) floats: DType,
+}
+
+impl Kinds {
+    pub(crate) fn of(encoding: Encoding) -> Self {
+        let code = match encoding.code {
+            Code::Unsigned(_) => Number::Integer,
+            Code::Small(Small::E2M1) => Number::E2M1,
+            Code::Small(Small::E4M3) => Number::E4M3,
+            Code::Small(Small::E5M2) => Number::E5M2,
+            Code::Float(_) => Number::Floats,
+        };
+        let (scale, floats) = match encoding.scale.unwrap_or(Scale::Float(encoding.dtype())) {
+            Scale::Float(dtype) => (Number::Floats, dtype),
+            Scale::E8M0 => (Number::E8M0, DType::F32),
+            Scale::E4M3 => (Number::E4M3, DType::F32),
+            Scale::Nested => (Number::Nested, DType::F32),
+        };
+        Self { code, scale, floats }
     }
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use flatmul_core::backend::{Backend, Kernel};
 use flatmul_core::format::Arrays;
-use flatmul_core::{Matrix, Result, ensure, problem};
+use flatmul_core::{Matrix, Packing, Result, ensure, problem};
 
 use crate::schedule::Schedule;
+use crate::stored::Held;
 use crate::{Attention, Call, Device, DeviceId, Matmul, Operation, Plan, Stored, Weights};
 
 /// A device over any back end, such as the CUDA kernels' host twin.
@@ -42,15 +43,27 @@ pub fn plan_with<O: Operation>(
 }
 
 pub fn stored(matrix: Matrix<'_>) -> Stored<'_> {
-    Stored(Arrays::of(matrix))
+    Stored::on_host(Arrays::of(matrix))
 }
 
 pub fn stored_arrays(arrays: Arrays<'_>) -> Stored<'_> {
-    Stored(arrays)
+    Stored::on_host(arrays)
 }
 
+/// For weights on the host.
 pub fn matrix<'a>(stored: &'a Stored<'_>) -> Matrix<'a> {
-    stored.0.matrix()
+    let Held::Host(arrays) = &stored.0 else { panic!("{stored:?} is on a device") };
+    arrays.matrix()
+}
+
+/// A copy in the memory of a device that is not the host.
+pub fn upload(stored: &Stored<'_>, device: &Device) -> Result<Stored<'static>> {
+    stored.upload(device)
+}
+
+/// The description and the bytes of the layout.
+pub fn packed(weights: &Weights) -> Result<(Packing, Vec<u8>)> {
+    Ok((weights.part.packing, weights.packed()?.into_owned()))
 }
 
 /// The same weights with K cut into another number of segments, which changes their products' bits. No layout

@@ -12,6 +12,7 @@ mod ops;
 mod plan;
 mod quantize;
 mod recording;
+mod resident;
 mod schedule;
 mod stored;
 mod view;

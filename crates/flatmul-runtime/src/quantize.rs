@@ -1,25 +1,38 @@
-//! The quantizers, which run on the host.
+//! The quantizers.
 
-use flatmul_core::format::{Arrays, Global};
-use flatmul_core::{Encoding, Format, Matrix, Result};
+use flatmul_core::format::{Global, Quantizer};
+use flatmul_core::{Encoding, Format, Result};
 
 use crate::stored::{check_global, matrix_shape};
 use crate::{Stored, View};
 
-fn run(
-    weights: View<'_>,
-    format: Format,
-    quantizer: impl FnOnce(&Matrix<'_>) -> Result<Matrix<'static>>,
-) -> Result<Stored<'static>> {
+/// Refuses a shape before anything is copied.
+fn dense(weights: View<'_>, format: Format) -> Result<Stored<'_>> {
     let [rows, columns] = matrix_shape("weights", &weights)?;
     Encoding::new(format, weights.dtype()).check_shape(rows, columns)?;
-    Ok(Stored(Arrays::of(quantizer(&Stored::dense(weights)?.0.matrix())?)))
+    Stored::dense(weights)
 }
 
-/// Quantizes `[N, K]` floats on the host. In MLX's formats the result is bit for bit that of its CPU back end, and
-/// affine scales take the type of `weights`. A dense format converts the type. GGUF's own types are refused.
+fn run(weights: View<'_>, format: Format, global: Global) -> Result<Stored<'static>> {
+    let (dense, encoding) = (dense(weights, format)?, Encoding::new(format, weights.dtype()));
+    match (dense.converter(), encoding.quantizer()) {
+        (None, _) | (_, Quantizer::None) => dense.through_host(|matrix| matrix.quantize(format, global)),
+        (_, Quantizer::Dense) => dense.dequantize_to(encoding.dtype()),
+        (Some((from, converter)), _) => {
+            let quantized = from.room_for(encoding, global)?;
+            // SAFETY: both are whole arrays on the converter's device, and only we have the new ones.
+            unsafe { converter.quantize(&from.placed, &quantized.placed)? };
+            Ok(Stored::on_device(quantized))
+        }
+    }
+}
+
+/// Quantizes `[N, K]` floats. In MLX's formats the result is bit for bit that of its CPU back end, and affine scales take
+/// the type of `weights`. A dense format converts the type. GGUF's own types are refused.
+///
+/// The result lies in the same memory as `weights`. A GPU does the work itself, and gives the host's bytes.
 pub fn quantize(weights: View<'_>, format: Format) -> Result<Stored<'static>> {
-    run(weights, format, |matrix| matrix.quantize(format, Global::None))
+    run(weights, format, Global::None)
 }
 
 /// [`quantize`] to `nvfp4`, with MLX's global scale: the largest magnitude in `weights`, or a bound on it.
@@ -29,11 +42,12 @@ pub fn quantize_with_global_scale(
     largest: f32,
 ) -> Result<Stored<'static>> {
     check_global(format, largest)?;
-    run(weights, format, |matrix| matrix.quantize(format, Global::Largest(largest)))
+    run(weights, format, Global::Largest(largest))
 }
 
 /// Quantizes each group of `[N, K]` floats to `-d`, 0 and `d`, with the least squared error. The result is 2-bit
-/// affine, with codes 0, 1 and 2 and a bias of `-d`. Weights that are ternary already are kept exactly.
+/// affine, with codes 0, 1 and 2 and a bias of `-d`. Weights that are ternary already are kept exactly. The host does
+/// the work, and the result lies in the same memory as `weights`.
 pub fn quantize_ternary(weights: View<'_>, group_size: usize) -> Result<Stored<'static>> {
-    run(weights, Format::affine(2, group_size)?, |matrix| matrix.quantize_ternary(group_size))
+    dense(weights, Format::affine(2, group_size)?)?.through_host(|matrix| matrix.quantize_ternary(group_size))
 }

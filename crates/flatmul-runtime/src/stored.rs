@@ -3,16 +3,25 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use flatmul_core::backend::Converter;
 use flatmul_core::format::{Arrays, Container, Global};
-use flatmul_core::{DType, Encoding, Format, Result, ensure, error};
+use flatmul_core::{DType, Encoding, Format, Matrix, Result, ensure, error};
 
-use crate::View;
+use crate::resident::Resident;
+use crate::{Device, View};
 
 /// The weights of a product with K inputs and N outputs, in the arrays of a checkpoint.
 ///
-/// It borrows contiguous host views, whatever their alignment, and copies other views.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Stored<'a>(pub(crate) Arrays<'a>);
+/// It borrows contiguous views, on the host whatever their alignment, and copies other views. If the codes are in a
+/// GPU's memory, the weights stay there, and that GPU dequantizes and prepares them.
+#[derive(Clone)]
+pub struct Stored<'a>(pub(crate) Held<'a>);
+
+#[derive(Clone)]
+pub(crate) enum Held<'a> {
+    Host(Arrays<'a>),
+    Device(Resident<'a>),
+}
 
 pub(crate) fn matrix_shape(name: &str, view: &View<'_>) -> Result<[usize; 2]> {
     view.shape()
@@ -85,9 +94,9 @@ impl<'a> Stored<'a> {
 
     fn of_views(encoding: Encoding, [rows, columns]: [usize; 2], views: &[View<'a>]) -> Result<Self> {
         encoding.check_shape(rows, columns)?;
-        let (format, mut bytes) = (encoding.format, <[Cow<'a, [u8]>; 3]>::default());
+        let format = encoding.format;
         let wanted = encoding.arrays(rows, columns).into_iter().flatten().zip(["codes", "scales", "biases"]);
-        for ((view, bytes), ((dtype, shape), name)) in views.iter().zip(&mut bytes).zip(wanted) {
+        for (view, ((dtype, shape), name)) in views.iter().zip(wanted) {
             ensure!(view.dtype() == dtype, DType, "{format}: {name} must be {dtype}, not {}", view.dtype());
             ensure!(
                 view.shape() == shape,
@@ -96,54 +105,122 @@ impl<'a> Stored<'a> {
                 views.get(1).unwrap_or(view).shape(),
                 view.shape()
             );
-            *bytes = view.bytes()?;
         }
-        Arrays::new(encoding, rows, columns, bytes).map(Self)
+        match views[0].0.device {
+            Some(device) => Resident::of_views(device, encoding, [rows, columns], views).map(Self::on_device),
+            None => read_arrays(encoding, [rows, columns], views).map(Self::on_host),
+        }
+    }
+
+    pub(crate) fn on_host(arrays: Arrays<'a>) -> Self {
+        Self(Held::Host(arrays))
+    }
+
+    pub(crate) fn on_device(resident: Resident<'a>) -> Self {
+        Self(Held::Device(resident))
+    }
+
+    /// The encoding, N and K, and the global scale.
+    pub(crate) fn header(&self) -> (Encoding, [usize; 2], Global) {
+        match &self.0 {
+            Held::Host(arrays) => (arrays.encoding(), arrays.shape(), arrays.global),
+            Held::Device(Resident { placed, .. }) => (placed.encoding, placed.shape, placed.global),
+        }
+    }
+
+    /// The arrays on the host, to which they are copied if need be.
+    pub(crate) fn arrays(&self) -> Result<Cow<'_, Arrays<'_>>> {
+        if let Held::Host(arrays) = &self.0 {
+            return Ok(Cow::Borrowed(arrays));
+        }
+        let (encoding, shape, global) = self.header();
+        let mut arrays =
+            read_arrays(encoding, shape, &Vec::from_iter((0..3).flat_map(|index| self.array(index))))?;
+        arrays.global = global;
+        Ok(Cow::Owned(arrays))
+    }
+
+    /// The device that these weights are on, if it can convert them.
+    pub(crate) fn converter(&self) -> Option<(&Resident<'a>, &dyn Converter)> {
+        let Held::Device(resident) = &self.0 else { return None };
+        Some((resident, resident.device.backend().converter()?))
+    }
+
+    /// What the host makes of these weights, in the memory that they are in.
+    pub(crate) fn through_host(
+        &self,
+        convert: impl FnOnce(&Matrix<'_>) -> Result<Matrix<'static>>,
+    ) -> Result<Stored<'static>> {
+        let converted = Stored::on_host(Arrays::of(convert(&self.arrays()?.matrix())?));
+        match &self.0 {
+            Held::Host(_) => Ok(converted),
+            Held::Device(resident) => converted.upload(&resident.device),
+        }
+    }
+
+    /// A copy in the memory of `device`, which is no host.
+    pub(crate) fn upload(&self, device: &Device) -> Result<Stored<'static>> {
+        let (encoding, shape, global) = self.header();
+        let buffers = (0..3).flat_map(|index| self.array(index)).map(|view| device.upload(view));
+        Ok(Stored::on_device(Resident::of_buffers(encoding, shape, global, buffers.collect::<Result<_>>()?)))
+    }
+
+    fn with_global(mut self, global: Global) -> Self {
+        match &mut self.0 {
+            Held::Host(arrays) => arrays.global = global,
+            Held::Device(resident) => resident.placed.global = global,
+        }
+        self
     }
 
     /// The same arrays, taken as `[K, N]`: the product is then `x · W`, which is MLX's `transpose=false`, and groups
     /// run along N. Doing it again undoes it. GGUF's blocks and [`Self::affine_by_columns`] are refused.
     pub fn transposed(self) -> Result<Self> {
-        self.0.transposed().map(Self)
+        match self.0 {
+            Held::Host(arrays) => arrays.transposed().map(Self::on_host),
+            Held::Device(resident) => resident.transposed().map(Self::on_device),
+        }
     }
 
     /// `nvfp4` weights with MLX's global scale, which is the magnitude that the largest code and scale stand for.
-    pub fn with_global_scale(mut self, largest: f32) -> Result<Self> {
+    pub fn with_global_scale(self, largest: f32) -> Result<Self> {
         check_global(self.format(), largest)?;
-        self.0.global = Global::Largest(largest);
-        Ok(self)
+        Ok(self.with_global(Global::Largest(largest)))
     }
 
     /// `nvfp4` weights whose scales are all multiplied by `factor`. It replaces a global scale of 2688 times as much.
-    pub fn with_global_factor(mut self, factor: f32) -> Result<Self> {
+    pub fn with_global_factor(self, factor: f32) -> Result<Self> {
         check_global(self.format(), factor)?;
-        self.0.global = Global::Factor(factor);
-        Ok(self)
+        Ok(self.with_global(Global::Factor(factor)))
     }
 
     /// The format.
     pub fn format(&self) -> Format {
-        self.0.encoding().format
+        self.header().0.format
     }
 
     /// N, the number of outputs.
     pub fn rows(&self) -> usize {
-        self.0.shape()[0]
+        self.header().1[0]
     }
 
     /// K, the number of inputs.
     pub fn columns(&self) -> usize {
-        self.0.shape()[1]
+        self.header().1[1]
     }
 
     /// Whether the first axis of its arrays runs along K.
     pub fn is_transposed(&self) -> bool {
-        self.0.encoding().container.has_k_first()
+        self.header().0.container.has_k_first()
     }
 
     fn array(&self, index: usize) -> Option<View<'_>> {
-        let (dtype, shape) = self.0.encoding().arrays(self.rows(), self.columns())[index]?;
-        Some(View::from_bytes(self.0.bytes()[index], dtype, &shape).expect("the bytes fit the shape"))
+        let (dtype, shape) = self.header().0.arrays(self.rows(), self.columns())[index]?;
+        let view = match &self.0 {
+            Held::Host(arrays) => View::from_bytes(arrays.bytes()[index], dtype, &shape),
+            Held::Device(resident) => resident.view(index, dtype, &shape),
+        };
+        Some(view.expect("the bytes fit the shape"))
     }
 
     /// The packed codes, the floats of a dense format, or GGUF's blocks.
@@ -163,22 +240,29 @@ impl<'a> Stored<'a> {
 
     /// What [`Self::with_global_scale`] was given.
     pub fn global_scale(&self) -> Option<f32> {
-        if let Global::Largest(largest) = self.0.global { Some(largest) } else { None }
+        if let Global::Largest(largest) = self.header().2 { Some(largest) } else { None }
     }
 
     /// What all scales are multiplied by: 1 unless there is a global scale or factor.
     pub fn global_factor(&self) -> f32 {
-        self.0.global.factor()
+        self.header().2.factor()
     }
 
     /// [`Self::dequantize_to`] the type of affine scales or of dense weights, and otherwise to f32.
     pub fn dequantize(&self) -> Result<Stored<'static>> {
-        self.dequantize_to(self.0.encoding().dtype())
+        self.dequantize_to(self.header().0.dtype())
     }
 
-    /// The dense matrix, bit for bit as MLX's CPU back end or GGUF's reader computes it. It is transposed if this is.
+    /// The dense matrix, bit for bit as MLX's CPU back end or GGUF's reader computes it. It is transposed if this is,
+    /// and lies in the same memory.
     pub fn dequantize_to(&self, dtype: DType) -> Result<Stored<'static>> {
-        Ok(Stored(Arrays::of(self.0.matrix().dequantize(dtype)?)))
+        let Some((from, converter)) = self.converter() else {
+            return self.through_host(|matrix| matrix.dequantize(dtype));
+        };
+        let dense = from.room_for(from.placed.encoding.dequantized(dtype)?, Global::None)?;
+        // SAFETY: both are whole arrays on the converter's device, and only we have the new ones.
+        unsafe { converter.dequantize(&from.placed, &dense.placed)? };
+        Ok(Stored::on_device(dense))
     }
 }
 
@@ -188,8 +272,27 @@ fn affine_encoding(format: Format, scales: &View<'_>) -> Result<Encoding> {
     Ok(Encoding::new(format, scales.dtype()))
 }
 
+fn read_arrays<'a>(
+    encoding: Encoding,
+    [rows, columns]: [usize; 2],
+    views: &[View<'a>],
+) -> Result<Arrays<'a>> {
+    let mut bytes = <[Cow<'a, [u8]>; 3]>::default();
+    for (bytes, view) in bytes.iter_mut().zip(views) {
+        *bytes = view.bytes()?;
+    }
+    Arrays::new(encoding, rows, columns, bytes)
+}
+
+/// It compares bytes, wherever they are. Weights on a device that has failed equal none.
+impl PartialEq for Stored<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        matches!((self.arrays(), other.arrays()), (Ok(ours), Ok(theirs)) if ours == theirs)
+    }
+}
+
 impl fmt::Debug for Stored<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stored({} rows of {}, {})", self.rows(), self.columns(), self.0.encoding())
+        write!(f, "Stored({} rows of {}, {})", self.rows(), self.columns(), self.header().0)
     }
 }

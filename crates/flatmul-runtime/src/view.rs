@@ -18,7 +18,7 @@ use crate::Device;
 pub(crate) struct Raw<'a> {
     pub(crate) operand: Operand,
     /// `None` for the host's memory, which every CPU device can use.
-    device: Option<&'a Device>,
+    pub(crate) device: Option<&'a Device>,
     /// `None` for memory that is the caller's.
     pub(crate) owner: Option<&'a Arc<dyn Memory>>,
 }

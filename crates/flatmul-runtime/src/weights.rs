@@ -7,7 +7,7 @@ use std::sync::Arc;
 use flatmul_core::backend::ALIGNMENT;
 use flatmul_core::format::{Arrays, Global};
 use flatmul_core::packing::{Joined, Magnitudes, Part};
-use flatmul_core::{DType, Encoding, Format, Packing, Result, ensure, error};
+use flatmul_core::{DType, Format, Packing, Result, ensure, error};
 
 use crate::{Buffer, Device, Stored};
 
@@ -29,7 +29,7 @@ struct Sibling {
 }
 
 impl Device {
-    /// Repacks weights for this device.
+    /// Repacks weights for this device. A GPU repacks those that are in its memory itself.
     pub fn prepare(&self, weights: &Stored<'_>) -> Result<Weights> {
         self.prepare_siblings(&[weights])
     }
@@ -42,17 +42,12 @@ impl Device {
 
     /// The size of the buffer that [`Self::prepare_in`] needs.
     pub fn prepared_bytes(&self, siblings: &[&Stored<'_>]) -> Result<usize> {
-        let (encoding, shape) =
-            Joined::shape(siblings.iter().map(|stored| (stored.0.encoding(), stored.0.shape())))?;
-        Ok(self.backend().packed_bytes(&self.packing(encoding, shape, Magnitudes::TYPICAL)))
+        Ok(self.backend().packed_bytes(&self.packing(siblings)?))
     }
 
     /// [`Self::prepare_siblings`], into the start of the caller's buffer. Its address must be a multiple of 256.
     pub fn prepare_in(&self, siblings: &[&Stored<'_>], mut buffer: Buffer) -> Result<Weights> {
-        let matrices: Vec<_> = siblings.iter().map(|stored| stored.0.matrix()).collect();
-        let joined = Joined::new(&matrices)?;
-        let packing =
-            self.packing(joined.encoding(), [joined.rows(), joined.columns()], Magnitudes::of(&joined));
+        let mut packing = self.packing(siblings)?;
         let (backend, operand) =
             (self.backend(), buffer.view_mut().0.for_device(self, "prepare: the buffer")?);
         let (bytes, room) = (backend.packed_bytes(&packing), operand.layout.count() * operand.dtype.size());
@@ -62,34 +57,58 @@ impl Device {
             Placement,
             "prepare: the buffer is not aligned to {ALIGNMENT}"
         );
-        if backend.is_host() && bytes > 0 {
-            let start = std::ptr::with_exposed_provenance_mut::<u8>(operand.address);
-            // SAFETY: we own the buffer, which is host memory and at least this long.
-            let packed = unsafe { std::slice::from_raw_parts_mut(start, bytes) };
-            packed.fill(0);
-            backend.pack(&packing, &joined, packed);
-        } else {
-            let mut packed = vec![0; bytes];
-            backend.pack(&packing, &joined, &mut packed);
-            // SAFETY: we own the buffer, which is this device's memory and at least this long.
-            unsafe { backend.write(operand.address, &packed)? };
-        }
+        let resident = siblings.iter().map(|stored| stored.converter().filter(|(on, _)| on.device.is(self)));
+        // SAFETY: we own the buffer, which is this device's memory and long enough. The siblings are borrowed.
+        packing.magnitudes = unsafe {
+            match resident.map(|on| Some(on?.0.placed)).collect::<Option<Vec<_>>>().zip(backend.converter()) {
+                Some((placed, converter)) => converter.prepare(&packing, &placed, operand.address)?,
+                None => self.pack_on_host(&packing, siblings, operand.address)?,
+            }
+        };
         buffer.device = self.clone();
-        let siblings = matrices.iter().scan(0, |end, matrix| {
-            *end += matrix.rows();
-            Some(Sibling { first: *end - matrix.rows(), rows: matrix.rows(), global: matrix.global })
-        });
+        let siblings =
+            siblings.iter().map(|stored| stored.header()).scan(0, |end, (_, [rows, _], global)| {
+                *end += rows;
+                Some(Sibling { first: *end - rows, rows, global })
+            });
         Ok(Weights { buffer: Arc::new(buffer), part: Part::whole(packing), siblings: siblings.collect() })
     }
 
-    fn packing(&self, encoding: Encoding, [rows, columns]: [usize; 2], magnitudes: Magnitudes) -> Packing {
-        Packing {
-            encoding,
-            rows,
-            columns,
-            magnitudes,
-            segments: self.backend().segments(encoding, rows, columns),
+    /// # Safety
+    /// The layout's bytes at `address` are this device's, and the caller may write them.
+    unsafe fn pack_on_host(
+        &self,
+        packing: &Packing,
+        siblings: &[&Stored<'_>],
+        address: usize,
+    ) -> Result<Magnitudes> {
+        let arrays = siblings.iter().map(|stored| stored.arrays()).collect::<Result<Vec<_>>>()?;
+        let matrices = Vec::from_iter(arrays.iter().map(|arrays| arrays.matrix()));
+        let (joined, backend) = (Joined::new(&matrices)?, self.backend());
+        let bytes = backend.packed_bytes(packing);
+        if backend.is_host() && bytes > 0 {
+            // SAFETY: the caller's condition, and the memory is the host's.
+            let packed = unsafe {
+                std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(address), bytes)
+            };
+            packed.fill(0);
+            backend.pack(packing, &joined, packed);
+        } else {
+            let mut packed = vec![0; bytes];
+            backend.pack(packing, &joined, &mut packed);
+            // SAFETY: the caller's condition.
+            unsafe { backend.write(address, &packed)? };
         }
+        Ok(Magnitudes::of(&joined))
+    }
+
+    /// With typical magnitudes, on which no layout depends.
+    fn packing(&self, siblings: &[&Stored<'_>]) -> Result<Packing> {
+        let headers = siblings.iter().map(|stored| stored.header());
+        let (encoding, [rows, columns]) =
+            Joined::shape(headers.map(|(encoding, shape, _)| (encoding, shape)))?;
+        let segments = self.backend().segments(encoding, rows, columns);
+        Ok(Packing { encoding, rows, columns, magnitudes: Magnitudes::TYPICAL, segments })
     }
 }
 
@@ -123,7 +142,7 @@ impl Weights {
         Ok(Self { buffer: self.buffer.clone(), part, siblings: [sibling].into() })
     }
 
-    /// The very arrays that were prepared. Siblings come joined along N, unless their global scales differ: then each
+    /// The very arrays that were prepared, on the host. Siblings come joined along N, unless their global scales differ: then each
     /// must be exported alone.
     pub fn export(&self) -> Result<Stored<'static>> {
         let (Part { packing, first, rows }, global) = (self.part, self.siblings[0].global);
@@ -134,10 +153,10 @@ impl Weights {
         );
         let mut matrix = self.device().backend().unpack(&packing, &self.packed()?, first..first + rows);
         matrix.global = global;
-        Ok(Stored(Arrays::of(matrix)))
+        Ok(Stored::on_host(Arrays::of(matrix)))
     }
 
-    fn packed(&self) -> Result<Cow<'_, [u8]>> {
+    pub(crate) fn packed(&self) -> Result<Cow<'_, [u8]>> {
         let mut whole = self.buffer.view();
         whole.0.operand.dtype = DType::U8;
         whole.0.operand.layout =

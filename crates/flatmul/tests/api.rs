@@ -151,6 +151,9 @@ fn _formats_and_experts<'a>(_: &'a ()) {
         Stored::global_factor => fn(&Stored<'a>) -> f32;
         Stored::dequantize_to => fn(&Stored<'a>, DType) -> Result<Stored<'static>>;
 
+        Matmul::separate_outputs => fn(Matmul) -> Matmul;
+        Plan::call_separate => fn(&'a Plan<Matmul>, View<'a>, [ViewMut<'a>; 3]) -> Call<'a, Matmul>;
+        Plan::call_separate => fn(&'a Plan<Matmul>, View<'a>, Vec<ViewMut<'a>>) -> Call<'a, Matmul>;
         Matmul::experts => fn(Matmul, usize) -> Matmul;
         Call::expert_ids => fn(Call<'a, Matmul>, View<'a>) -> Call<'a, Matmul>;
         Call::input_ids => fn(Call<'a, Matmul>, View<'a>) -> Call<'a, Matmul>;

@@ -196,3 +196,28 @@ fn calls_that_do_not_fit_their_experts_are_refused() -> Result<()> {
     assert_eq!(out, [7.0; 16]);
     Ok(())
 }
+
+#[test]
+fn separate_outputs_share_the_columns_and_must_cover_them() -> Result<()> {
+    let (device, rows) = (cpu()?, Vec::from_iter((0..48).map(|i| (i / 8) as f32)));
+    let operation =
+        Matmul::new(&device.prepare(&Stored::dense(View::from_slice(&rows, &[6, 8])?)?)?, DType::F32);
+    refusal(device.plan(operation.clone().separate_outputs().experts(2)), ErrorKind::Unsupported, "experts");
+    let (joined, separate) = (device.plan(operation.clone())?, device.plan(operation.separate_outputs())?);
+    let mut outputs = [[7f32; 6]; 5];
+    let mut run = |plan: &Plan<Matmul>, shapes: &[[usize; 2]]| {
+        let views = outputs.iter_mut().zip(shapes);
+        let views =
+            views.map(|(y, shape)| ViewMut::from_slice(&mut y[..shape[0] * shape[1]], shape).unwrap());
+        plan.call_separate(View::from_slice(&[1f32; 8], &[1, 8])?, views).run()
+    };
+    refusal(run(&separate, &[]), ErrorKind::Argument, "no output");
+    refusal(run(&separate, &[[1, 1], [1, 1], [1, 1], [1, 1], [1, 2]]), ErrorKind::Argument, "more than 4");
+    refusal(run(&separate, &[[1, 2], [1, 3]]), ErrorKind::Shape, "6");
+    refusal(run(&separate, &[[1, 3], [2, 3]]), ErrorKind::Shape, "[2, 3]");
+    refusal(run(&joined, &[[1, 3], [1, 3]]), ErrorKind::Argument, "separate_outputs");
+    run(&separate, &[[1, 1], [1, 3], [1, 2]])?;
+    let expected = [&[0.0, 7.0][..], &[8.0, 16.0, 24.0, 7.0], &[32.0, 40.0, 7.0], &[7.0], &[7.0]];
+    assert!(outputs.iter().zip(expected).all(|(y, expected)| y.starts_with(expected)), "{outputs:?}");
+    Ok(())
+}

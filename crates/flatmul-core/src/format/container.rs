@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use super::{Code, Encoding, Global, Matrix, Offset, bits};
 use crate::{DType, Result, ensure};
 
+/// The CUDA back end mirrors it in stored.cuh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Container {
     /// Arrays of codes, scales and biases, `[N, ..]`. Signed codes are two's complement.
@@ -44,6 +45,16 @@ impl Encoding {
         let scales = self.scale.map(|scale| (scale.dtype(), groups));
         [Some(codes), scales, scales.filter(|_| self.offset == Offset::Bias)]
     }
+}
+
+/// [`Arrays`] in a device's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Placed {
+    pub encoding: Encoding,
+    /// N and K.
+    pub shape: [usize; 2],
+    pub addresses: [usize; 3],
+    pub global: Global,
 }
 
 /// A matrix of N `rows` and K `columns` in its container.
@@ -86,12 +97,7 @@ impl<'a> Arrays<'a> {
 
     /// The same bytes, taken as the transpose.
     pub fn transposed(self) -> Result<Self> {
-        let container = match self.encoding.container {
-            Container::Planes => Container::Transposed,
-            Container::Transposed => Container::Planes,
-            _ => return Err(crate::error!(Unsupported, "{} cannot be transposed", self.encoding)),
-        };
-        let arrays = Self::new(Encoding { container, ..self.encoding }, self.columns, self.rows, self.bytes)?;
+        let arrays = Self::new(self.encoding.transposed()?, self.columns, self.rows, self.bytes)?;
         Ok(Self { global: self.global, ..arrays })
     }
 

@@ -4,7 +4,8 @@ use super::table::entry;
 use super::{Encoding, Matrix, bits};
 
 /// Some bits of each code. They lie side by side in a byte, for elements `apart` from each other.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
 struct Field {
     start: usize,
     width: usize,
@@ -12,9 +13,11 @@ struct Field {
 }
 
 /// Where a block has its scales and biases.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
 enum Sides {
     /// As they are, from the first byte on.
+    #[default]
     Plain,
     /// Two f16, and then eight scales and eight negated biases of six bits.
     SixBits,
@@ -22,7 +25,9 @@ enum Sides {
     Last,
 }
 
-#[derive(Clone, Copy)]
+/// The CUDA back end mirrors it in stored.cuh.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub struct Block {
     pub elements: usize,
     pub bytes: usize,
@@ -33,7 +38,7 @@ pub struct Block {
 
 impl Encoding {
     /// For a format that comes in blocks.
-    pub(super) fn block(self) -> Block {
+    pub fn block(self) -> Block {
         entry(self.format).block.expect("the container is of blocks")
     }
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{CHUNK, Code, Container, Encoding, Format, Scale, bits};
+use super::{CHUNK, Code, Container, Encoding, Scale, bits};
 use crate::dtype::{narrow, round, widen};
 use crate::{DType, Result, ensure};
 
@@ -21,6 +21,14 @@ impl Eq for Global {}
 impl Global {
     /// The largest E2M1 times the largest E4M3.
     pub const TOP: f32 = 2688.0;
+
+    /// What a quantizer multiplies by before it rounds.
+    pub fn boost(self) -> f32 {
+        match self {
+            Self::Largest(largest) if largest > 0.0 => Self::TOP / largest,
+            _ => 1.0,
+        }
+    }
 
     /// What every scale is multiplied by.
     pub fn factor(self) -> f32 {
@@ -151,8 +159,7 @@ impl<'a> Matrix<'a> {
     /// The dense matrix that MLX's CPU back end gives, or GGUF's reader for blocks. It is transposed if this one is.
     pub fn dequantize(&self, dtype: DType) -> Result<Matrix<'static>> {
         let Encoding { container, code, .. } = self.encoding;
-        let lying = if container.has_k_first() { Container::Transposed } else { Container::Planes };
-        let encoding = Encoding { container: lying, ..Encoding::new(Format::dense(dtype)?, dtype) };
+        let encoding = self.encoding.dequantized(dtype)?;
         let (mut dense, mut values) =
             (Matrix::zeroed(encoding, self.rows, self.columns), vec![0.0; self.columns]);
         let (own, is_gguf) = (self.encoding.dtype(), container == Container::Blocks);

@@ -12,15 +12,16 @@ mod table;
 
 use std::fmt;
 
-pub use container::{Arrays, Container};
+pub use container::{Arrays, Container, Placed};
+pub use gguf::Block;
 pub use matrix::{Global, Matrix};
 pub use scale::Scale;
 pub use small::Small;
-pub use table::Format;
+pub use table::{Format, Quantizer};
 
-use self::table::{Quantizer, entry};
+use self::table::entry;
 use crate::dtype::FLOATS;
-use crate::{DType, Result, ensure};
+use crate::{DType, Result, ensure, error};
 
 /// A multiple of every group size. Any row can be cut into chunks of this many columns, which decode on their own.
 pub const CHUNK: usize = 128;
@@ -101,6 +102,25 @@ impl Encoding {
             .into_iter()
             .flat_map(|container| usual.iter().flat_map(move |e| e.within(container)))
             .collect()
+    }
+
+    /// That of the same arrays, taken as the transpose.
+    pub fn transposed(self) -> Result<Self> {
+        match self.container {
+            Container::Planes => Ok(Self { container: Container::Transposed, ..self }),
+            Container::Transposed => Ok(Self { container: Container::Planes, ..self }),
+            _ => Err(error!(Unsupported, "{self} cannot be transposed")),
+        }
+    }
+
+    /// That of these weights once they are dequantized to `dtype`.
+    pub fn dequantized(self, dtype: DType) -> Result<Self> {
+        let container = if self.container.has_k_first() { Container::Transposed } else { Container::Planes };
+        Ok(Self { container, ..Self::new(Format::dense(dtype)?, dtype) })
+    }
+
+    pub fn quantizer(self) -> Quantizer {
+        entry(self.format).quantizer
     }
 
     pub fn bits(self) -> usize {

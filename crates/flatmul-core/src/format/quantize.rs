@@ -101,10 +101,7 @@ fn symmetric(encoding: Encoding, dtype: DType, global: Global, values: &[f32], c
     let mut encode = |element: &dyn Fn(f32) -> f32| {
         codes.iter_mut().zip(values).for_each(|(code, &value)| *code = encoding.encode(element(value)))
     };
-    let boost = match global {
-        Global::Largest(largest) if largest > 0.0 => Global::TOP / largest,
-        _ => 1.0,
-    };
+    let boost = global.boost();
     let scale = match quantizer {
         Quantizer::Quotients => stored(kind, round(dtype, ratio) * boost),
         Quantizer::HalfInverse if ratio == 0.0 => 1.0,

@@ -13,7 +13,7 @@ use crate::{DType, Error, Result, ensure, error};
 const AFFINE_BITS: [u32; 7] = [1, 2, 3, 4, 5, 6, 8];
 const AFFINE_GROUPS: [usize; 3] = [32, 64, 128];
 
-/// How floats become a format.
+/// How floats become a format. The CUDA back end mirrors it in weights/convert.cu.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantizer {
     /// They are only rounded.

@@ -1,6 +1,7 @@
 //! `y = x · Wᵀ + bias`.
 
 use std::fmt;
+use std::ops::Range;
 
 use super::{Problem, Routes, Routing, Sizes, check_bound, check_float, expect, shape_of};
 use crate::backend::{Backend, Kernel, Work};
@@ -20,7 +21,12 @@ pub struct Matmul {
     pub precision: Precision,
     /// If rows are chosen on the device: the matrices, of equal height, that the weights are a stack of.
     pub experts: Option<usize>,
+    /// Whether the columns of a call may go to several arrays.
+    pub separate: bool,
 }
+
+/// The most arrays that one product writes.
+pub const MAX_OUTPUTS: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct MatmulOperands {
@@ -32,7 +38,20 @@ pub struct MatmulOperands {
     pub bias: Option<Operand>,
     /// `[M, N]`.
     pub y: Operand,
+    /// The arrays that take the columns after those of `y`, in order.
+    pub later: [Option<Operand>; MAX_OUTPUTS - 1],
     pub routing: Routing,
+}
+
+impl MatmulOperands {
+    /// Each output, with the columns of the product that it takes.
+    pub fn outputs(&self) -> impl Iterator<Item = (&Operand, Range<usize>)> {
+        [&self.y].into_iter().chain(self.later.iter().flatten()).scan(0, |end, y| {
+            let start = *end;
+            *end += y.layout.shape().last().unwrap_or(&0);
+            Some((y, start..*end))
+        })
+    }
 }
 
 /// A matmul kernel's tile.
@@ -46,7 +65,15 @@ pub struct MatmulEdges {
 impl Matmul {
     /// A product without experts, in one float type at its default precision.
     pub fn plain(weights: Part, rows: usize, dtype: DType) -> Self {
-        Self { weights, rows, dtype, output: dtype, precision: default_precision(dtype), experts: None }
+        Self {
+            weights,
+            rows,
+            dtype,
+            output: dtype,
+            precision: default_precision(dtype),
+            experts: None,
+            separate: false,
+        }
     }
 
     /// Of one expert.
@@ -76,7 +103,21 @@ impl Matmul {
         let [m, k] = shape_of("matmul", "x", &operands.x, self.dtype)?;
         ensure!(k == self.k(), Shape, "matmul: x is [{m}, {k}], and the weights have K = {}", self.k());
         ensure!(m <= self.rows, Shape, "matmul: x has {m} rows, and the plan covers at most {}", self.rows);
-        expect("matmul", "y", &operands.y, self.output, [m, self.n()]).map(|()| m)
+        if operands.later[0].is_none() {
+            return expect("matmul", "y", &operands.y, self.output, [m, self.n()]).map(|()| m);
+        }
+        let mut columns = 0;
+        for (y, own) in operands.outputs() {
+            expect("matmul", "each output", y, self.output, [m, own.len()])?;
+            columns = own.end;
+        }
+        ensure!(
+            columns == self.n(),
+            Shape,
+            "matmul: the outputs have {columns} columns in all, and N is {}",
+            self.n()
+        );
+        Ok(m)
     }
 
     /// The least that any kernel must do.
@@ -104,6 +145,7 @@ impl Problem for Matmul {
         check_float("matmul", "y", self.output)?;
         if let Some(experts) = self.experts {
             let (rows, encoding) = (self.weights.rows, self.weights.packing.encoding);
+            ensure!(!self.separate, Unsupported, "matmul: a product with experts has one output");
             check_bound("matmul", "experts", experts)?;
             ensure!(
                 experts > 0 && rows.is_multiple_of(experts),
@@ -125,6 +167,8 @@ impl Problem for Matmul {
     }
 
     fn check(&self, operands: &MatmulOperands) -> Result<Option<Sizes>> {
+        let allowed = self.separate || operands.later[0].is_none();
+        ensure!(allowed, Argument, "matmul: several outputs need a plan with `separate_outputs`");
         let rows = match self.experts {
             Some(_) => Routes::new(self, operands)?.rows(),
             None => self.check_matrices(operands)?,
@@ -139,9 +183,10 @@ impl Problem for Matmul {
 
 impl fmt::Display for Matmul {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { weights, rows, dtype, output, precision, experts } = self;
+        let Self { weights, rows, dtype, output, precision, experts, separate } = self;
         let (k, n, encoding) = (self.k(), self.n(), weights.packing.encoding);
         write!(f, "matmul M={rows} K={k} N={n}, {encoding}, {dtype} to {output}, {precision}")?;
+        f.write_str(if *separate { ", separate outputs" } else { "" })?;
         experts.map_or(Ok(()), |experts| write!(f, ", {experts} experts"))
     }
 }

@@ -13,7 +13,7 @@ pub use attention::{Attention, AttentionEdges, AttentionOperands, MAX_HEAD_SIZE,
 pub use cache::{Cache, Planes, Sequences};
 pub use layers::{AppendOperands, LayerOperands, Layers};
 pub use lookup::{Lookup, LookupOperands};
-pub use matmul::{Matmul, MatmulEdges, MatmulOperands};
+pub use matmul::{MAX_OUTPUTS, Matmul, MatmulEdges, MatmulOperands};
 pub use routes::{Route, Routes, Routing};
 
 use crate::backend::{Backend, Kernel};

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use flatmul_core::Operand;
 use flatmul_core::backend::BAD_INDEX;
 use flatmul_core::problem::{Route, Routes};
 
@@ -27,18 +28,27 @@ pub const ROW_BYTES: usize = size_of::<Sorted>() + size_of::<Batch>();
 
 /// Where the staged rows come from and go to.
 pub enum Places<'a> {
-    /// The rows of x and y from this one on.
-    InOrder([Rows; 2], usize),
+    /// The rows of x from this one on.
+    InOrder(Rows, usize),
     Sorted(&'a [Sorted]),
 }
 
 impl Places<'_> {
-    /// The addresses of a staged row's x and y.
+    /// The address of a staged row's x.
     #[inline(always)]
-    pub fn of(&self, row: usize) -> [usize; 2] {
+    pub fn input(&self, row: usize) -> usize {
         match self {
-            Self::InOrder([x, y], first) => [x.address(first + row), y.address(first + row)],
-            Self::Sorted(rows) => [rows[row][1], rows[row][2]],
+            Self::InOrder(x, first) => x.address(first + row),
+            Self::Sorted(rows) => rows[row][1],
+        }
+    }
+
+    /// The address of a staged row in one of the outputs.
+    #[inline(always)]
+    pub fn output(&self, y: &Operand, row: usize) -> usize {
+        match self {
+            Self::InOrder(_, first) => y.address + (first + row) * y.layout.strides()[0] * y.dtype.size(),
+            Self::Sorted(rows) => rows[row][2],
         }
     }
 }

@@ -150,7 +150,7 @@ impl<S: Simd> Decoder<'_, S> {
                     let (mut group, mut left) = (0, 0);
                     for blocks in panels.blocks::<BITS>(span) {
                         unroll!(j < STEPS, of 8, {
-                            if j % (STEPS / 2) == 0 {
+                            if j.is_multiple_of(STEPS / 2) {
                                 if left == 0 {
                                     unroll!(v < WIDTH, of 2, { factors[v] = panels.factors(s, span, group, first + v) });
                                     (group, left) = (group + 1, panels.encoding.group);

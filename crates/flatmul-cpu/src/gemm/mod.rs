@@ -213,10 +213,7 @@ impl<M: Method> Launch<Matmul> for Loaded<M> {
                         batches::sort(routes, slab, (tables, y_bytes), &self.kernel.status);
                     self.multiply(operands, &Places::Sorted(sorted), batches, scratch);
                 } else {
-                    let places = Places::InOrder(
-                        [&operands.x, &operands.y].map(|array| Rows::of(array, &[])),
-                        slab.start,
-                    );
+                    let places = Places::InOrder(Rows::of(&operands.x, &[]), slab.start);
                     self.multiply(
                         operands,
                         &places,
@@ -262,7 +259,7 @@ impl<M: Method> Loaded<M> {
             // SAFETY: the scratch holds all these rows, and each pass has its own.
             let to = unsafe { exclusive(scratch, first * row_lines..(first + own.len()) * row_lines) };
             // SAFETY: `x` is an input.
-            let row = |row| unsafe { shared(places.of(first + row)[0], 0..x_bytes) };
+            let row = |row| unsafe { shared(places.input(first + row), 0..x_bytes) };
             method.stage(panels, problem.dtype, own.len(), row, to);
         });
 
@@ -294,9 +291,12 @@ impl<M: Method> Loaded<M> {
                 &Panel { panels, index, lines, packed },
                 &band,
                 |own, first, totals: &[Totals]| {
-                    let y = |row| places.of(batch.start + first + row)[1];
-                    // SAFETY: these are rows of the output, and this task alone has them for this panel.
-                    unsafe { self.finish((packed, index + own), part, totals, bias, y) }
+                    let (panel, first) = ((packed, index + own), batch.start + first);
+                    for (y, columns) in operands.outputs() {
+                        let part = Part { first: part.first + columns.start, rows: columns.len(), ..part };
+                        // SAFETY: these are rows of the output, and this task alone has them for this panel.
+                        unsafe { self.finish(panel, part, totals, bias, |row| places.output(y, first + row)) }
+                    }
                 },
             );
         });

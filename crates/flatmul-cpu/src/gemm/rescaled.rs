@@ -18,8 +18,10 @@ use crate::layout::{BLOCK, Columns, PANEL, Panels, TILES};
 use crate::simd::{Ahead, LANES, LINE, Line, MAX_ROWS, Simd, unroll};
 
 const PLANES: usize = 2;
-/// Chunks that become integers at a time. Those of a pass stay in the first-level cache.
-const SLAB_CHUNKS: usize = 8;
+/// Chunks times rows that become integers at a time. They stay in the first-level cache beside the floats that pass.
+const SLAB_CHUNKS: usize = 36;
+/// The most chunks of one row among them, which bounds how far ahead weights are requested.
+const ROW_CHUNKS: usize = 8;
 const CHUNK_BLOCKS: usize = CHUNK / BLOCK;
 
 /// Whether this method takes a problem, and why not.
@@ -35,7 +37,8 @@ pub struct Rescaled<S>(pub S);
 impl<S: Simd> Method for Rescaled<S> {
     type S = S;
 
-    const BAND_BYTES: usize = Integers::<S>::BAND_BYTES;
+    /// As many rows as have integers.
+    const BAND_BYTES: usize = 2 * Integers::<S>::BAND_BYTES;
 
     fn simd(self) -> S {
         self.0
@@ -82,7 +85,7 @@ impl<S: Simd> Method for Rescaled<S> {
 
     fn multiply(self, group: &Panel<'_>, band: &Band<'_>, finish: impl Finish) {
         let (s, &Panel { panels, lines, .. }, count) = (self.0, group, self.task_panels(group.panels));
-        let (bytes, slab_lines) = (size_of_val(lines), SLAB_CHUNKS * panels.span_lines);
+        let bytes = size_of_val(lines);
         let requests = band.passes.len() * count * requests_in::<S>(panels, panels.padded);
         let mut ahead = Ahead::over(lines.as_ptr().addr() + bytes, bytes, requests);
         let mut slab = Slab::default();
@@ -91,8 +94,10 @@ impl<S: Simd> Method for Rescaled<S> {
             let ((rows, staged), totals) = (band.pass(pass), &mut totals[..count]);
             totals.iter_mut().for_each(|totals| totals.0[..rows.len()].fill([[0; LANES]; TILES]));
             slab.offsets = [[0; LANES]; MAX_ROWS];
-            for (index, x) in staged.as_chunks().0.chunks(SLAB_CHUNKS * rows.len()).enumerate() {
-                slab.stage(s, group, index * SLAB_CHUNKS, x, rows.len());
+            let chunks = ROW_CHUNKS.min(SLAB_CHUNKS / rows.len());
+            let slab_lines = chunks * panels.span_lines;
+            for (index, x) in staged.as_chunks().0.chunks(chunks * rows.len()).enumerate() {
+                slab.stage(s, group, index * chunks, x, rows.len());
                 let (integers, factors) = (slab.integers.as_flattened().as_chunks().0, &slab.factors[..]);
                 for (own, totals) in totals.iter_mut().enumerate() {
                     let start = own * panels.lines + index * slab_lines;
@@ -133,11 +138,11 @@ impl<S: Simd> Method for Rescaled<S> {
 #[repr(C, align(64))]
 struct Slab {
     /// Both planes of a block make a line.
-    integers: [Line; SLAB_CHUNKS * CHUNK_BLOCKS * MAX_ROWS],
+    integers: [Line; SLAB_CHUNKS * CHUNK_BLOCKS],
     /// For each row, `Σ x (bias + m * scale)` so far, lane by lane.
     offsets: [Line; MAX_ROWS],
     sides: [Columns; 2],
-    factors: [Factors; SLAB_CHUNKS * MAX_ROWS],
+    factors: [Factors; SLAB_CHUNKS],
 }
 
 impl Default for Slab {
@@ -170,6 +175,7 @@ impl Slab {
                     for (row, ((x, offsets), factors)) in x.iter().zip(&mut self.offsets).zip(factors).enumerate() {
                         let (mut scaled, mut largest, mut offset) = (scales, s.zero(), s.load(offsets));
                         unroll!(i < LINES, of 8, {
+                            s.prefetch(x[i].as_ptr().addr() + rows * size_of::<Columns>());
                             scaled[i] = s.mul(s.load(&x[i]), scales[i]);
                             largest = s.max_magnitude(largest, scaled[i]);
                             offset = s.mul_add(s.load(&x[i]), biases[i], offset);

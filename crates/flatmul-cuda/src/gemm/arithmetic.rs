@@ -1,7 +1,7 @@
 //! How a product is computed. This follows from the weights, the type of x and the precision, never from the rows.
 
 use flatmul_core::dtype::narrow;
-use flatmul_core::format::{Code, Offset, Scale, Small};
+use flatmul_core::format::{Code, Scale, Small};
 use flatmul_core::packing::Magnitudes;
 use flatmul_core::problem::Matmul;
 use flatmul_core::{DType, Precision};
@@ -11,14 +11,15 @@ use flatmul_core::{DType, Precision};
 pub enum Form {
     StoredAsIs,
     Subnormal,
-    ByteScales,
+    Unbiased,
+    Centred,
     Offset,
     ThroughF32,
 }
 
 impl Form {
     pub fn name(self) -> &'static str {
-        ["STORED_AS_IS", "SUBNORMAL", "BYTE_SCALES", "OFFSET", "THROUGH_F32"][self as usize]
+        ["STORED_AS_IS", "SUBNORMAL", "UNBIASED", "CENTRED", "OFFSET", "THROUGH_F32"][self as usize]
     }
 }
 
@@ -85,8 +86,12 @@ impl Arithmetic {
         let ordinary = weights <= SAFE_EXPONENT && smallest_scale >= -SAFE_EXPONENT;
         let operand = if problem.dtype == DType::F16 { DType::F16 } else { DType::BF16 };
         let affine = (encoding.side_planes() == 2).then_some(encoding.scale).flatten();
-        let in_bytes = matches!(encoding.scale, Some(Scale::E8M0 | Scale::E4M3))
-            && (encoding.offset == Offset::Middle || matches!(encoding.code, Code::Small(_)));
+        let unbiased = encoding.side_planes() == 1;
+        // Rounding may raise a scale to the next power of two.
+        let largest_rounded =
+            largest_scale + i32::from(!matches!(encoding.scale, Some(Scale::E8M0 | Scale::E4M3)));
+        // With fewer bits, the middle code is too far from a group's mean for its rounded weight to cost little.
+        let centres = ordinary && (unbiased || affine.is_some() && encoding.bits() >= 4);
         let (operand, form, unit) = match (operand, affine) {
             _ if problem.precision == Precision::Exact => (DType::F32, Form::ThroughF32, 0),
             _ if encoding.code == Code::Float(operand) => (operand, Form::StoredAsIs, 0),
@@ -94,10 +99,11 @@ impl Arithmetic {
                 (operand, Form::Subnormal, 6)
             }
             (DType::BF16, _)
-                if in_bytes && ordinary && largest_scale + bf16_drop(encoding.code) - 8 <= 128 =>
+                if unbiased && ordinary && largest_rounded + bf16_drop(encoding.code) - 8 <= 128 =>
             {
-                (operand, Form::ByteScales, 8)
+                (operand, Form::Unbiased, 8)
             }
+            (DType::BF16, Some(_)) if centres => (operand, Form::Centred, 0),
             (DType::BF16, _) => (operand, Form::ThroughF32, 0),
             (_, Some(Scale::Float(DType::F16))) if weights <= 15 => {
                 match f16_subnormal_unit(encoding.bits(), magnitudes) {
@@ -106,7 +112,7 @@ impl Arithmetic {
                 }
             }
             _ if ordinary && weights - smallest_scale <= F16_SPREAD => {
-                (operand, Form::ThroughF32, weights - 15)
+                (operand, if centres { Form::Centred } else { Form::ThroughF32 }, weights - 15)
             }
             _ => (DType::F32, Form::ThroughF32, 0),
         };

@@ -11,8 +11,6 @@
 //   ACROSS       whether groups run along N
 //   SPAN         otherwise, the columns of a record
 
-enum Number { INTEGER, E2M1, E4M3, E5M2, E8M0, NESTED, FLOATS };
-
 constexpr int TILE_ROWS = 64, UNIT_K = 128, SLAB_K = 64, RUN = most(GROUP, 1);
 constexpr int SLAB_CODE_BYTES = 512 * BITS, CODE_BYTES = 2 * SLAB_CODE_BYTES;
 constexpr int SCALE_SIZE = SCALE == FLOATS ? size_of(STORED) : 1, LEAD_WORDS = SCALE == NESTED;
@@ -51,7 +49,8 @@ DEVICE float small_float(u32 codes, int lift, bool high) {
 enum Form {
   STORED_AS_IS,  // dense weights of the operands' type
   SUBNORMAL,     // a masked code is read as a subnormal, and one multiply-add makes the weight
-  BYTE_SCALES,   // the same in bf16, which holds every scale of one byte, for integers and small floats
+  UNBIASED,      // the same in bf16 for integers and small floats, with a scale that is rounded unless it is a byte
+  CENTRED,       // one multiply-add takes a code from the middle code, and another has a rounded scale and middle weight
   OFFSET,        // a code is set into the mantissa of 1024, which one more multiply-add removes
   THROUGH_F32,   // any weights: computed in f32, then rounded
 };
@@ -161,8 +160,17 @@ struct Slab {
   // The word that has a pair's 16-bit scales (0) or biases (1): those of both columns, or else of both rows.
   DEVICE u32 word(int pair, int which) const { return side(pair, which)[ACROSS ? pair % 4 / 2 : 0]; }
 
-  // The same of scales that are bytes, as bf16. They are finite, and the least E8M0 counts as zero.
-  DEVICE u32 byte_scales(int pair) const {
+  // Such a word, from f32. `value` takes a pair and one of its halves.
+  template <Type KIND, class Value>
+  static DEVICE u32 rounded_word(int pair, Value value) {
+    if (ACROSS) return round_pair<KIND>(value(pair & ~1, false), value(pair & ~1, true));
+    return round_pair<KIND>(value(pair & ~1, false), value(pair | 1, false));
+  }
+
+  // Such a word of scales, as bf16. They are finite, and the least E8M0 counts as zero.
+  DEVICE u32 bf16_scales(int pair) const {
+    if constexpr (SCALE == FLOATS || SCALE == NESTED)
+      return rounded_word<BF16>(pair, [&](int pair, bool high) { return parameter(pair, high, 0); });
     const int half = ACROSS ? pair % 4 / 2 : pair / 2 * 8 % SPAN / RUN;
     const u32 bytes = pick_bytes(*side(pair, 0), 0, 0x4140 + 0x202 * half);
     if constexpr (SCALE == E8M0) return bytes << 7;
@@ -174,6 +182,21 @@ struct Slab {
   static DEVICE u32 scaled(int pair, u32 two, u32 factors) {
     if (ACROSS) return fused_pair<KIND>(two, splat(factors, pair % 2), MINUS_ZEROS);
     return splat(fused_pair<KIND>(two, factors, MINUS_ZEROS), pair % 2);
+  }
+
+  // A pair's codes less MIDDLE, exactly. bf16 has integers only, and over 64.
+  template <Type KIND, int MIDDLE>
+  DEVICE u32 centred(int pair) const {
+    if constexpr (KIND == BF16) {
+      return fused_pair<BF16>(masked(pair), ((254 - lift(pair)) << 7) * 0x10001u, (0x8000 | (127 + BITS - 7) << 7) * 0x10001u);
+    } else if constexpr (CODE != INTEGER) {
+      constexpr int DROP = CODE == E2M1 ? 14 : CODE == E4M3 ? 8 : 0;
+      return fused_pair<F16>(spread<F16, CODE>(masked(pair), lift(pair)), ((15 + DROP) << 10) * 0x10001u, MINUS_ZEROS);
+    } else {
+      const u32 raised = select_bits(mask(pair), aligned(pair), 0x64006400), down = (15 - lift(pair)) << 10;
+      const u32 back = 0x8000 | (25 - lift(pair)) << 10 | MIDDLE << lift(pair);
+      return fused_pair<F16>(raised, down * 0x10001, back * 0x10001);
+    }
   }
 
   // A pair of weights over `unit`, rounded once to KIND. In bf16, the form decides the unit.
@@ -191,19 +214,30 @@ struct Slab {
       // The masked code q is the bf16 q * 2^(lift - 133). So scales go up by 2^(127 - lift), for a unit of 64.
       const u32 scales = scaled<BF16>(pair, word(pair, 0), (254 - lift(1)) << 23 | 254 << 7);
       return fused_pair<BF16>(masked(pair), scales, scaled<BF16>(pair, word(pair, 1), ((127 - 6) << 7) * 0x10001));
-    } else if constexpr (HOW == BYTE_SCALES) {
+    } else if constexpr (HOW == UNBIASED) {
       // A code is read as its value times 2^-DROP, as in arithmetic.rs. The unit is 256.
       constexpr int DROP = CODE == INTEGER ? 133 : CODE == E2M1 ? 126 : CODE == E4M3 ? 120 : 112;
-      const u32 two = byte_scales(pair), power = 127 + DROP - 8;
+      const u32 two = bf16_scales(pair), power = 127 + DROP - 8;
       const u32 scales = scaled<BF16>(pair, two, (power - (CODE == INTEGER ? lift(1) : 0)) << 23 | power << 7);
       constexpr u32 LESS_ZERO = (0x8000 | (127 + BITS - 1 - 8) << 7) * 0x10001u;
       if constexpr (CODE == INTEGER) return fused_pair<BF16>(masked(pair), scales, scaled<BF16>(pair, two, LESS_ZERO));
       else return fused_pair<BF16>(spread<BF16, CODE>(masked(pair), lift(pair)), scales, MINUS_ZEROS);
+    } else if constexpr (HOW == CENTRED) {
+      // Rounding a bias would cost too much: it is several times as large as the weights that it makes.
+      constexpr int MIDDLE = CODE == INTEGER ? 1 << (least(BITS, 8) - 1) : 0;
+      const auto own = [&](auto value) {
+        const auto in_units = [&](int pair, bool high) { return value(pair, high) * (KIND == F16 ? unit.inverse : 1); };
+        const u32 two = rounded_word<KIND>(pair, in_units);
+        return ACROSS ? two : splat(two, pair % 2);
+      };
+      const u32 middles = SIDES < 2 ? MINUS_ZEROS : own([&](int pair, bool high) {
+        return fused(parameter(pair, high, 0), MIDDLE, parameter(pair, high, 1));
+      });
+      const u32 scales = own([&](int pair, bool high) { return parameter(pair, high, 0) * (KIND == F16 ? 1 : 64); });
+      return fused_pair<KIND>(centred<KIND, MIDDLE>(pair), scales, middles);
     } else if constexpr (HOW == OFFSET) {
-      const u32 raised = select_bits(mask(pair), aligned(pair), 0x64006400);
-      const u32 down = ((15 - lift(pair)) << 10) * 0x10001u, back = (0x8000 | (25 - lift(pair)) << 10) * 0x10001u;
       const auto own = [&](int which) { return ACROSS ? word(pair, which) : splat(word(pair, which), pair % 2); };
-      return fused_pair<F16>(fused_pair<F16>(raised, down, back), own(0), own(1));
+      return fused_pair<F16>(centred<F16, 0>(pair), own(0), own(1));
     } else if constexpr (KIND == F16) {
       return round_pair<F16>(weight(pair, false) * unit.inverse, weight(pair, true) * unit.inverse);
     } else {

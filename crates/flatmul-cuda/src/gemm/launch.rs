@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use flatmul_core::backend::{Context, Launch, Source};
 use flatmul_core::planner::{Declined, require};
-use flatmul_core::problem::{Matmul, MatmulOperands, Routes};
+use flatmul_core::problem::{MAX_OUTPUTS, Matmul, MatmulOperands, Routes};
 use flatmul_core::{Operand, Result};
 
 use super::arithmetic::{Arithmetic, Unit};
@@ -58,6 +58,15 @@ struct Product {
     paired: i32,
     unit: Unit,
     pacing: Pacing,
+    later: [Output; MAX_OUTPUTS - 1],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Output {
+    y: usize,
+    stride: usize,
+    column: i32,
 }
 
 /// Mirrors `Staging` in stage.cu.
@@ -137,6 +146,7 @@ impl Task {
             .set("SEGMENTS", self.segments)
             .set("TOKENS", tokens)
             .set("ROUTED", self.problem.experts.is_some())
+            .set("SEPARATE", self.problem.separate)
     }
 
     fn padded_k(&self) -> usize {
@@ -222,7 +232,7 @@ impl Ready {
         tables: Tables,
     ) -> Result<Product> {
         let Task { problem, layout, arithmetic, tiles, .. } = &self.task;
-        let (k, y, y_stride) = (self.task.padded_k(), &operands.y, row_stride(&operands.y));
+        let k = self.task.padded_k();
         let slabs = Slabs {
             address: x,
             row_bytes: 2 * x_stride,
@@ -230,19 +240,27 @@ impl Ready {
             slabs: k / SLAB_K,
             box_rows: m.min(self.cover.tokens),
         };
-        let strides = y.layout.strides().iter().zip(y.layout.shape()).rev().skip(1);
-        let pairs_align = y.address.is_multiple_of(2 * y.dtype.size())
-            && (problem.weights.first | problem.n()).is_multiple_of(2)
-            && strides.into_iter().all(|(stride, &size)| size == 1 || stride.is_multiple_of(2));
+        let mut outputs = [Output { y: 0, stride: 0, column: i32::MAX }; MAX_OUTPUTS];
+        let mut pairs_align = problem.weights.first.is_multiple_of(2);
+        for (output, (y, columns)) in outputs.iter_mut().zip(operands.outputs()) {
+            let (stride, size) = (row_stride(y), y.dtype.size());
+            *output =
+                Output { y: y.address + first_row * stride * size, stride, column: columns.start as i32 };
+            let mut strides = y.layout.strides().iter().zip(y.layout.shape()).rev().skip(1);
+            pairs_align &= y.address.is_multiple_of(2 * size)
+                && columns.end.is_multiple_of(2)
+                && strides.all(|(stride, &size)| size == 1 || stride.is_multiple_of(2));
+        }
+        let [first, later @ ..] = outputs;
         Ok(Product {
             x_map: self.cover.pacing.map_or(Ok([0; 16]), |_| self.machine.tensor_map(slabs))?,
             x,
             weights: operands.weights + tiles_of(&problem.weights).start * layout.tile_bytes(),
             factors: operands.weights + layout.factor_at(problem.weights.first),
             bias: operands.bias.map_or(0, |bias| bias.address),
-            y: y.address + first_row * y_stride * y.dtype.size(),
+            y: first.y,
             x_stride,
-            y_stride,
+            y_stride: first.stride,
             m: m as i32,
             n: problem.n() as i32,
             k: k as i32,
@@ -256,6 +274,7 @@ impl Ready {
             paired: pairs_align.into(),
             unit: Unit::new(arithmetic.unit),
             pacing: self.cover.pacing.unwrap_or_default(),
+            later,
         })
     }
 

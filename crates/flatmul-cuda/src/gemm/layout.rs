@@ -1,4 +1,5 @@
-//! The layout of prepared weights: the order in which the matrix instructions want them. decode.cuh reads it.
+//! The layout of prepared weights: the order in which the matrix instructions want them. decode.cuh reads it,
+//! and weights/prepare.cu writes it on the GPU.
 //!
 //! Weights are cut into tiles of 64 rows, and tiles into units of 128 columns, padded with zeros. A tile's units
 //! follow each other, and one bulk copy moves a unit:
@@ -21,11 +22,11 @@
 
 use std::ops::Range;
 
-use flatmul_core::format::{Code, Scale, bits};
+use flatmul_core::format::{Scale, bits};
 use flatmul_core::packing::{Joined, Part};
 use flatmul_core::{Encoding, Matrix, Packing};
 
-use crate::settings::Settings;
+use crate::settings::{Kinds, Settings};
 
 pub const TILE_ROWS: usize = 64;
 pub const UNIT_K: usize = 128;
@@ -109,6 +110,9 @@ fn write_codes(width: usize, codes: [u32; SLAB_K], stored: &mut [u8]) {
     }
 }
 
+/// Mirrors the end of `Preparing` in prepare.cu.
+pub type Sizes = [i32; 5];
+
 /// The sizes of one prepared matrix.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
@@ -155,6 +159,10 @@ impl Layout {
         }
     }
 
+    pub(crate) fn sizes(&self) -> Sizes {
+        [self.units, self.unit_bytes, self.code_bytes, self.twins(), self.span()].map(|size| size as i32)
+    }
+
     /// The registers in which a thread holds one slab's scales and biases, as they are stored or as floats.
     pub fn side_words(&self) -> usize {
         let (encoding, groups) = (self.encoding, SLAB_K.div_ceil(self.encoding.group));
@@ -168,22 +176,14 @@ impl Layout {
 
     /// Those of decode.cuh.
     pub(crate) fn settings(&self) -> Settings {
-        let encoding = self.encoding;
-        let code = match encoding.code {
-            Code::Small(small) => format!("{small:?}"),
-            _ => "INTEGER".into(),
-        };
-        let (scale, stored) = match encoding.scale.unwrap_or(Scale::Float(encoding.dtype())) {
-            Scale::Float(dtype) => ("FLOATS".into(), dtype),
-            other => (other.to_string().to_uppercase(), encoding.dtype()),
-        };
+        let (encoding, Kinds { code, scale, floats }) = (self.encoding, Kinds::of(self.encoding));
         Settings::default()
             .set("BITS", encoding.bits())
-            .set("CODE", code)
+            .set_number("CODE", code)
             .set("ZERO", encoding.zero())
             .set("GROUP", encoding.scale.map_or(0, |_| encoding.group))
-            .set("SCALE", scale)
-            .set_type("STORED", stored)
+            .set_number("SCALE", scale)
+            .set_type("STORED", floats)
             .set("SIDES", encoding.side_planes())
             .set("ACROSS", encoding.across())
             .set("SPAN", self.span())

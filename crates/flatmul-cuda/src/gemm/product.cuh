@@ -1,8 +1,8 @@
 
 // What the matmul kernels share: their parameters, the order of tiles, the cut of K, and the store.
 //
-// Settings: OPERAND (the type of x), OUTPUT, FORM, SEGMENTS, TOKENS (rows of x in a tile), and ROUTED: whether
-// route.cu has sorted the rows by experts.
+// Settings: OPERAND (the type of x), OUTPUT, FORM, SEGMENTS, TOKENS (rows of x in a tile), ROUTED (whether
+// route.cu has sorted the rows by experts) and SEPARATE (whether there may be later outputs than y).
 
 constexpr int CHUNKS = TOKENS / 8, SUMS = TOKENS / 2;
 
@@ -18,6 +18,10 @@ struct alignas(64) Product {
   int paired;  // whether two neighbours in y can be stored as one
   Unit unit;
   int early_stages, prefetch_units, admit_steps;
+  struct {
+    u64 y, stride;
+    int column;  // the first that it takes
+  } later[3];
 };
 
 // The first unit of a segment.
@@ -91,23 +95,34 @@ struct Columns {
     const int token = place.token + thread % 4 * 2, first_row = place.repeated - thread % 4 * 2;
     const u64 pitch = p.y_stride * size_of(OUTPUT), across = (long long)column * size_of(OUTPUT);
     const u64 corner = p.y + token * pitch + across;
-    const auto address = [&](int row) {
-      return ROUTED ? load_address(p.targets + 8 * least(token + row, p.m - 1)) + across : corner + row * pitch;
+    u64 corners[2] = {corner, corner}, pitches[2] = {pitch, pitch};
+    if constexpr (SEPARATE) {
+      UNROLL for (int i = 0; i < 2 * 3; i++) {
+        const auto& later = p.later[i / 2];
+        if (column + i % 2 < later.column) continue;
+        pitches[i % 2] = later.stride * size_of(OUTPUT);
+        corners[i % 2] = later.y + token * pitches[i % 2] + (long long)(column - later.column) * size_of(OUTPUT);
+      }
+    }
+    // Where the first column would be, in the output of column `i`.
+    const auto address = [&](int row, int i) {
+      return ROUTED ? load_address(p.targets + 8 * least(token + row, p.m - 1)) + across : corners[i] + row * pitches[i];
     };
     const auto each = [&](auto write) {
       UNROLL for (int i = 0; i < 2 * CHUNKS; i++) {
         const int row = i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
-        if (owns(i / 2))
-          write(address(row), row - first_row, fused(sums[sum], factors[0], bias[0]),
-                fused(sums[sum + 2], factors[1], bias[1]));
+        if (!owns(i / 2)) continue;
+        const u64 at = address(row, 0);
+        write(at, SEPARATE ? address(row, 1) : at, row - first_row, fused(sums[sum], factors[0], bias[0]),
+              fused(sums[sum + 2], factors[1], bias[1]));
       }
     };
     const u32 tokens = place.tokens, rows[2] = {has(p, 0) * tokens, has(p, 1) * tokens};
     if (p.paired) {
-      each([&](u64 at, u32 row, float first, float second) { store_two<OUTPUT>(at, first, second, row < rows[0]); });
+      each([&](u64 at, u64, u32 row, float first, float second) { store_two<OUTPUT>(at, first, second, row < rows[0]); });
     } else {
-      each([&](u64 at, u32 row, float first, float second) {
-        store_float(OUTPUT, at, 0, first, row < rows[0]), store_float(OUTPUT, at, 1, second, row < rows[1]);
+      each([&](u64 at, u64 other, u32 row, float first, float second) {
+        store_float(OUTPUT, at, 0, first, row < rows[0]), store_float(OUTPUT, other, 1, second, row < rows[1]);
       });
     }
   }

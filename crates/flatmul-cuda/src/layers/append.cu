@@ -15,24 +15,6 @@ struct Append {
   int bits, group;  // 0 for a cache of floats
 };
 
-// MLX's affine quantizer, as in flatmul-core's affine.rs. The lanes of a group are neighbours.
-DEVICE void quantize(const Append& p, const float (&values)[8], u32 (&words)[2], float& scale, float& bias) {
-  float high = minus_infinity(), depth = minus_infinity();
-  UNROLL for (int i = 0; i < 8; i++) high = larger(high, values[i]), depth = larger(depth, -values[i]);
-  for (int distance = 1; distance < p.group / 8; distance *= 2)
-    high = larger(high, exchange(high, distance)), depth = larger(depth, exchange(depth, distance));
-  const float levels = (1 << p.bits) - 1, size = larger((high + depth) / levels, 1e-7f);
-  const bool from_below = larger(depth, -depth) > larger(high, -high);
-  const float anchor = from_below ? -depth : high, step = from_below ? size : -size, steps = nearest(anchor / step);
-  scale = steps == 0 ? step : anchor / steps, bias = steps == 0 ? 0 : anchor;
-  u64 codes = 0;
-  UNROLL for (int i = 0; i < 8; i++) {
-    const float level = larger((values[i] - bias) / scale, 0);
-    codes |= u64(u32(nearest(level < levels ? level : levels))) << i * p.bits;
-  }
-  words[0] = codes, words[1] = codes >> 32;
-}
-
 KERNEL(append, Append, THREADS, 1) {
   admit_next_launch();
   // Whole warps take part, for the exchanges.
@@ -45,10 +27,9 @@ KERNEL(append, Append, THREADS, 1) {
     const u64 x = p.x.row(index, head, row);
     wait_for_previous_launch();
     float values[8], scale, bias;
-    u32 words[2];
     UNROLL for (int i = 0; i < 8; i++) values[i] = load_float(TYPE, x, least(column + i, p.width - 1));
     const Sequence sequence(p.batch, index);
-    if (p.bits) quantize(p, values, words, scale, bias);
+    const u64 codes = p.bits ? quantize_affine(values, p.bits, p.group / 8, scale, bias) : 0;
 
     const int key = sequence.key_of(row);
     if (sequence.bad) set_bits_global(p.batch.status, BAD_INDEX);
@@ -58,7 +39,7 @@ KERNEL(append, Append, THREADS, 1) {
     const auto own = [&](const Heads& array) { return array.row(place.outer, head, place.slot); };
     if (p.bits) {
       UNROLL for (int i = 0; i < 2; i++)
-        store_global<4>(4 * i < p.bits, own(p.cache.elements) + column * p.bits / 8 + 4 * i, words[i]);
+        store_global<4>(4 * i < p.bits, own(p.cache.elements) + column * p.bits / 8 + 4 * i, codes >> 32 * i);
       store_float(TYPE, own(p.cache.scales), column / p.group, scale, column % p.group == 0);
       store_float(TYPE, own(p.cache.biases), column / p.group, bias, column % p.group == 0);
     } else {

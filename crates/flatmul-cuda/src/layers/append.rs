@@ -6,8 +6,9 @@ use flatmul_core::problem::AppendOperands;
 
 use crate::attention::cache::{Batch, CACHE, Heads, Planes};
 use crate::settings::{NUMBERS, PTX, Settings};
+use crate::weights::RULES;
 
-static FILES: [&str; 4] = [PTX, NUMBERS, CACHE, include_str!("append.cu")];
+static FILES: [&str; 5] = [PTX, NUMBERS, RULES, CACHE, include_str!("append.cu")];
 
 pub fn source(dtype: DType) -> Source {
     Settings::default().set_type("TYPE", dtype).over(&FILES)

@@ -9,8 +9,7 @@ struct Conversion {
   u64 global_scale;
   u32 shape[RANK];
   int from, to;
-  int group, mantissa, least_exponent, has_global;
-  float top;
+  int group, code, scale;
 
   DEVICE void offsets(u64 index, u64& source, u64& target) const {
     source = target = 0;
@@ -32,18 +31,7 @@ KERNEL(copy, Conversion, THREADS, 1) {
   });
 }
 
-DEVICE float rounded(int type, float value) {
-  return type == F32 ? value : widen(type, type == F16 ? round_pair<F16>(value, 0) : round_pair<BF16>(value, 0));
-}
-
-// The nearest small float to a magnitude, as in small.rs in the core.
-DEVICE float nearest_small(float magnitude, int mantissa, int least_exponent, float top) {
-  magnitude = magnitude < top ? magnitude : top;
-  const int exponent = most(int(as_bits(magnitude) >> 23) - 127, least_exponent);
-  return nearest(magnitude * as_float((127 + mantissa - exponent) << 23)) * as_float((127 + exponent - mantissa) << 23);
-}
-
-// MLX's quantizer and its inverse, as in quantize.rs in the core. The lanes of a group are neighbours.
+// MLX's quantizer and its inverse. The lanes of a group are neighbours.
 KERNEL(requantize, Conversion, THREADS, 1) {
   admit_next_launch();
   wait_for_previous_launch();
@@ -53,16 +41,9 @@ KERNEL(requantize, Conversion, THREADS, 1) {
     u64 source, target;
     p.offsets(index < p.count ? index : 0, source, target);
     const float value = load_float(p.from, p.x, source);
-    float peak = larger(larger(value, -value), 0);
-    for (int distance = 1; distance < p.group; distance *= 2) peak = larger(peak, exchange(peak, distance));
-    const float ratio = rounded(p.from, as_float(as_bits(peak) << 1 >> 1) / p.top);
-    const u32 power = as_bits(ratio) <= 1 << 22 ? 1 << 22 : least((as_bits(ratio) + 0x7FFFFF) >> 23, 254) << 23;
-    const float scale = p.has_global ? nearest_small(ratio * boost, 3, -6, 448) : as_float(power);
-    const float element = scale == 0 ? 0 : ratio == 0 ? value : rounded(p.from, value / scale) * boost;
-    // Only E2M1 drops the sign of a zero.
-    const u32 sign = p.mantissa == 1 && element == 0 ? 0 : as_bits(element) & 0x80000000;
-    const float magnitude = nearest_small(as_float(as_bits(element) << 1 >> 1), p.mantissa, p.least_exponent, p.top);
-    const float unit = p.has_global ? scale * factor : p.to == F16 ? rounded(F16, scale) : scale;
-    store_float(p.to, p.y, target, as_float(as_bits(magnitude) | sign) * unit, index < p.count);
+    const SmallFloat small(p.code);
+    const Quotients rule(p.from, p.scale, largest_in(p.group, larger(magnitude_of(value), 0)) / small.top, boost);
+    const float unit = p.scale == E4M3 ? rule.scale * factor : p.to == F16 ? rounded(F16, rule.scale) : rule.scale;
+    store_float(p.to, p.y, target, small.decode(small.encode(rule.element(value))) * unit, index < p.count);
   });
 }

@@ -1,14 +1,14 @@
 //! The host's side of convert.cu.
 
 use flatmul_core::backend::Source;
-use flatmul_core::format::Code;
 use flatmul_core::layout::MAX_RANK;
 use flatmul_core::{Encoding, Format, Operand};
 
 use super::padded;
-use crate::settings::{NUMBERS, PTX, Settings, type_code};
+use crate::settings::{Kinds, NUMBERS, PTX, Settings, type_code};
+use crate::weights::RULES;
 
-static FILES: [&str; 3] = [PTX, NUMBERS, include_str!("convert.cu")];
+static FILES: [&str; 4] = [PTX, NUMBERS, RULES, include_str!("convert.cu")];
 
 pub fn source() -> Source {
     Settings::default().over(&FILES)
@@ -25,10 +25,8 @@ pub struct Conversion {
     shape: [u32; MAX_RANK],
     types: [i32; 2],
     group: i32,
-    mantissa: i32,
-    least_exponent: i32,
-    has_global: i32,
-    top: f32,
+    code: i32,
+    scale: i32,
 }
 
 impl Conversion {
@@ -45,15 +43,12 @@ impl Conversion {
 
     pub fn requantize(x: &Operand, format: Format, global_scale: Option<Operand>, y: &Operand) -> Self {
         let encoding = Encoding::new(format, x.dtype);
-        let Code::Small(small) = encoding.code else { unreachable!("the format was checked") };
-        let (mantissa, least_exponent) = small.shape();
+        let Kinds { code, scale, .. } = Kinds::of(encoding);
         Self {
             global_scale: global_scale.map_or(0, |scale| scale.address),
             group: encoding.group as i32,
-            mantissa,
-            least_exponent,
-            has_global: encoding.has_global().into(),
-            top: small.top(),
+            code: code as i32,
+            scale: scale as i32,
             ..Self::copy(x, y)
         }
     }

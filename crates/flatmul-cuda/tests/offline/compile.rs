@@ -54,6 +54,7 @@ fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>>
     list.add(backend, sized, step.div_ceil(8));
     let routed = [1, 2].map(|segments| Matmul { experts: Some(8), ..matmul(usual, DType::BF16, segments) });
     list.add(backend, routed, step.div_ceil(8));
+    list.add(backend, [Matmul { separate: true, ..matmul(usual, DType::BF16, 2) }], step.div_ceil(8));
     // Other containers decode as planes do.
     let decoded = Encoding::all().into_iter().filter(|encoding| encoding.container != Container::ByColumns);
     let others = decoded.flat_map(|encoding| FLOATS.map(|dtype| (encoding, dtype)));
@@ -93,6 +94,7 @@ fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>>
     list.add(backend, FLOATS.map(|dtype| Layers { dtype }), 1);
     let lookup = |encoding: Encoding| Lookup { weights: weights(encoding, 1), dtype: encoding.dtype() };
     list.add(backend, Encoding::all().into_iter().step_by(7).map(lookup), 1);
+    list.programs.push(("the conversions of weights".into(), flatmul_cuda::weights::source()));
     Ok(list.programs)
 }
 

@@ -155,12 +155,16 @@ fn add_edges(cases: &mut Cases<'_>, variants: &Variants, cover: &Cover<'_>) -> R
     list.retain(|(pick, _)| cases.wants(SUITE, &kernels[pick.kernel].name()));
     let magnitudes =
         list.par_iter().map(|(_, (setup, ..))| setup.magnitudes()).collect::<Result<Vec<_>>>()?;
+    let mut apart = HashMap::new();
     for ((pick, (setup, m, spacing)), magnitudes) in list.into_iter().zip(magnitudes) {
         let (kernel, problem) = (kernels[pick.kernel], setup.problem(backend, m, magnitudes));
         if kernel.cost(&problem).is_err() {
             continue;
         }
-        let fused = Matmul { weights: Part::whole(problem.weights.packing), ..problem };
+        // Separate outputs take a program of their own, so each kernel has them in one variant.
+        let separate =
+            setup.around[0] % 2 == 1 && *apart.entry(pick.kernel).or_insert(pick.variant) == pick.variant;
+        let fused = Matmul { weights: Part::whole(problem.weights.packing), separate, ..problem };
         let fused = (fused != problem && kernel.cost(&fused).is_ok()).then_some(fused);
         let used = with_witness(&kernels, pick.kernel, &problem);
         let sources =
@@ -173,7 +177,7 @@ fn add_edges(cases: &mut Cases<'_>, variants: &Variants, cover: &Cover<'_>) -> R
                 product.run(&plan, m / 3 + 1, spacing.next())?;
             }
             if fused.is_some() {
-                product.run(&product.plan_fused(m, Some(kernel))?, m, spacing)?;
+                product.run(&product.plan_fused(m, separate, Some(kernel))?, m, spacing)?;
             }
             used[1..].iter().try_for_each(|&other| product.run(&product.plan(m, Some(other))?, m, spacing))
         });
@@ -247,7 +251,10 @@ pub fn add_planned(
         rows.iter().try_for_each(|&m| product.run(&plan, m, Spacing::ROWS[m % 3]))?;
         match setup.around {
             [0, 0] => Ok(()),
-            _ => product.run(&product.plan_fused(bound, None)?, bound.min(20), Spacing::Contiguous),
+            _ => {
+                let plan = product.plan_fused(bound, bound < 20, None)?;
+                product.run(&plan, bound.min(20), Spacing::Contiguous)
+            }
         }
     });
     Ok(())

@@ -14,6 +14,7 @@ mod layers;
 mod matmul;
 mod prepared;
 mod product;
+mod resident;
 mod stress;
 mod threads;
 mod vectors;
@@ -93,6 +94,7 @@ fn list<'d>(device: &'d Device, options: &'d Options) -> Result<(Vec<String>, Ve
     argmax::add(&mut cases);
     layers::add(&mut cases);
     prepared::add(&mut cases);
+    resident::add(&mut cases);
     faults::add(&mut cases)?;
     vectors::add(&mut cases)?;
     threads::add(&mut cases);

@@ -21,28 +21,33 @@ use crate::data::{Recipe, Scales};
 use crate::judge::{Tolerance, exactly, in_matrix};
 
 /// The next sizes that an encoding can have.
-fn legal(encoding: Encoding, rows: [usize; 3], columns: usize) -> ([usize; 3], usize) {
+pub fn legal(encoding: Encoding, rows: [usize; 3], columns: usize) -> ([usize; 3], usize) {
     let steps = encoding.steps();
     (rows.map(|rows| rows.next_multiple_of(steps[0])), columns.next_multiple_of(steps[1]))
 }
 
 /// Matrices of these row counts to prepare together.
-fn siblings(recipe: Recipe, rows: [usize; 3]) -> Result<[Stored<'static>; 3]> {
+pub fn siblings(recipe: Recipe, rows: [usize; 3]) -> Result<[Stored<'static>; 3]> {
     let [a, b, c] =
         [0, 1, 2].map(|index| Recipe { rows: rows[index], seed: index as u64, ..recipe }.matrix());
     Ok([a?, b?, c?].map(inspect::stored))
+}
+
+/// Weights of random bytes.
+pub fn noise(encoding: Encoding, rows: usize, columns: usize) -> Result<Stored<'static>> {
+    let mut random = Random::new(5);
+    let arrays = encoding.arrays(rows, columns).map(|array| {
+        let bytes = array.map_or(0, |(dtype, [height, width])| height * width * dtype.size());
+        (0..bytes).map(|_| random.bits() as u8).collect()
+    });
+    Ok(inspect::stored_arrays(Arrays::new(encoding, rows, columns, arrays)?))
 }
 
 fn round_trip(device: &Device, encoding: Encoding, rows: [usize; 3], columns: usize) -> Result<()> {
     let mut stored =
         siblings(Recipe { scales: Scales::Mixed, ..Recipe::normal(encoding, 0, columns) }, rows)?;
     // Any bytes at all must come back, NaNs and subnormals among them.
-    let mut random = Random::new(5);
-    let noise = encoding.arrays(rows[2], columns).map(|array| {
-        let bytes = array.map_or(0, |(dtype, [height, width])| height * width * dtype.size());
-        (0..bytes).map(|_| random.bits() as u8).collect()
-    });
-    stored[2] = inspect::stored_arrays(Arrays::new(encoding, rows[2], columns, noise)?);
+    stored[2] = noise(encoding, rows[2], columns)?;
     let weights = device.prepare_siblings(&stored.each_ref())?;
     for (index, stored) in stored.iter().enumerate() {
         ensure!(weights.sibling(index)?.export()? == *stored, "sibling {index} changed");

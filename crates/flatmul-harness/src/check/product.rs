@@ -115,6 +115,7 @@ impl Setup {
             output,
             precision,
             experts: None,
+            separate: false,
         }
     }
 
@@ -173,6 +174,8 @@ impl fmt::Display for Setup {
 pub struct ProductPlan {
     named: Named<flatmul::Matmul>,
     around: [usize; 2],
+    /// The columns of each output.
+    widths: Vec<usize>,
 }
 
 pub struct Product {
@@ -211,18 +214,25 @@ impl Product {
 
     /// A plan for up to `rows` rows, with `kernel` or the planner's choices.
     pub fn plan(&self, rows: usize, kernel: Option<&dyn Kernel<Matmul>>) -> Result<ProductPlan> {
-        self.plan_for(self.joined.sibling(1)?, [0, 0], rows, kernel)
+        self.plan_for(self.joined.sibling(1)?, [0, 0], false, rows, kernel)
     }
 
-    /// [`Self::plan`], for all the siblings in one launch.
-    pub fn plan_fused(&self, rows: usize, kernel: Option<&dyn Kernel<Matmul>>) -> Result<ProductPlan> {
-        self.plan_for(self.joined.clone(), self.setup.around, rows, kernel)
+    /// [`Self::plan`], for all the siblings in one launch. It writes one output, or if `separate` four: one for each
+    /// of the other siblings, and two for these weights.
+    pub fn plan_fused(
+        &self,
+        rows: usize,
+        separate: bool,
+        kernel: Option<&dyn Kernel<Matmul>>,
+    ) -> Result<ProductPlan> {
+        self.plan_for(self.joined.clone(), self.setup.around, separate, rows, kernel)
     }
 
     fn plan_for(
         &self,
         weights: Weights,
-        around: [usize; 2],
+        around @ [before, after]: [usize; 2],
+        separate: bool,
         rows: usize,
         kernel: Option<&dyn Kernel<Matmul>>,
     ) -> Result<ProductPlan> {
@@ -230,7 +240,16 @@ impl Product {
         let weights =
             segments.map_or_else(|| weights.clone(), |count| inspect::with_segments(&weights, count));
         let operation = flatmul::Matmul::new(&weights, dtype).output(output).precision(precision);
-        Ok(ProductPlan { named: Named::new(weights.device(), operation.max_rows(rows), kernel)?, around })
+        let (n, third) = (self.setup.n, self.setup.n / 3);
+        let (operation, widths) = match separate {
+            true => (operation.separate_outputs(), vec![before, third, n - third, after]),
+            false => (operation, vec![before + n + after]),
+        };
+        Ok(ProductPlan {
+            named: Named::new(weights.device(), operation.max_rows(rows), kernel)?,
+            around,
+            widths,
+        })
     }
 
     /// Multiplies `m` rows of the pool, and checks the result.
@@ -246,14 +265,23 @@ impl Product {
         spacing: Spacing,
         repeats: usize,
     ) -> Result<()> {
-        let fused = if plan.around == [0, 0] { "" } else { ", fused" };
+        let fused = match plan.widths.len() {
+            1 if plan.around == [0, 0] => "",
+            1 => ", fused",
+            _ => ", fused into separate outputs",
+        };
         let origin = format!("under {} at M={m}, {spacing:?}{fused}", plan.named.name);
         let mut rows: Vec<_> = (0..m).map(|_| self.random.below(POOL)).collect();
         // The first rows differ, and the very first has been seen in every earlier run.
         rows.iter_mut().take(POOL).enumerate().for_each(|(place, row)| *row = place);
         super::cover::shuffle(&mut rows, &mut self.random);
         let outputs = self.launch(plan, &rows, spacing, repeats);
-        let check = |y: &Guarded| self.check(&y.read()?, plan.around, &rows, &origin);
+        let check = |outputs: &Vec<Guarded>| {
+            let outputs = outputs.iter().map(Guarded::read).collect::<Result<Vec<_>>>()?;
+            let pieces =
+                (0..m).flat_map(|row| outputs.iter().map(move |y| &y[row * y.len() / m..][..y.len() / m]));
+            self.check(&Vec::from_iter(pieces).concat(), plan.around, &rows, &origin)
+        };
         outputs.and_then(|outputs| outputs.iter().try_for_each(check)).context(origin.clone())
     }
 
@@ -263,8 +291,9 @@ impl Product {
         rows: &[usize],
         spacing: Spacing,
         repeats: usize,
-    ) -> Result<Vec<Guarded>> {
-        let (Setup { variant, n, k, bias, .. }, [before, after]) = (self.setup, plan.around);
+    ) -> Result<Vec<Vec<Guarded>>> {
+        let (Setup { variant, k, bias, .. }, [before, after], widths) =
+            (self.setup, plan.around, &plan.widths);
         let (operands, plan) = (Operands { device: self.joined.device(), spacing }, &plan.named.plan);
         let pool: Vec<_> =
             self.pool.iter().take(rows.len()).map(|row| to_bytes(variant.dtype, row)).collect();
@@ -272,11 +301,12 @@ impl Product {
         let x = operands.bytes(variant.dtype, &[rows.len(), k], &x)?;
         let biases = [&vec![1.0; before][..], &self.bias, &vec![1.0; after]].concat();
         let bias = bias.map(|dtype| operands.input(dtype, &[biases.len()], &biases)).transpose()?;
-        let outputs =
-            (0..repeats).map(|_| operands.output(variant.output, &[rows.len(), before + n + after]));
+        let output = |&width: &usize| operands.output(variant.output, &[rows.len(), width]);
+        let outputs = (0..repeats).map(|_| widths.iter().map(output).collect::<Result<Vec<_>>>());
         let (mut outputs, mut scratch) = (outputs.collect::<Result<Vec<_>>>()?, operands.scratch(plan)?);
-        for y in &mut outputs {
-            let call = plan.call(x.view()?, y.view_mut()?).scratch(scratch.view_mut()?);
+        for outputs in &mut outputs {
+            let outputs = outputs.iter_mut().map(Guarded::view_mut).collect::<Result<Vec<_>>>()?;
+            let call = plan.call_separate(x.view()?, outputs).scratch(scratch.view_mut()?);
             match &bias {
                 Some(bias) => call.bias(bias.view()?).run()?,
                 None => call.run()?,

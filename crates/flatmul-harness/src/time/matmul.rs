@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use flatmul::{Buffer, DType, Device, Format, Precision, View, Weights};
+use flatmul::{Buffer, DType, Device, Format, Precision, View, ViewMut, Weights};
 use flatmul_core::dtype::to_bytes;
 use flatmul_core::format::Container;
 use flatmul_core::options::{default_precision, error_ceiling};
@@ -34,12 +34,23 @@ pub struct MatmulShape {
     pub n: usize,
     /// How many matrices of that shape there are, and how many of them each row of x goes to.
     pub experts: Option<[usize; 2]>,
+    /// The arrays that share the columns of y.
+    pub outputs: usize,
 }
 
 impl MatmulShape {
     /// At the default precision.
     pub fn new(format: Format, dtype: DType, k: usize, n: usize) -> Self {
-        Self { format, transposed: false, dtype, precision: default_precision(dtype), k, n, experts: None }
+        Self {
+            format,
+            transposed: false,
+            dtype,
+            precision: default_precision(dtype),
+            k,
+            n,
+            experts: None,
+            outputs: 1,
+        }
     }
 
     fn encoding(&self) -> Result<Encoding> {
@@ -66,7 +77,12 @@ impl MatmulShape {
         encoding.check_shape(n, k)?;
         let segments = inspect::backend(device).segments(encoding, n, k);
         let packing = Packing { encoding, rows: n, columns: k, magnitudes: Magnitudes::TYPICAL, segments };
-        let problem = Matmul { precision, experts, ..Matmul::plain(Part::whole(packing), rows, dtype) };
+        let problem = Matmul {
+            precision,
+            experts,
+            separate: self.outputs > 1,
+            ..Matmul::plain(Part::whole(packing), rows, dtype)
+        };
         problem.validate()?;
         Ok(problem)
     }
@@ -103,7 +119,7 @@ pub struct MatmulBench {
     copies: Vec<Weights>,
     rotation: Rotation,
     x: Buffer,
-    y: Buffer,
+    y: Vec<Buffer>,
     recipe: Recipe,
     distinct: Matrix<'static>,
     pool: Vec<f32>,
@@ -121,7 +137,9 @@ impl MatmulBench {
         let weights = device.prepare(&inspect::stored(recipe.repeat(&distinct)?))?;
         let (top, operation) = (shape.top(), flatmul::Matmul::new(&weights, dtype).precision(precision));
         let problem =
-            Matmul { experts: shape.problem(device, 1)?.experts, ..inspect::problem(device, &operation)? };
+            Matmul { weights: inspect::problem(device, &operation)?.weights, ..shape.problem(device, 1)? };
+        let border = |output: usize| n * output / shape.outputs;
+        let y = (0..shape.outputs).map(|i| device.zeros(dtype, &[max_rows * top, border(i + 1) - border(i)]));
         let count = copies_needed(backend, recipe.encoding.stored_bytes(shape.height(), k));
         // A call with few rows reads few experts, so the ids change until all have had their turn.
         let turns = count * shape.experts.map_or(1, |[experts, _]| experts.div_ceil(top).min(32));
@@ -142,7 +160,7 @@ impl MatmulBench {
             copies,
             rotation: Rotation { copies: turns, next: 0 },
             x: device.upload(View::from_bytes(&x[..max_rows * k * dtype.size()], dtype, &[max_rows, k])?)?,
-            y: device.zeros(dtype, &[max_rows * top, n])?,
+            y: y.collect::<Result<_, _>>()?,
             recipe,
             distinct,
             pool,
@@ -167,12 +185,15 @@ impl MatmulBench {
         );
         let operation = flatmul::Matmul::new(&inspect::with_segments(&self.copies[0], segments), dtype);
         let operation = problem.experts.into_iter().fold(operation, flatmul::Matmul::experts);
+        let operation = if problem.separate { operation.separate_outputs() } else { operation };
         let plan = inspect::plan_with(&device, operation.precision(precision).max_rows(rows), kernel)?;
         let (top, tokens, n) = (self.top, rows / self.top, problem.n());
-        let (x, mut y) = (self.x.view().narrow(0, 0..tokens)?, self.y.view_mut().narrow(0, 0..rows)?);
-        let (checked, nans) = ([0, rows - 1], vec![0xFF; problem.n() * dtype.size()]);
-        for row in checked {
-            y.view_mut().narrow(0, row..row + 1)?.write_bytes(&nans)?;
+        let (x, checked) = (self.x.view().narrow(0, 0..tokens)?, [0, rows - 1]);
+        let mut y =
+            self.y.iter_mut().map(|y| y.view_mut().narrow(0, 0..rows)).collect::<Result<Vec<_>, _>>()?;
+        for y in &mut y {
+            let nans = vec![0xFF; y.shape()[1] * dtype.size()];
+            checked.iter().try_for_each(|&row| y.view_mut().narrow(0, row..row + 1)?.write_bytes(&nans))?;
         }
 
         let backend = inspect::backend(&device);
@@ -185,10 +206,13 @@ impl MatmulBench {
                         .narrow(0, turn..turn + 1)?
                         .narrow(1, 0..tokens)?
                         .reshape(&[tokens, top])?;
-                    plan.call(x.reshape(&[tokens, 1, problem.k()])?, y.view_mut().reshape(&[tokens, top, n])?)
-                        .expert_ids(ids)
+                    plan.call(
+                        x.reshape(&[tokens, 1, problem.k()])?,
+                        y[0].view_mut().reshape(&[tokens, top, n])?,
+                    )
+                    .expert_ids(ids)
                 }
-                None => plan.call(x, y.view_mut()),
+                None => plan.call_separate(x, y.iter_mut().map(ViewMut::view_mut)),
             };
             inspect::with_weights(call, &self.copies[turn % self.copies.len()]).run()
         };
@@ -204,7 +228,8 @@ impl MatmulBench {
             let last_turn =
                 |(ids, _): &(Vec<u32>, _)| ids[self.rotation.next * ids.len() / self.rotation.copies + row];
             let wanted = &wanted[self.ids.as_ref().map_or(0, last_turn) as usize * n..][..n];
-            let got = y.view().narrow(0, row..row + 1)?.bytes()?;
+            let got = y.iter().map(|y| y.view().narrow(0, row..row + 1)?.bytes());
+            let got = got.collect::<Result<Vec<_>, _>>()?.concat();
             (tolerance.judge(dtype, &got, wanted, |column| format!("y[{row}, {column}]")))
                 .with_context(|| format!("{} gave a wrong result for {problem}", kernel.name()))?;
         }

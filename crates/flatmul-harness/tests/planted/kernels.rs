@@ -108,6 +108,24 @@ fn decode(kernel: &Loops, (weights, factors): &(Matrix<'_>, Vec<f32>), row: usiz
     (0..parts.len()).map(|i| (parts[i][0] + shift) * parts[scale_place(i)][1] + parts[i][2]).collect()
 }
 
+/// A product with several outputs.
+///
+/// # Safety
+/// As for [`Compute::compute`].
+unsafe fn one_by_one(problem: &Matmul, kernel: &Loops, operands: &MatmulOperands, context: Context) {
+    for (&y, columns) in operands.outputs() {
+        let first =
+            problem.weights.first + if kernel.has(OutputsShareTheirColumns) { 0 } else { columns.start };
+        let own = Matmul { weights: Part { first, rows: columns.len(), ..problem.weights }, ..*problem };
+        let layout = Layout::contiguous(&[columns.len()]).unwrap();
+        let bias = operands.bias.map(|bias| Operand { address: at(&bias, columns.start), layout, ..bias });
+        // SAFETY: these are parts of the caller's operands.
+        unsafe {
+            own.compute(kernel, &MatmulOperands { y, bias, later: Default::default(), ..*operands }, context)
+        }
+    }
+}
+
 /// A product with experts.
 ///
 /// # Safety
@@ -147,6 +165,10 @@ impl Compute for Matmul {
         if self.experts.is_some() {
             // SAFETY: the caller's conditions are the same.
             return unsafe { row_by_row(self, kernel, operands, context) };
+        }
+        if operands.later[0].is_some() {
+            // SAFETY: the caller's conditions.
+            return unsafe { one_by_one(self, kernel, operands, context) };
         }
         let (MatmulOperands { x, y, bias, .. }, packing) = (operands, self.weights.packing);
         let ([m, k], weights) = (x.shape(), bus.weights(operands.weights, self.weights));

@@ -46,6 +46,7 @@ faults! {
     ExactIsNot: "matmul-edges", "elements are wrong";
     SplitFollowsRows: "matmul-rows", "bits differ";
     KernelsSplitDifferently: "matmul-edges", "bits differ";
+    OutputsShareTheirColumns: "matmul-edges", "separate outputs";
     ExpertIsTheFirst: "matmul-experts", "with its expert alone";
     KernelAcceptsNothing: "product16", "accepts no problem";
     LoadsBeforeTheWait: "chain", "with a wait after every call";

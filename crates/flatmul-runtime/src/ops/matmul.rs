@@ -1,8 +1,8 @@
 //! `y = x · Wᵀ + bias`.
 
 use flatmul_core::options::default_precision;
-use flatmul_core::problem::{self, MatmulOperands, Routing};
-use flatmul_core::{DType, Element, Precision, Result, ensure};
+use flatmul_core::problem::{self, MAX_OUTPUTS, MatmulOperands, Routing};
+use flatmul_core::{DType, Element, Precision, Result, ensure, error};
 
 use crate::plan::sealed::Describe;
 use crate::{Call, Device, Operation, Plan, View, ViewMut, Weights};
@@ -20,6 +20,7 @@ pub struct Matmul {
     precision: Precision,
     rows: usize,
     experts: Option<usize>,
+    separate: bool,
 }
 
 impl Matmul {
@@ -33,6 +34,7 @@ impl Matmul {
             precision,
             rows: super::DEFAULT_ROWS,
             experts: None,
+            separate: false,
         }
     }
 
@@ -60,6 +62,11 @@ impl Matmul {
     pub fn experts(self, count: usize) -> Self {
         Self { experts: Some(count), ..self }
     }
+
+    /// Allows [`Plan::call_separate`]. It does not go with [`Self::experts`].
+    pub fn separate_outputs(self) -> Self {
+        Self { separate: true, ..self }
+    }
 }
 
 impl Operation for Matmul {}
@@ -68,7 +75,7 @@ impl Describe for Matmul {
     type Problem = problem::Matmul;
 
     fn problem(&self, device: &Device) -> Result<Self::Problem> {
-        let Self { dtype, output, precision, rows, experts, .. } = *self;
+        let Self { dtype, output, precision, rows, experts, separate, .. } = *self;
         Ok(problem::Matmul {
             weights: self.weights.part_on(device)?,
             rows,
@@ -76,6 +83,7 @@ impl Describe for Matmul {
             output,
             precision,
             experts,
+            separate,
         })
     }
 }
@@ -95,8 +103,29 @@ impl Plan<Matmul> {
                 x,
                 bias: None,
                 y,
+                later: Default::default(),
                 routing: Routing::default(),
             })
+        })
+    }
+
+    /// [`Self::call`], with the columns of the product dealt in order to one to four arrays of M rows, such as Q, K and
+    /// V. It is one launch, with the same bits. The plan must have [`Matmul::separate_outputs`].
+    pub fn call_separate<'a>(
+        &'a self,
+        x: View<'a>,
+        outputs: impl IntoIterator<Item = ViewMut<'a>>,
+    ) -> Call<'a, Matmul> {
+        let mut outputs = outputs.into_iter();
+        let Some(first) = outputs.next() else {
+            return self.call_with(|_| Err(error!(Argument, "matmul: there is no output")));
+        };
+        self.call(x, first).amend(|operands, binder| {
+            for (place, y) in operands.later.iter_mut().zip(&mut outputs) {
+                *place = Some(binder.bind(y.0, "matmul: an output")?);
+            }
+            ensure!(outputs.next().is_none(), Argument, "matmul: there are more than {MAX_OUTPUTS} outputs");
+            Ok(())
         })
     }
 }

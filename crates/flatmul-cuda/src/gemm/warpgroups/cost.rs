@@ -1,5 +1,6 @@
 //! The time that a tile takes.
 
+use flatmul_core::format::{Code, Scale};
 use flatmul_core::planner::{Cost, Declined};
 
 use super::{Constants, Fitted, Tile};
@@ -55,12 +56,17 @@ impl Tile {
 
     /// The clocks in which `blocks` blocks on one multiprocessor each advance by 16 columns.
     fn step_clocks(&self, task: &Task, fitted: &Fitted, blocks: usize, c: &Constants) -> f64 {
+        let encoding = task.problem.weights.packing.encoding;
+        let odd = 3.65 * (encoding.bits() % 2) as f64;
+        let nested = if encoding.scale == Some(Scale::Nested) { 7.3 } else { 0.0 };
         let decoding = match task.arithmetic.form {
-            // The first two are counted in instructions, and not fitted.
+            // The first four are counted in instructions, and not fitted.
             Form::ThroughF32 => 23.0,
-            Form::ByteScales => 7.3,
+            Form::Centred => 7.3 + odd + nested,
+            Form::Unbiased if matches!(encoding.code, Code::Small(_)) => 7.3,
+            Form::Unbiased => 2.0 + odd + 2.0 * nested,
             Form::Offset => 3.65,
-            _ => 3.65 * (task.problem.weights.packing.encoding.bits() % 2) as f64,
+            _ => odd,
         };
         let tokens = self.tokens as f64;
         let shared = (c.shared_step + decoding + c.shared_token * tokens).max(c.tensor_token * tokens);

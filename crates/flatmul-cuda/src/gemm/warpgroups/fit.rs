@@ -157,6 +157,13 @@ impl Tile {
         let slab = task.layout.unit_bytes / 1024 + task.layout.side_words();
         let slabs = if encoding.bits() <= 8 || form == Form::StoredAsIs { 2 * slab } else { slab };
         let routing = task.problem.experts.map_or(0, |_| 8);
-        sums + 8 * steps + slabs + routing + if form == Form::ThroughF32 { 32 } else { 18 }
+        sums + 8 * steps
+            + slabs
+            + routing
+            + match form {
+                Form::ThroughF32 => 32,
+                Form::Centred => 24,
+                _ => 18,
+            }
     }
 }

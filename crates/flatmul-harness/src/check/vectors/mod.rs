@@ -30,11 +30,12 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
     if !cases.wants(SUITE, SUITE) {
         return Ok(());
     }
+    let device = cases.device;
     for vector in Vector::all()? {
         match vector.operation {
             Operation::Quantize | Operation::GgufDequantize => {
                 let check = if vector.operation == Operation::Quantize { quantizer } else { blocks };
-                cases.add(SUITE, None, vector.name.clone(), Vec::new(), move || check(&vector));
+                cases.add(SUITE, None, vector.name.clone(), Vec::new(), move || check(device, &vector));
             }
             _ if cases.depth == Depth::Light && !LIGHT.contains(&&*vector.name) => {}
             Operation::QuantizedMatmul | Operation::GatherQmm | Operation::Qqmm => {
@@ -61,29 +62,23 @@ fn same_bytes(vector: &Vector, role: &str, got: View<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Our quantizer and dequantizer give MLX's very bytes.
-fn quantizer(vector: &Vector) -> Result<()> {
+/// Our quantizer and dequantizer give MLX's very bytes, on the device.
+fn quantizer(device: &Device, vector: &Vector) -> Result<()> {
+    let floats = upload(device, vector, "w")?;
     let ours = match vector.scalar("global_scale")? {
-        Some(largest) => quantize_with_global_scale(vector.view("w")?, vector.format()?, largest)?,
-        None => quantize(vector.view("w")?, vector.format()?)?,
+        Some(largest) => quantize_with_global_scale(floats.view(), vector.format()?, largest)?,
+        None => quantize(floats.view(), vector.format()?)?,
     };
     let arrays = [("wq", Some(ours.codes())), ("scales", ours.scales()), ("biases", ours.biases())];
     for (role, got) in arrays.into_iter().filter(|(role, _)| vector.has(role)) {
         same_bytes(vector, role, got.with_context(|| format!("there is no {role}"))?)?;
     }
-    same_bytes(
-        vector,
-        "dequantized",
-        products::matrices(vector)?[0].dequantize_to(vector.view("dequantized")?.dtype())?.codes(),
-    )
+    same_bytes(vector, "dequantized", ours.dequantize_to(vector.view("dequantized")?.dtype())?.codes())
 }
 
-fn blocks(vector: &Vector) -> Result<()> {
-    same_bytes(
-        vector,
-        "dequantized",
-        Stored::gguf(vector.format()?, vector.view("blocks")?)?.dequantize()?.codes(),
-    )
+fn blocks(device: &Device, vector: &Vector) -> Result<()> {
+    let blocks = upload(device, vector, "blocks")?;
+    same_bytes(vector, "dequantized", Stored::gguf(vector.format()?, blocks.view())?.dequantize()?.codes())
 }
 
 fn add_attention(cases: &mut Cases<'_>, vector: Vector) -> Result<()> {

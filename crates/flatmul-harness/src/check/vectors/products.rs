@@ -19,7 +19,7 @@ fn batch<'v>(view: &'v View<'_>) -> &'v [usize] {
 }
 
 /// The matrices that its weights are a stack of, as `[N, K]`.
-pub fn matrices(vector: &Vector) -> Result<Vec<Stored<'static>>> {
+fn matrices(vector: &Vector) -> Result<Vec<Stored<'static>>> {
     let (format, count) = (vector.format()?, batch(&vector.view("wq")?).iter().product());
     let matrix = |index: usize| {
         let array = |role| {

@@ -1,0 +1,167 @@
+//! Quantizing, dequantizing and preparing weights that are in the GPU's memory. One program serves every format.
+
+use std::ffi::CStr;
+use std::ptr;
+use std::sync::Arc;
+
+use flatmul_core::backend::{Converter, Source};
+use flatmul_core::dtype::bytes_of_mut;
+use flatmul_core::format::{Block, Container, Placed};
+use flatmul_core::packing::Magnitudes;
+use flatmul_core::{Packing, Result};
+
+use crate::gemm::Layout;
+use crate::gemm::layout::Sizes;
+use crate::machine::{Grid, Machine};
+use crate::settings::{Kinds, NUMBERS, PTX, Settings, type_code};
+
+pub const RULES: &str = include_str!("rules.cuh");
+static FILES: [&str; 6] =
+    [PTX, NUMBERS, RULES, include_str!("stored.cuh"), include_str!("convert.cu"), include_str!("prepare.cu")];
+
+/// As in convert.cu.
+const THREADS: usize = 256;
+
+pub fn source() -> Source {
+    Settings::default().over(&FILES)
+}
+
+/// Mirrors `Stored` in stored.cuh.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Stored {
+    addresses: [usize; 3],
+    block: Block,
+    shape: [i32; 2],
+    container: i32,
+    code: i32,
+    bits: i32,
+    zero: i32,
+    sides: i32,
+    group: i32,
+    scale: i32,
+    floats: i32,
+    top: f32,
+    factor: f32,
+}
+
+impl Stored {
+    fn of(&Placed { encoding, shape, addresses, global }: &Placed) -> Self {
+        let Kinds { code, scale, floats } = Kinds::of(encoding);
+        Self {
+            addresses,
+            block: if encoding.container == Container::Blocks { encoding.block() } else { Block::default() },
+            shape: shape.map(|size| size as i32),
+            container: encoding.container as i32,
+            code: code as i32,
+            bits: encoding.bits() as i32,
+            zero: encoding.zero().into(),
+            sides: encoding.side_planes() as i32,
+            group: encoding.group as i32,
+            scale: scale as i32,
+            floats: type_code(floats),
+            top: encoding.top(),
+            factor: global.factor(),
+        }
+    }
+}
+
+/// Mirrors `Conversion` in convert.cu.
+#[repr(C)]
+struct Conversion {
+    stored: Stored,
+    dense: usize,
+    dtype: i32,
+    quantizer: i32,
+    boost: f32,
+    step_type: i32,
+}
+
+/// Mirrors `Preparing` in prepare.cu.
+#[repr(C)]
+struct Preparing {
+    stored: Stored,
+    packed: usize,
+    packed_bytes: usize,
+    factors: usize,
+    exponents: usize,
+    first: i32,
+    sizes: Sizes,
+}
+
+pub struct Kernels(pub Arc<dyn Machine>);
+
+impl Kernels {
+    /// Launches enough threads for `indices`, if there are any.
+    ///
+    /// # Safety
+    /// `parameter` mirrors the kernel's, and names memory that it may use.
+    unsafe fn launch<P>(&self, name: &CStr, indices: usize, parameter: &P) -> Result<()> {
+        if indices == 0 {
+            return Ok(());
+        }
+        let grid = Grid::covering(indices, THREADS, self.0.hardware());
+        // SAFETY: the caller's condition.
+        unsafe { self.0.function(&source(), name)?.launch(grid, ptr::from_ref(parameter).cast(), None) }
+    }
+
+    /// # Safety
+    /// As for [`Converter`].
+    unsafe fn convert(&self, name: &CStr, stored: &Placed, dense: &Placed) -> Result<()> {
+        let conversion = Conversion {
+            stored: Stored::of(stored),
+            dense: dense.addresses[0],
+            dtype: type_code(dense.encoding.dtype()),
+            quantizer: stored.encoding.quantizer() as i32,
+            boost: stored.global.boost(),
+            step_type: type_code(stored.encoding.dtype()),
+        };
+        // SAFETY: the caller's condition.
+        unsafe { self.launch(name, (stored.shape[0] * stored.shape[1]).div_ceil(8), &conversion)? };
+        self.0.synchronize()
+    }
+}
+
+impl Converter for Kernels {
+    unsafe fn quantize(&self, dense: &Placed, to: &Placed) -> Result<()> {
+        // SAFETY: the caller's conditions are the same.
+        unsafe { self.convert(c"quantize", to, dense) }
+    }
+
+    unsafe fn dequantize(&self, from: &Placed, dense: &Placed) -> Result<()> {
+        // SAFETY: the caller's conditions are the same.
+        unsafe { self.convert(c"dequantize", from, dense) }
+    }
+
+    unsafe fn prepare(&self, packing: &Packing, siblings: &[Placed], address: usize) -> Result<Magnitudes> {
+        let (layout, mut sets, mut first) = (Layout::of(packing), [0u32; 16], 0);
+        let exponents = self.0.allocate(size_of_val(&sets))?;
+        for (index, sibling) in siblings.iter().enumerate() {
+            let preparing = Preparing {
+                stored: Stored::of(sibling),
+                packed: address,
+                packed_bytes: layout.bytes(),
+                factors: if packing.encoding.has_global() { address + layout.factor_at(first) } else { 0 },
+                exponents: exponents.address(),
+                first: first as i32,
+                sizes: layout.sizes(),
+            };
+            // SAFETY: the caller vouches for all but the exponents, which are ours.
+            unsafe {
+                self.launch(c"clear", if index == 0 { layout.bytes() / 8 } else { 0 }, &preparing)?;
+                self.launch(c"prepare", sibling.shape[0] * packing.columns.div_ceil(8), &preparing)?;
+            }
+            first += sibling.shape[0];
+        }
+        // SAFETY: these bytes are ours.
+        unsafe { self.0.read(exponents.address(), bytes_of_mut(&mut sets))? };
+        let present = |set: usize| {
+            let exponents =
+                (0..256).filter(move |&exponent| sets[8 * set + exponent / 32] >> (exponent % 32) & 1 == 1);
+            exponents.map(|exponent| (exponent as u32) << 23 | 1)
+        };
+        let [weights, largest, smallest] =
+            [present(0).max(), present(1).max(), present(1).min()].map(|bits| bits.unwrap_or(0));
+        Ok(Magnitudes::of_bits(weights, largest, smallest))
+    }
+}
