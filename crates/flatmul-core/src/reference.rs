@@ -90,6 +90,15 @@ pub fn rms_norm(x: &[f32], weight: &[f32], epsilon: f32) -> Vec<Sum> {
     x.chunks(weight.len()).flat_map(row).collect()
 }
 
+/// The sum of the rows of `x`, each times its weight.
+pub fn weighted_sum(x: &[f32], weights: &[f32]) -> Vec<Sum> {
+    let columns = x.len() / weights.len();
+    let column = |first| {
+        sum(x[first..].iter().step_by(columns).zip(weights).map(|(&x, &w)| f64::from(x) * f64::from(w)))
+    };
+    (0..columns).map(column).collect()
+}
+
 /// One head, rotated by one row of the table.
 pub fn rope(head: &[f32], angles: &[f32], pairing: Pairing) -> Vec<Sum> {
     let mut out: Vec<Sum> = head.iter().map(|&value| sum([f64::from(value)].into_iter())).collect();

@@ -244,6 +244,9 @@ fn _caches_and_masks<'a>(_: &'a ()) {
 fn _steps<'a, O: Operation + 'a>(_: &'a ()) {
     signatures! {
         Plan::argmax => fn(&'a Plan<Layers>, View<'a>, ViewMut<'a>, ViewMut<'a>) -> Call<'a, Layers>;
+        Plan::head_norm => fn(&'a Plan<Layers>, ViewMut<'a>, View<'a>, f32) -> Call<'a, Layers>;
+        Plan::top_k => fn(&'a Plan<Layers>, View<'a>, bool, ViewMut<'a>, ViewMut<'a>) -> Call<'a, Layers>;
+        Plan::weighted_sum => fn(&'a Plan<Layers>, View<'a>, View<'a>, ViewMut<'a>) -> Call<'a, Layers>;
         Device::recorder => fn(&Device) -> Result<Recorder>;
         Call::record => fn(Call<'a, O>, &mut Recorder) -> Result<()>;
         Recorder::finish => fn(Recorder) -> Result<Recording>;

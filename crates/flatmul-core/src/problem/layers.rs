@@ -7,6 +7,9 @@ use super::{Cache, Planes, Problem, Sequences, Sizes, check_bound, check_float, 
 use crate::backend::{Backend, Kernel};
 use crate::{Activation, DType, Encoding, Format, Operand, Pairing, Result, ensure};
 
+/// The most elements that `top_k` picks. Each takes a pass over the row.
+const MAX_TOP: usize = 256;
+
 /// All the layer operations, for activations of one type and any shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layers {
@@ -23,6 +26,12 @@ pub enum LayerOperands {
         weight: Operand,
         epsilon: f32,
         y: Operand,
+    },
+    /// The same norm in place, over each head of `x` `[M, H, D]`. `weight` is `[H, D]`, of any float type.
+    HeadNorm {
+        x: Operand,
+        weight: Operand,
+        epsilon: f32,
     },
     /// Rotates the first `R` elements of each head of `x` `[M, H, D]` in place: `(a, b)` becomes
     /// `(a cos - b sin, b cos + a sin)`. `table` is f32 `[P, R]`, a row being `R/2` cosines and then `R/2` sines.
@@ -65,6 +74,20 @@ pub enum LayerOperands {
         indices: Operand,
         log_probabilities: Operand,
     },
+    /// For each row of `x` `[M, C]`, of any float type: its T largest elements, largest first, to u32 or i32
+    /// `indices` `[M, T]`, and their softmax, over the row or over themselves, to f32 `probabilities` `[M, T]`.
+    TopK {
+        x: Operand,
+        renormalize: bool,
+        indices: Operand,
+        probabilities: Operand,
+    },
+    /// `y` `[M, C]` is the sum over T, in order, of `x` `[M, T, C]` times f32 `weights` `[M, T]`.
+    WeightedSum {
+        x: Operand,
+        weights: Operand,
+        y: Operand,
+    },
     Append(AppendOperands),
 }
 
@@ -99,6 +122,14 @@ impl Problem for Layers {
                 expect("rms_norm", "y", y, dtype, [m, columns])?;
                 ensure!(*epsilon >= 0.0 && epsilon.is_finite(), Argument, "rms_norm: epsilon is {epsilon}");
                 y
+            }
+            LayerOperands::HeadNorm { x, weight, epsilon } => {
+                let [_, heads, size] = shape_of("head_norm", "x", x, dtype)?;
+                check_bound("head_norm", "elements in a row", heads * size)?;
+                check_float("head_norm", "weight", weight.dtype)?;
+                expect("head_norm", "weight", weight, weight.dtype, [heads, size])?;
+                ensure!(*epsilon >= 0.0 && epsilon.is_finite(), Argument, "head_norm: epsilon is {epsilon}");
+                x
             }
             LayerOperands::Rope { x, positions, table, .. } => {
                 let [m, heads, size] = shape_of("rope", "x", x, dtype)?;
@@ -166,6 +197,23 @@ impl Problem for Layers {
                 expect("argmax", "the indices", indices, indices.dtype, [m])?;
                 expect("argmax", "the log-probabilities", log_probabilities, DType::F32, [m])?;
                 indices
+            }
+            LayerOperands::TopK { x, indices, probabilities, .. } => {
+                check_float("top_k", "x", x.dtype)?;
+                let [m, columns] = shape_of("top_k", "x", x, x.dtype)?;
+                let [_, top] = index_shape("top_k", "the indices", indices)?;
+                ensure!(top <= columns, Shape, "top_k: a row of {columns} has no {top} largest elements");
+                ensure!(top <= MAX_TOP, Shape, "top_k: {top} elements are more than the limit of {MAX_TOP}");
+                expect("top_k", "the indices", indices, indices.dtype, [m, top])?;
+                expect("top_k", "the probabilities", probabilities, DType::F32, [m, top])?;
+                indices
+            }
+            LayerOperands::WeightedSum { x, weights, y } => {
+                let [m, terms, columns] = shape_of("weighted_sum", "x", x, dtype)?;
+                ensure!(terms > 0, Shape, "weighted_sum: a sum cannot have 0 terms");
+                expect("weighted_sum", "the weights", weights, DType::F32, [m, terms])?;
+                expect("weighted_sum", "y", y, dtype, [m, columns])?;
+                y
             }
             LayerOperands::Append(AppendOperands { x, cache, planes, sequences }) => {
                 let [batch, heads, rows, width] = shape_of("append", "x", x, dtype)?;

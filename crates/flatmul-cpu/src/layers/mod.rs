@@ -3,6 +3,7 @@
 mod append;
 mod lookup;
 mod rows;
+mod top;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -79,11 +80,28 @@ impl<S: Simd> Launch<Layers> for RowWise<S> {
                     rows::rms_norm(
                         s,
                         y.dtype,
-                        x.row(row),
+                        Some(x.row(row)),
                         (weight.dtype, weight.row(0)),
                         *epsilon,
                         y.row_mut(row),
                     );
+                });
+            }
+            LayerOperands::HeadNorm { x, weight, epsilon } => {
+                let ([count, heads, size], weight) = (x.shape(), of(weight));
+                // SAFETY: `x` is the output, each row of which one task has, and `weight` is an input.
+                for_rows(threads, count, heads * size, |row| unsafe {
+                    let x = Rows::of(x, &[row]);
+                    for head in 0..heads {
+                        rows::rms_norm(
+                            s,
+                            x.dtype,
+                            None,
+                            (weight.dtype, weight.row(head)),
+                            *epsilon,
+                            x.row_mut(head),
+                        );
+                    }
                 });
             }
             LayerOperands::Rope { x, positions, table, pairing } => {
@@ -150,6 +168,27 @@ impl<S: Simd> Launch<Layers> for RowWise<S> {
                     let (index, log_probability) = rows::argmax(s, x.dtype, x.row(row));
                     exclusive(indices.address, row..row + 1)[0] = index as u32;
                     exclusive(log_probabilities.address, row..row + 1)[0] = log_probability;
+                });
+            }
+            LayerOperands::TopK { x, renormalize, indices, probabilities } => {
+                let (x, [_, top]) = (of(x), indices.shape());
+                let span =
+                    |array: &Operand, row| row * array.strides::<2>()[0]..row * array.strides::<2>()[0] + top;
+                // SAFETY: `x` is an input, and one task has each row of the outputs.
+                for_rows(threads, x.count, x.columns * top, |row| unsafe {
+                    let indices = exclusive(indices.address, span(indices, row));
+                    let probabilities = exclusive(probabilities.address, span(probabilities, row));
+                    top::top_k(x.dtype, x.row(row), *renormalize, indices, probabilities);
+                });
+            }
+            LayerOperands::WeightedSum { x, weights, y } => {
+                let (weights, y) = (of(weights), of(y));
+                // SAFETY: `y` is the output, each row of which one task has, and the rest are inputs.
+                for_rows(threads, y.count, y.columns * weights.columns, |row| unsafe {
+                    let (x, weights) = (Rows::of(x, &[row]), weights.row(row).as_chunks().0.iter());
+                    let terms =
+                        weights.enumerate().map(|(term, &bytes)| (x.row(term), f32::from_le_bytes(bytes)));
+                    rows::weighted_sum(s, y.dtype, terms, y.row_mut(row));
                 });
             }
             // SAFETY: these are the running launch's operands.

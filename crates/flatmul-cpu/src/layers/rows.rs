@@ -11,12 +11,20 @@ fn vectors(dtype: DType, row: &[u8]) -> impl Iterator<Item = usize> + use<> {
     (0..(row.len() / dtype.size()).div_ceil(LANES)).map(|vector| vector * LANES)
 }
 
-pub fn rms_norm<S: Simd>(s: S, dtype: DType, x: &[u8], weight: (DType, &[u8]), epsilon: f32, y: &mut [u8]) {
+/// Without `input`, it works in place.
+pub fn rms_norm<S: Simd>(
+    s: S,
+    dtype: DType,
+    input: Option<&[u8]>,
+    weight: (DType, &[u8]),
+    epsilon: f32,
+    y: &mut [u8],
+) {
     s.enter(
         #[inline(always)]
         || {
             with_dtype!(DTYPE = dtype, {
-                let mut largest = s.splat(epsilon.sqrt());
+                let (x, mut largest) = (input.unwrap_or(y), s.splat(epsilon.sqrt()));
                 for first in vectors(DTYPE, x) {
                     largest = s.max_integers(largest, abs(s, load_floats(s, DTYPE, x, first)));
                 }
@@ -30,7 +38,8 @@ pub fn rms_norm<S: Simd>(s: S, dtype: DType, x: &[u8], weight: (DType, &[u8]), e
                 let mean = s.sum(squares) / (x.len() / DTYPE.size()) as f32;
                 let factor = s.splat((mean + epsilon * shrink * shrink).sqrt().recip());
                 for first in vectors(DTYPE, x) {
-                    let v = s.mul(s.mul(load_floats(s, DTYPE, x, first), s.splat(shrink)), factor);
+                    let v = load_floats(s, DTYPE, input.unwrap_or(y), first);
+                    let v = s.mul(s.mul(v, s.splat(shrink)), factor);
                     store_floats(s, DTYPE, s.mul(v, load_floats(s, weight.0, weight.1, first)), y, first);
                 }
             })
@@ -123,6 +132,27 @@ pub fn add<S: Simd>(s: S, dtype: DType, x: &[u8], y: &mut [u8]) {
                     store_floats(s, DTYPE, sum, y, first);
                 }
             })
+        },
+    );
+}
+
+/// Each term is a row with its weight.
+pub fn weighted_sum<'a, S: Simd>(
+    s: S,
+    dtype: DType,
+    terms: impl Iterator<Item = (&'a [u8], f32)> + Clone,
+    y: &mut [u8],
+) {
+    s.enter(
+        #[inline(always)]
+        || {
+            for first in vectors(dtype, y) {
+                let mut sum = s.zero();
+                for (x, weight) in terms.clone() {
+                    sum = s.mul_add(load_floats(s, dtype, x, first), s.splat(weight), sum);
+                }
+                store_floats(s, dtype, sum, y, first);
+            }
         },
     );
 }

@@ -18,7 +18,7 @@ struct Layer {
   Array a, b, y;
   u64 status;
   int shape[4];
-  int option;  // the activation or the pairing
+  int option;  // each kernel says what it means
   int table_rows, rotated;
   float epsilon;
 };
@@ -96,6 +96,25 @@ KERNEL(rms_norm, Layer, NORM_THREADS, 2) {
       store_four(y, first + i * STRIDE, columns,
                  [&](int j) { return values[i].get(TYPE, j) * factor * weights[i].get(p.b.type, j); });
   }
+}
+
+// One warp a head: y is [1, M, H, D], and a the weights.
+KERNEL(head_norm, Layer, THREADS, 1) {
+  start();
+  const int heads = p.shape[2], size = p.shape[3];
+  for_each_index<THREADS>(u64(p.shape[1]) * heads * 32, [&](u64 index) {
+    const int token = afresh(index / 32 / heads), head = index / 32 - u64(token) * heads, lane = index % 32;
+    const u64 x = p.y.row(head) + token * p.y.strides[1] * size_of(TYPE);
+    float squares = 0;
+    for (int i = lane; i < size; i += 32) {
+      const float value = load_float(TYPE, x, i);
+      squares = fused(value, value, squares);
+    }
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) squares += exchange(squares, distance);
+    const float factor = 1 / square_root(squares / size + p.epsilon);
+    for (int i = lane; i < size; i += 32)
+      store_float(TYPE, x, i, load_float(TYPE, x, i) * factor * load_float(p.a.type, p.a.row(head), i));
+  });
 }
 
 // y is [1, M, H, D], a the positions and b the table. The option is whether neighbours turn together.

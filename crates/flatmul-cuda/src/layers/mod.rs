@@ -16,7 +16,7 @@ pub use self::lookup::Gather;
 use crate::machine::{Function, Grid, Reporting};
 use crate::settings::{NUMBERS, PTX, Settings, type_code};
 
-static FILES: [&str; 3] = [PTX, NUMBERS, include_str!("layers.cu")];
+static FILES: [&str; 4] = [PTX, NUMBERS, include_str!("layers.cu"), include_str!("mixture.cu")];
 
 /// As in layers.cu.
 const THREADS: usize = 256;
@@ -89,6 +89,9 @@ impl Kernel<Layers> for Rowwise {
         Ok(Box::new(Ready {
             device: self.0.clone(),
             rms_norm: function(c"rms_norm")?,
+            head_norm: function(c"head_norm")?,
+            top_k: function(c"top_k")?,
+            weighted_sum: function(c"weighted_sum")?,
             rope: function(c"rope")?,
             gate: function(c"gate")?,
             add: function(c"add")?,
@@ -103,6 +106,9 @@ impl Kernel<Layers> for Rowwise {
 struct Ready {
     device: Reporting,
     rms_norm: Box<dyn Function>,
+    head_norm: Box<dyn Function>,
+    top_k: Box<dyn Function>,
+    weighted_sum: Box<dyn Function>,
     rope: Box<dyn Function>,
     gate: Box<dyn Function>,
     add: Box<dyn Function>,
@@ -139,6 +145,14 @@ impl Launch<Layers> for Ready {
                 };
                 (&self.rms_norm, grid, Layer { epsilon: *epsilon, ..layer(x, weight, y) })
             }
+            LayerOperands::HeadNorm { x, weight, epsilon } => {
+                let [m, heads, _] = x.shape();
+                (
+                    &self.head_norm,
+                    covering(32 * m * heads),
+                    Layer { epsilon: *epsilon, ..layer(weight, x, x) },
+                )
+            }
             LayerOperands::Rope { x, positions, table, pairing } => {
                 let ([m, heads, _], [rows, rotated]) = (x.shape(), table.shape());
                 let option = (*pairing == Pairing::Adjacent).into();
@@ -167,6 +181,16 @@ impl Launch<Layers> for Ready {
                     grid,
                     Layer { shape: [1, 1, 1, columns as i32], ..layer(x, log_probabilities, indices) },
                 )
+            }
+            LayerOperands::TopK { x, renormalize, indices, probabilities } => {
+                let ([m, columns], top) = (x.shape(), indices.shape::<2>()[1] as i32);
+                let (shape, option) =
+                    ([1, 1, m as i32, columns as i32], if *renormalize { -top } else { top });
+                (&self.top_k, covering(32 * m), Layer { shape, option, ..layer(x, probabilities, indices) })
+            }
+            LayerOperands::WeightedSum { x, weights, y } => {
+                let option = weights.shape::<2>()[1] as i32;
+                (&self.weighted_sum, in_fours(y), Layer { option, ..layer(x, weights, y) })
             }
             LayerOperands::Append(operands) => {
                 let append = append::Append::new(operands, self.device.status.address());

@@ -34,8 +34,9 @@ DEVICE void weave(const Preparing& p, u64 index) {
   u32 woven = 0;
   ROLLED for (int i = 0; i < 16; i++) {
     const int column = 64 * slab + i / 2 * 8 + 2 * quarter + i % 2, shift = (i / 2 * 2 + row % 2) * bits - 16 * word;
-    if (shift <= -bits || shift >= 16 || column >= from.columns) continue;
-    const u32 code = from.code_at(own, column);
+    if (shift <= -bits || shift >= 16 || column / 8 * 8 >= from.columns) continue;
+    // As on the host, zeros fill the last eight columns.
+    const u32 code = column < from.columns ? from.code_at(own, column) : from.zero;
     woven |= ((shift < 0 ? code >> -shift : code << shift) & 0xFFFF) << i % 2 * 16;
     if (from.code == E4M3 || from.code == E5M2) {
       const float value = SmallFloat(from.code).decode(code);

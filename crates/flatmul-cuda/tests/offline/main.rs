@@ -18,7 +18,7 @@ use self::twin::{Programs, Twin};
 const CAPABILITIES: [u32; 3] = [80, 90, 120];
 
 /// Faults to plant: a name, the GPU, the cases to run, a text of the kernels, and what replaces it.
-const FAULTS: [(&str, u32, &str, [&str; 2]); 8] = [
+const FAULTS: [(&str, u32, &str, [&str; 2]); 13] = [
     ("wait_count", 80, "edges mma-m8-", ["wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"]),
     ("missing_barrier", 80, "edges mma-m8-", ["sync_block();  // the stage has arrived", ""]),
     (
@@ -28,6 +28,26 @@ const FAULTS: [(&str, u32, &str, [&str; 2]); 8] = [
         ["least(tile + tile_in_block, p.tiles - 1)", "tile + tile_in_block"],
     ),
     ("unguarded_columns", 80, "edges mma-m8-", ["u32(column + i) < u32(p.n)", "column + i >= 0"]),
+    (
+        "rounded_down_tail",
+        80,
+        "edges mma-m8-",
+        ["u32(column + i) < u32(p.n)", "u32(column + i) < u32(p.n / 64 * 64)"],
+    ),
+    ("unguarded_rows", 80, "edges mma-m8-", ["tokens = p.m - token - repeated;", "tokens = TOKENS;"]),
+    (
+        "scale_stride_times_groups",
+        80,
+        "faults",
+        ["* 32 + slab * 16 +", "* 32 + slab * 16 * divide_up(TILE_ROWS, RUN) +"],
+    ),
+    ("rows_for_columns", 80, "resident", ["(has_k_first() ? u64(column) * rows + row :", "(false ? 0 :"]),
+    (
+        "split_follows_rows",
+        80,
+        "edges mma-m8-",
+        ["segment * p.units / SEGMENTS", "(segment * p.units + (p.m > 8) * (SEGMENTS - 1)) / SEGMENTS"],
+    ),
     ("early_release", 90, "edges wgmma-m128-", ["mma_wait<1>();", "mma_wait<3>();"]),
     (
         "unused_slots_are_read",

@@ -8,7 +8,16 @@ use flatmul_runtime::{Device, DeviceId};
 /// The logits after each token and the last one's likeliest successor, from feeds of these sizes.
 fn logits(device: &Device, feeds: &[usize]) -> Result<(Vec<f32>, (u32, f32))> {
     let mut config = random::preset("tiny")?;
-    config["num_hidden_layers"] = 1.into();
+    // One block has an MLP, and the other has experts.
+    config["model_type"] = "qwen3_moe".into();
+    for (key, size) in [
+        ("decoder_sparse_step", 2),
+        ("num_experts", 4),
+        ("num_experts_per_tok", 2),
+        ("moe_intermediate_size", 64),
+    ] {
+        config[key] = size.into();
+    }
     let options = LoadOptions { kv_bits: Some(8), ..LoadOptions::default() };
     let model = Model::load(&random::checkpoint(&config, 1)?, device, options)?;
     let mut session = Session::new(&model, Bounds { tokens: 20, rows: 1, logit_rows: 6 })?;

@@ -12,7 +12,7 @@ use crate::data::normals;
 
 /// Rows: a plain one, one with a tie, one that ends at its largest, one that is hidden but for its last element,
 /// and three without a softmax.
-fn rows(dtype: DType, columns: usize) -> Vec<Vec<f32>> {
+pub fn rows(dtype: DType, columns: usize) -> Vec<Vec<f32>> {
     let mut random = Random::new(columns as u64);
     let mut rows: Vec<_> = (0..7).map(|_| normals(&mut random, dtype, columns, 3.0)).collect();
     let (last, other) = (columns - 1, random.below(columns));

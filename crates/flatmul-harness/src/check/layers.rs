@@ -1,4 +1,4 @@
-//! The suite `layers`: norm, rope, gate, add and copy.
+//! The suite `layers`: norms, rope, gate, add, weighted sum and copy.
 
 use std::ops::Range;
 
@@ -25,6 +25,13 @@ enum Layer {
     Norm {
         weight: DType,
     },
+    HeadNorm {
+        weight: DType,
+        size: usize,
+    },
+    WeightedSum {
+        terms: usize,
+    },
     Rope {
         pairing: Pairing,
         size: usize,
@@ -46,7 +53,7 @@ struct Sample {
     dtype: DType,
     columns: usize,
     x: Vec<f32>,
-    /// The norm's weight, the rope's table, or the second input.
+    /// The weights, the rope's table, or the second input.
     other: Vec<f32>,
     positions: Vec<u32>,
 }
@@ -60,7 +67,10 @@ impl Sample {
             .collect();
         let mut positions: Vec<_> = (0..rows).map(|_| random.below(POSITIONS) as u32).collect();
         let other = match layer {
-            Layer::Norm { weight } => normals(&mut random, weight, columns, 1.0),
+            Layer::Norm { weight } | Layer::HeadNorm { weight, .. } => {
+                normals(&mut random, weight, columns, 1.0)
+            }
+            Layer::WeightedSum { terms } => normals(&mut random, DType::F32, rows * terms, 1.0),
             Layer::Rope { rotated, bad_position, .. } => {
                 if bad_position {
                     (positions[0], positions[rows - 1]) = (u32::MAX, POSITIONS as u32);
@@ -95,6 +105,21 @@ impl Sample {
                 let weight = operands.input(weight, &[columns], &self.other)?;
                 run_in(plan.rms_norm(x.view()?, weight.view()?, 1e-5, y.view_mut()?), scratch)?;
             }
+            Layer::HeadNorm { weight, size } => {
+                y = operands.in_place(dtype, &[m, columns / size, size], values)?;
+                let weight = operands.input(weight, &[columns / size, size], &self.other)?;
+                run_in(plan.head_norm(y.view_mut()?, weight.view()?, 1e-5), scratch)?;
+            }
+            Layer::WeightedSum { terms } => {
+                let x = operands.input(dtype, &[m, terms, columns / terms], values)?;
+                let weights = operands.input(
+                    DType::F32,
+                    &[m, terms],
+                    &self.other[rows.start * terms..][..m * terms],
+                )?;
+                y = operands.output(dtype, &[m, columns / terms])?;
+                run_in(plan.weighted_sum(x.view()?, weights.view()?, y.view_mut()?), scratch)?;
+            }
             Layer::Rope { pairing, size, rotated, .. } => {
                 y = operands.in_place(dtype, &[m, columns / size, size], values)?;
                 let positions = operands.bytes(DType::U32, &[m], bytes_of(&self.positions[rows]))?;
@@ -124,6 +149,14 @@ impl Sample {
         let (pairs, close) = (self.x.iter().zip(&self.other), error_ceiling(Precision::Exact, self.dtype));
         let sums = match self.layer {
             Layer::Norm { .. } => reference::rms_norm(&self.x, &self.other, 1e-5),
+            Layer::HeadNorm { size, .. } => {
+                let heads = self.x.chunks(size).zip(self.other.chunks(size).cycle());
+                heads.flat_map(|(head, weight)| reference::rms_norm(head, weight, 1e-5)).collect()
+            }
+            Layer::WeightedSum { terms } => {
+                let rows = self.x.chunks(self.columns).zip(self.other.chunks(terms));
+                rows.flat_map(|(x, weights)| reference::weighted_sum(x, weights)).collect()
+            }
             Layer::Rope { pairing, size, rotated, .. } => {
                 let zeros = vec![0.0; rotated];
                 let head = |(index, head)| {
@@ -181,6 +214,9 @@ pub fn add(cases: &mut Cases<'_>) {
     let (device, kernels, light) = (cases.device, cases.kernels::<Layers>(), cases.depth == Depth::Light);
     let rope = |pairing, size, rotated, bad_position| Layer::Rope { pairing, size, rotated, bad_position };
     let mut layers = vec![Layer::Gate(Activation::Silu), Layer::Gate(Activation::GeluTanh), Layer::Add];
+    layers.extend([1, 8].map(|terms| Layer::WeightedSum { terms }));
+    layers
+        .extend(FLOATS.into_iter().zip([128, 7, 80]).map(|(weight, size)| Layer::HeadNorm { weight, size }));
     for pairing in [Pairing::Halves, Pairing::Adjacent] {
         layers.extend(
             [(128, 128, false), (80, 20, true), (7, 2, false)].map(|(d, r, bad)| rope(pairing, d, r, bad)),
@@ -207,6 +243,7 @@ pub fn add(cases: &mut Cases<'_>) {
         {
             let (unit, alone) = match layer {
                 Layer::Rope { size, bad_position, .. } => (size, bad_position),
+                Layer::HeadNorm { size, .. } | Layer::WeightedSum { terms: size } => (size, false),
                 Layer::Copy { .. } => (6, false),
                 _ => (1, false),
             };

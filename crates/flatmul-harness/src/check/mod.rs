@@ -17,6 +17,7 @@ mod product;
 mod resident;
 mod stress;
 mod threads;
+mod top;
 mod vectors;
 
 use std::collections::HashSet;
@@ -92,6 +93,7 @@ fn list<'d>(device: &'d Device, options: &'d Options) -> Result<(Vec<String>, Ve
     inputs::add(&mut cases)?;
     attention::add(&mut cases)?;
     argmax::add(&mut cases);
+    top::add(&mut cases);
     layers::add(&mut cases);
     prepared::add(&mut cases);
     resident::add(&mut cases);

@@ -237,9 +237,7 @@ impl Compute for Layers {
             LayerOperands::Add { x, y } => bus.write(y, pairs(x, y).map(|(x, y)| x + y)),
             LayerOperands::Copy { x, y } => bus.write(y, bus.read(x)),
             // SAFETY: the caller's conditions are the same.
-            LayerOperands::Argmax { .. } | LayerOperands::Requantize { .. } | LayerOperands::Append(_) => unsafe {
-                on_cpu(kernel, *self, operands)
-            },
+            _ => unsafe { on_cpu(kernel, *self, operands) },
         }
     }
 }

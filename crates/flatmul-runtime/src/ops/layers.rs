@@ -6,7 +6,8 @@ use flatmul_core::{Activation, DType, Format, Layout, Operand, Pairing, Result, 
 use crate::plan::sealed::Describe;
 use crate::{Call, Device, Operation, Plan, View, ViewMut};
 
-/// RMS norm, rope, gated activation, residual add, argmax and conversions, for any shape. One plan serves them all.
+/// RMS norm, rope, gated activation, residual add, argmax, the choosing and mixing of experts, and conversions,
+/// for any shape. One plan serves them all.
 ///
 /// Each works row by row in f32 and rounds once, so a row's bits do not depend on the other rows. Except in a
 /// copy, the last axis of an operand has stride 1.
@@ -46,6 +47,18 @@ impl Plan<Layers> {
                 weight: binder.bind(weight.0, "rms_norm: weight")?,
                 epsilon,
                 y: binder.bind(y.0, "rms_norm: y")?,
+            })
+        })
+    }
+
+    /// [`Self::rms_norm`] of each head of `x` `[M, H, D]`, in place. `weight` is `[H, D]`, so that queries and keys can
+    /// share a call; a stride of 0 gives all heads one weight.
+    pub fn head_norm<'a>(&'a self, x: ViewMut<'a>, weight: View<'a>, epsilon: f32) -> Call<'a, Layers> {
+        self.call_with(|binder| {
+            Ok(LayerOperands::HeadNorm {
+                x: binder.bind(x.0, "head_norm: x")?,
+                weight: binder.bind(weight.0, "head_norm: weight")?,
+                epsilon,
             })
         })
     }
@@ -187,6 +200,41 @@ impl Plan<Layers> {
                 x: binder.bind(x.0, "argmax: x")?,
                 indices: binder.bind(indices.0, "argmax: the indices")?,
                 log_probabilities: binder.bind(log_probabilities.0, "argmax: the log-probabilities")?,
+            })
+        })
+    }
+
+    /// For each row of `x` `[M, C]`, of any float type, writes the indices of its T largest elements to u32 or i32
+    /// `indices` `[M, T]`, and their softmax to f32 `probabilities` `[M, T]`. The softmax is over the whole row, or with
+    /// `renormalize` over those T. This is how a router picks experts, and T is at most 256.
+    ///
+    /// The largest comes first, and of equal elements the earlier. NaN counts as the largest, and it or an infinite
+    /// maximum makes the probabilities NaN. The indices are always distinct and below C.
+    pub fn top_k<'a>(
+        &'a self,
+        x: View<'a>,
+        renormalize: bool,
+        indices: ViewMut<'a>,
+        probabilities: ViewMut<'a>,
+    ) -> Call<'a, Layers> {
+        self.call_with(|binder| {
+            Ok(LayerOperands::TopK {
+                x: binder.bind(x.0, "top_k: x")?,
+                renormalize,
+                indices: binder.bind(indices.0, "top_k: the indices")?,
+                probabilities: binder.bind(probabilities.0, "top_k: the probabilities")?,
+            })
+        })
+    }
+
+    /// `y[m] = Σ weights[m, t] * x[m, t]`, for `x` `[M, T, C]`, f32 `weights` `[M, T]` and `y` `[M, C]`. It joins the
+    /// outputs of each token's experts.
+    pub fn weighted_sum<'a>(&'a self, x: View<'a>, weights: View<'a>, y: ViewMut<'a>) -> Call<'a, Layers> {
+        self.call_with(|binder| {
+            Ok(LayerOperands::WeightedSum {
+                x: binder.bind(x.0, "weighted_sum: x")?,
+                weights: binder.bind(weights.0, "weighted_sum: the weights")?,
+                y: binder.bind(y.0, "weighted_sum: y")?,
             })
         })
     }
