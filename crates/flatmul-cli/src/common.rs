@@ -1,6 +1,6 @@
 //! The flags that every command takes, lists of numbers, and printing a result.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::str::FromStr;
 
 use anyhow::Result;
@@ -45,6 +45,16 @@ impl Common {
         let line = if self.json { serde_json::to_string(object)? } else { text.to_string() };
         Ok(writeln!(std::io::stdout(), "{line}")?)
     }
+}
+
+/// A remark on standard error. One that cannot be written is no reason to stop.
+pub fn note(text: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// Whether the reader of our output has left, as `head` does.
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 /// Reads `--dtype`.

@@ -3,12 +3,13 @@
 mod bench;
 mod common;
 mod devices;
+mod download;
 mod explain;
 mod generate;
 mod problems;
+mod quantize;
 mod test;
 
-use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -27,6 +28,8 @@ struct Arguments {
 enum Command {
     /// Run a language model on a prompt
     Generate(generate::Arguments),
+    /// Write a quantized checkpoint that mlx-lm loads too
+    Quantize(quantize::Arguments),
     /// Check every kernel that the device can run against the reference
     Test(test::Arguments),
     /// Time products, attention or a model's step
@@ -41,22 +44,17 @@ fn main() -> ExitCode {
     let Arguments { command, common } = Arguments::parse();
     let result = match command {
         Command::Generate(arguments) => generate::run(&arguments, &common),
+        Command::Quantize(arguments) => quantize::run(&arguments, &common),
         Command::Test(arguments) => test::run(&arguments, &common),
         Command::Bench(arguments) => bench::run(&arguments, &common),
         Command::Explain(arguments) => explain::run(&arguments, &common),
         Command::Devices => devices::run(&common),
     };
     match result {
-        Err(error) if !is_closed_pipe(&error) => {
-            // There is nowhere left to report a failure to write this.
-            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+        Err(error) if !common::is_closed_pipe(&error) => {
+            common::note(format_args!("error: {error:#}"));
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,
     }
-}
-
-/// Whether the reader of our output has left, as `head` does.
-fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }

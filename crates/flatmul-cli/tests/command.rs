@@ -1,9 +1,11 @@
 //! The command as users run it: its flags, its JSON and its errors.
 
-use std::process::{Command, Output};
+use std::fs;
+use std::io::Read;
+use std::process::{Command, Output, Stdio};
 
 use flatmul_llm::checkpoint::random;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 /// Runs the command in a folder where `model` is a checkpoint with random weights.
@@ -16,10 +18,24 @@ impl Shell {
         Self(folder)
     }
 
-    fn run(&self, line: &str) -> Output {
+    fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_flatmul"));
         command.args(line.split(' ')).current_dir(&self.0).env("HF_HUB_OFFLINE", "1");
-        command.env("HF_HOME", self.0.path()).output().unwrap()
+        command.env("HF_HOME", self.0.path());
+        command
+    }
+
+    fn run(&self, line: &str) -> Output {
+        self.command(line).output().unwrap()
+    }
+
+    /// The names in a folder, in order.
+    fn names(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.0.path().join(folder)).unwrap();
+        let mut names =
+            Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+        names.sort();
+        names
     }
 
     /// The objects that a line prints on the CPU, each of which has these keys.
@@ -64,7 +80,7 @@ fn benchmarks_print_a_line_for_each_cell() {
                   --precision exact --no-dependent-launch --plot plot.svg";
     let cells = shell.objects(matmul, "device format k n m kernel us floor_us");
     assert_eq!(cells.iter().map(|cell| &cell["m"]).collect::<Vec<_>>(), [1, 2, 9]);
-    assert!(std::fs::read_to_string(shell.0.path().join("plot.svg")).unwrap().contains("</svg>"));
+    assert!(fs::read_to_string(shell.0.path().join("plot.svg")).unwrap().contains("</svg>"));
     let attention = "bench attention --heads 4/2 --head-dim 64 --keys 512 --queries 1,3 --mask causal";
     assert_eq!(shell.objects(attention, "device mask kl ql kernel us floor_us").len(), 2);
     let paged =
@@ -97,6 +113,17 @@ fn bad_input_gets_one_message_that_names_the_cause() {
         ("generate hi --model model --device cuda:99", 1, "cuda:99"),
         ("generate hi --model model --temperature -1", 1, "temperature"),
         (&long, 1, "context"),
+        ("generate --model model", 1, "the prompt is empty"),
+        ("generate --model model --prompt-file absent.txt", 1, "absent.txt"),
+        ("generate --model model --prompt-file model/model.safetensors", 1, "not UTF-8"),
+        (&long.replacen(&"a".repeat(98_000), "", 1), 1, "context holds 1024"),
+        ("generate hi --model model --prompt-file a", 2, "cannot be used with"),
+        ("generate hi --model model --raw --system a", 2, "cannot be used with"),
+        ("generate hi --model absent.gguf", 1, "no file or folder absent.gguf"),
+        ("generate hi --model model/config.json", 1, "is not a model"),
+        ("quantize model --out model", 1, "model is not empty"),
+        ("quantize model --out model/config.json", 1, "model/config.json"),
+        ("quantize model --out new --format q4_k", 1, "mlx-lm does not read q4_k"),
         ("bench matmul --shapes 100x64", 1, "100"),
         ("bench matmul --plot absent/plot.svg", 1, "absent/plot.svg"),
         ("test nothing-has-this-name", 1, "nothing-has-this-name"),
@@ -108,4 +135,107 @@ fn bad_input_gets_one_message_that_names_the_cause() {
         assert!(message.matches("error:").count() == 1 && message.contains(cause), "{cause}: {message}");
         assert!(output.stdout.is_empty(), "{cause}");
     }
+}
+
+#[test]
+fn a_prompt_is_the_same_from_an_argument_a_file_or_standard_input() {
+    let shell = Shell::new();
+    let line = "generate --model model --max-tokens 1 --system Sois-bref";
+    let expected = shell.objects(&format!("{line} é\nb"), "prompt_tokens").remove(0)["prompt_tokens"].take();
+    assert!(expected.to_string().contains(json!(b"system\nSois-bref").to_string().trim_matches(['[', ']'])));
+    for text in ["é\nb", "é\nb\n", "\u{FEFF}é\r\nb\r\n"] {
+        let path = shell.0.path().join("mon modèle.txt");
+        fs::write(&path, text).unwrap();
+        let command = |flags: &str| shell.command(&format!("{line} --device cpu --json{flags}"));
+        let piped = |flags| command(flags).stdin(fs::File::open(&path).unwrap()).output();
+        for output in [command(" --prompt-file").arg(&path).output(), piped(""), piped(" -")] {
+            let object: Value = serde_json::from_slice(&output.unwrap().stdout).unwrap();
+            assert_eq!(object["prompt_tokens"], expected, "{text:?}");
+        }
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_an_answer_quietly_and_does_not_stop_quantizing() {
+    let shell = Shell::new();
+    for (line, said) in
+        [("generate hi --model model --device cpu", ""), ("quantize model --out new", "wrote new\n")]
+    {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = shell.command(line).stdout(writer).output().unwrap();
+        assert_eq!((output.status.code(), String::from_utf8_lossy(&output.stderr).as_ref()), (Some(0), said));
+    }
+    assert!(shell.names("new").contains(&"config.json".to_owned()));
+}
+
+#[test]
+fn a_quantized_checkpoint_answers_as_quantizing_on_load_does() {
+    let shell = Shell::new();
+    fs::create_dir(shell.0.path().join("empty")).unwrap();
+    for (format, out, most) in [("affine4-g64", "new/été", 0.1), ("mxfp8", "empty", 0.04)] {
+        let layers = shell
+            .objects(&format!("quantize model --format {format} --out {out}"), "layer format shape error");
+        assert_eq!(layers.len(), 16);
+        for layer in layers {
+            assert!(
+                layer["format"] == format && (most / 2.0..most).contains(&layer["error"].as_f64().unwrap()),
+                "{layer}"
+            );
+        }
+        assert_eq!(shell.names(out), shell.names("model"));
+        let answer =
+            |flags: &str| shell.objects(&format!("generate hi --max-tokens 8 {flags}"), "logprobs").remove(0);
+        assert_eq!(
+            answer(&format!("--model {out}"))["logprobs"],
+            answer(&format!("--model model --format {format}"))["logprobs"]
+        );
+    }
+    assert!(
+        String::from_utf8_lossy(&shell.run("quantize empty --out again").stderr)
+            .contains("already quantized")
+    );
+    assert_eq!(shell.names(""), ["empty", "model", "new"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn quantizing_that_fails_or_is_interrupted_leaves_nothing() {
+    use std::os::unix::process::ExitStatusExt;
+
+    let shell = Shell::new();
+    // A limit on the size of files stands in for a full disk.
+    let mut limited = Command::new("sh");
+    limited.args([
+        "-c",
+        r#"trap '' XFSZ; ulimit -f 100; exec "$0" quantize model --out new"#,
+        env!("CARGO_BIN_EXE_flatmul"),
+    ]);
+    let output = limited.current_dir(&shell.0).output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(1) && message.contains("cannot write new: model.safetensors"),
+        "{message}"
+    );
+    assert_eq!(shell.names(""), ["model"]);
+
+    // Its report fills the pipe, so it cannot end before the signal comes.
+    let mut config = random::preset("tiny").unwrap();
+    for (key, size) in [("num_hidden_layers", 400), ("hidden_size", 8), ("intermediate_size", 8)] {
+        config[key] = size.into();
+    }
+    random::write(&shell.0.path().join("deep"), &config, 0, |_| None).unwrap();
+    let mut child = shell
+        .command("quantize deep --out new")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    assert!(
+        Command::new("sh").args(["-c", "kill -INT $0", &child.id().to_string()]).status().unwrap().success()
+    );
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.signal(), &output.stderr[..]), (Some(2), &b""[..]));
+    assert_eq!(shell.names(""), ["deep", "model"]);
 }

@@ -38,6 +38,7 @@ fn an_interrupted_download_is_not_taken_for_whole_and_is_resumed() {
     let (home, listener) = (TempDir::new().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
     let (model, endpoint) = (home.path().join("model"), format!("http://{}", listener.local_addr().unwrap()));
     random::write(&model, &random::preset("tiny").unwrap(), 0, |_| None).unwrap();
+    std::fs::write(model.join("m-Q8_0.gguf"), "abc").unwrap();
     let (sender, starts) = channel();
     std::thread::spawn(move || serve(listener, &model, sender));
     let generate = |model: &str, offline: &str| {
@@ -63,4 +64,16 @@ fn an_interrupted_download_is_not_taken_for_whole_and_is_resumed() {
     assert_eq!(generate("owner/name", "0").unwrap(), local);
     assert_eq!(generate("owner/name", "1").unwrap(), local);
     assert_eq!(starts.try_iter().map(|start| start > 0).collect::<Vec<_>>(), [false, true]);
+
+    // The file is no model, so the error shows which one was fetched, and that it is then found in the cache.
+    assert!(generate("owner/name:q8_0", "1").unwrap_err().contains("is not whole"));
+    assert!(generate("owner/name:q5_0", "0").unwrap_err().contains("name one of m-Q8_0.gguf"));
+    for (name, offline) in
+        [("owner/name:q8_0", "0"), ("owner/name:q8_0", "1"), ("owner/name/m-Q8_0.gguf", "1")]
+    {
+        assert!(
+            generate(name, offline).unwrap_err().contains("m-Q8_0.gguf: its 3 bytes are not a GGUF file")
+        );
+    }
+    assert_eq!(generate("owner/name", "1").unwrap(), local);
 }

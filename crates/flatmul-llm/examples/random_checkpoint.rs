@@ -1,8 +1,8 @@
-//! Writes a Llama checkpoint with seeded random weights and a tokenizer of bytes, for machines with no network:
+//! Writes a checkpoint with seeded random weights and a tokenizer of bytes, for machines with no network:
 //!
 //! ```sh
-//! cargo run --release --example random_checkpoint -- /tmp/random --size small
-//! cargo run --release -- generate "Hello" --model /tmp/random --max-tokens 32 --json
+//! cargo run --release --example random_checkpoint -- random-model --size small
+//! cargo run --release -- generate "Hello" --model random-model --max-tokens 32 --json
 //! ```
 
 use std::path::PathBuf;
@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use clap::Parser;
 use flatmul::Format;
 use flatmul_llm::checkpoint::random;
+use serde_json::{Map, Value};
 
 /// Write a checkpoint with random weights
 #[derive(Parser)]
@@ -19,6 +20,9 @@ struct Arguments {
     /// tiny, small, 1b or 8b
     #[arg(long, default_value = "tiny")]
     size: String,
+    /// A JSON object whose settings replace those of the size's config
+    #[arg(long, default_value = "{}", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    config: Map<String, Value>,
     /// Quantize every matrix, as mlx-lm would store it [default: bf16 weights]
     #[arg(long)]
     format: Option<Format>,
@@ -28,6 +32,8 @@ struct Arguments {
 }
 
 fn main() -> anyhow::Result<()> {
-    let Arguments { folder, size, format, seed } = Arguments::parse();
-    random::write(&folder, &random::preset(&size)?, seed, |_| format)
+    let Arguments { folder, size, config: changes, format, seed } = Arguments::parse();
+    let mut config = random::preset(&size)?;
+    changes.into_iter().for_each(|(key, value)| config[key] = value);
+    random::write(&folder, &config, seed, |_| format)
 }

@@ -5,7 +5,7 @@ mod common;
 use common::{BF16_BOUND, F16_BOUND, F32_BOUND, SEED};
 use common::{assert_close, assert_same_bits, bits, config, cpu, load, logits, tiny, tokens};
 use flatmul::{DType, Format, Precision, View, bf16};
-use flatmul_llm::checkpoint::{Matrix, random};
+use flatmul_llm::checkpoint::{Layer, Matrix, Norm, random};
 use flatmul_llm::{Bounds, Checkpoint, LoadOptions, Model, Session};
 use serde_json::{Value, json};
 
@@ -20,9 +20,18 @@ struct Reference<'a> {
 }
 
 impl Reference<'_> {
+    fn layer(&self, path: &str) -> Layer {
+        self.checkpoint.config().layers().find(|layer| layer.path == path).unwrap()
+    }
+
     fn weights(&self, path: &str) -> Vec<Vec<f64>> {
-        let (_, shape) = self.checkpoint.config().matrices().find(|matrix| matrix.0 == path).unwrap();
-        let values = match self.checkpoint.matrix(path, shape).unwrap() {
+        let shape = self.layer(path).shape;
+        let values = match self.checkpoint.matrices(&self.layer(path)).unwrap().remove(0) {
+            // The golden vectors check these formats' values.
+            Matrix::Quantized(stored) if !stored.format().is_affine() => {
+                let values = stored.dequantize_to(DType::F32).unwrap().codes().to_vec::<f32>().unwrap();
+                values.into_iter().map(f64::from).collect()
+            }
             Matrix::Float(view) => floats(view),
             Matrix::Quantized(stored) => {
                 let (width, group) = (stored.format().bits() as usize, stored.format().group_size().unwrap());
@@ -39,13 +48,12 @@ impl Reference<'_> {
 
     fn linear(&self, path: &str, x: &[Vec<f64>]) -> Vec<Vec<f64>> {
         let weights = self.weights(path);
-        let bias =
-            self.checkpoint.bias(path, weights.len()).unwrap().map_or(vec![0.0; weights.len()], floats);
+        let bias = self.checkpoint.bias(&self.layer(path)).unwrap().map_or(vec![0.0; weights.len()], floats);
         x.iter().map(|x| weights.iter().zip(&bias).map(|(row, bias)| dot(x, row) + bias).collect()).collect()
     }
 
     fn norm(&self, path: &str, x: &[Vec<f64>]) -> Vec<Vec<f64>> {
-        let weight = floats(self.checkpoint.norm(path).unwrap());
+        let weight = floats(self.checkpoint.norm(&Norm { path: path.to_owned(), size: x[0].len() }).unwrap());
         let size =
             |x: &[f64]| (dot(x, x) / x.len() as f64 + self.config["rms_norm_eps"].as_f64().unwrap()).sqrt();
         x.iter()
@@ -147,6 +155,16 @@ fn siblings_of_different_formats_with_biases() {
         Some("k_proj" | "lm_head") => None,
         Some("up_proj") => Some("affine6-g32"),
         _ => Some("affine3-g128"),
+    });
+}
+
+#[test]
+fn modes_mixed_in_one_checkpoint() {
+    check(json!({}), |path| match path.rsplit('.').next() {
+        Some("v_proj") => Some("affine8-g64"),
+        Some("up_proj") => Some("nvfp4"),
+        Some("lm_head") => Some("mxfp8"),
+        _ => Some("mxfp4"),
     });
 }
 

@@ -14,7 +14,7 @@ use indicatif::ProgressBar;
 use serde_json::json;
 
 use crate::common::{Common, List};
-use crate::generate::download;
+use crate::download;
 
 /// Every row keeps its logits, which for a large vocabulary take half a megabyte.
 const MAX_ROWS: usize = 4096;

@@ -1,13 +1,12 @@
 //! `flatmul generate`.
 
-pub mod download;
+mod prompt;
 
-use std::fmt::Display;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use flatmul::Format;
 use flatmul_llm::{
     Checkpoint, Draft, Generation, LoadOptions, MAX_DRAFT_TOKENS, Model, Sampling, Settings, TextStream,
@@ -15,13 +14,17 @@ use flatmul_llm::{
 };
 use serde::Serialize;
 
-use crate::common::Common;
+use crate::common::{Common, note};
+use crate::download;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// What the user says, or with --raw the text to continue
-    prompt: String,
-    /// A model's id on the Hugging Face hub, its folder, or its safetensors file
+    #[command(flatten)]
+    prompt: prompt::Source,
+    /// A system prompt, which comes before what the user says
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
+    system: Option<String>,
+    /// A model's folder, its GGUF or safetensors file, or its id on the Hugging Face hub, with :TAG to pick a GGUF file
     #[arg(long, value_name = "ID|DIR|FILE", default_value = download::DEFAULT_MODEL)]
     model: PathBuf,
     /// What a float checkpoint is quantized to [default: affine4-g64]
@@ -69,9 +72,10 @@ struct Report<'a> {
 pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
     // Whatever can be refused without the weights is refused before they are loaded.
     let sampling = Sampling::new(arguments.temperature, arguments.top_p, arguments.seed)?;
-    let device = common.open()?;
+    let (text, device) = (arguments.prompt.read()?, common.open()?);
     let (checkpoint, tokenizer) = open(&arguments.model)?;
-    let prompt = encode(arguments, &tokenizer)?;
+    refuse_long_start(&text, &tokenizer, checkpoint.config().context)?;
+    let prompt = encode(arguments, &text, &tokenizer)?;
     checkpoint.config().check_prompt(&prompt)?;
     let draft_model = arguments.draft.as_deref().filter(|draft| draft.as_os_str() != "ngram");
     let draft_checkpoint = draft_model.map(|model| open_draft(model, &tokenizer)).transpose()?;
@@ -128,8 +132,8 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
 }
 
 fn open(model: &Path) -> Result<(Checkpoint, Tokenizer)> {
-    let folder = download::locate(model)?;
-    Ok((Checkpoint::open(&folder)?, Tokenizer::open(&folder)?))
+    let path = download::locate(model)?;
+    Ok((Checkpoint::open(&path)?, Tokenizer::open(&path)?))
 }
 
 fn open_draft(model: &Path, target: &Tokenizer) -> Result<Checkpoint> {
@@ -138,14 +142,29 @@ fn open_draft(model: &Path, target: &Tokenizer) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
-fn encode(arguments: &Arguments, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+/// Tokenizing takes seconds for megabytes, so the start of a long text is tried first.
+fn refuse_long_start(text: &str, tokenizer: &Tokenizer, context: usize) -> Result<()> {
+    /// The word at the cut may take more tokens than it does whole.
+    const SLACK: usize = 256;
+    let start = &text[..text.floor_char_boundary(8 * (context + SLACK))];
+    let fits = start.len() == text.len() || tokenizer.encode_raw(start)?.len() < context + SLACK;
+    ensure!(
+        fits,
+        "the prompt is too long: its first {} bytes overfill the model's context of {context} tokens",
+        start.len()
+    );
+    Ok(())
+}
+
+fn encode(arguments: &Arguments, text: &str, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
     if !arguments.raw {
         if tokenizer.has_chat_template() {
-            return tokenizer.encode_chat(&arguments.prompt);
+            return tokenizer.encode_chat(arguments.system.as_deref(), text);
         }
+        ensure!(arguments.system.is_none(), "the model has no chat template, so it takes no --system prompt");
         note("the model has no chat template, so it continues the prompt, as with --raw");
     }
-    tokenizer.encode_raw(&arguments.prompt)
+    tokenizer.encode_raw(text)
 }
 
 /// Runs to the end, and gives the text and the seconds of the first step and of the others.
@@ -173,9 +192,4 @@ fn summary(report: &Report) -> String {
         "prompt {prompt} tokens, {prefill:.0} a second; answer {answer} tokens, {decode:.1} a second"
     );
     if *drafted == 0 { rates } else { format!("{rates}; {accepted} of {drafted} draft tokens accepted") }
-}
-
-/// A remark on standard error. One that cannot be written is no reason to stop.
-fn note(text: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{text}");
 }

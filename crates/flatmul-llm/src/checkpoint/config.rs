@@ -5,13 +5,15 @@ use flatmul::{Activation, Pairing};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::paths::{self, in_block};
+use super::architecture::{Architecture, Experts};
 use super::quantization::Quantization;
 use super::rope::Rope;
 
 /// The largest value of any size in a config.
 const MAX_SIZE: usize = 1 << 24;
 const MAX_BLOCKS: usize = 1024;
+/// The limit of flatmul's attention.
+const MAX_HEAD: usize = 576;
 
 /// The value at `key` of a JSON object. Null counts as absent.
 pub(super) fn optional<T: DeserializeOwned>(object: &Value, key: &str) -> Result<Option<T>> {
@@ -23,11 +25,18 @@ pub(super) fn required<T: DeserializeOwned>(object: &Value, key: &str) -> Result
     optional(object, key)?.with_context(|| format!("`{key}` is missing"))
 }
 
+pub(super) fn size(object: &Value, key: &str, default: Option<usize>) -> Result<usize> {
+    let size = optional(object, key)?.or(default).with_context(|| format!("`{key}` is missing"))?;
+    ensure!((1..=MAX_SIZE).contains(&size), "`{key}` must be 1 to {MAX_SIZE}, not {size}");
+    Ok(size)
+}
+
 /// The shape and settings of a transformer.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub vocabulary: usize,
     pub hidden: usize,
+    /// The width of an MLP without experts, or 0 if there is none.
     pub intermediate: usize,
     pub blocks: usize,
     pub heads: usize,
@@ -41,19 +50,24 @@ pub struct Config {
     pub(crate) rope: Rope,
     pub(super) tied: Option<bool>,
     pub(super) quantization: Quantization,
-    attention_bias: bool,
-    mlp_bias: bool,
+    /// For each block, how many keys a query sees, if not all.
+    pub(crate) windows: Vec<Option<usize>>,
+    pub(crate) experts: Option<Experts>,
+    /// Whether each head of the queries and keys has a norm.
+    pub(super) head_norms: bool,
+    /// Whether these must have a bias: Q, K and V; the attention's output; the MLP.
+    pub(super) biases: [bool; 3],
+    /// Whether tensors have GGUF's names.
+    pub(super) gguf: bool,
 }
 
 impl Config {
     /// Absent settings take transformers' defaults.
     pub fn parse(json: &Value) -> Result<Self> {
+        let architecture = Architecture::of(json)?;
+        let json = &architecture.with_defaults(json);
         refuse_unsupported(json)?;
-        let size = |key: &str, default: Option<usize>| {
-            let size = optional(json, key)?.or(default).with_context(|| format!("`{key}` is missing"))?;
-            ensure!((1..=MAX_SIZE).contains(&size), "`{key}` must be 1 to {MAX_SIZE}, not {size}");
-            Ok(size)
-        };
+        let size = |key: &str, default| size(json, key, default);
         let flag = |key: &str| optional(json, key).map(|flag| flag == Some(true));
 
         let (hidden, heads) = (size("hidden_size", None)?, size("num_attention_heads", None)?);
@@ -65,6 +79,7 @@ impl Config {
             "{heads} attention heads cannot share {kv_heads} KV heads evenly"
         );
         ensure!(head_size.is_multiple_of(2), "rope needs an even head size, not {head_size}");
+        ensure!(head_size <= MAX_HEAD, "the head size is {head_size}, and the limit is {MAX_HEAD}");
         ensure!(blocks <= MAX_BLOCKS, "`num_hidden_layers` is {blocks}, and the limit is {MAX_BLOCKS}");
         let (rope, context) = Rope::parse(json, size("max_position_embeddings", Some(2048))?)?;
         let activation = match optional::<String>(json, "hidden_act")?.as_deref() {
@@ -72,23 +87,34 @@ impl Config {
             Some("gelu_pytorch_tanh" | "gelu_new") => Activation::GeluTanh,
             Some(other) => bail!("`hidden_act` is `{other}`, which is not supported"),
         };
+        let biases = match architecture {
+            Architecture::Qwen2 => [true, false, false],
+            _ => [flag("attention_bias")?, flag("attention_bias")?, flag("mlp_bias")?],
+        };
+        let epsilon: f32 = optional(json, "rms_norm_eps")?.unwrap_or(1e-6);
+        ensure!(epsilon >= 0.0 && epsilon.is_finite(), "`rms_norm_eps` cannot be {epsilon}");
+        let experts = architecture.experts(json, blocks)?;
+        let all_sparse = experts.as_ref().is_some_and(|experts| !experts.blocks.contains(&false));
         Ok(Self {
             vocabulary: size("vocab_size", None)?,
             hidden,
-            intermediate: size("intermediate_size", None)?,
+            intermediate: if all_sparse { 0 } else { size("intermediate_size", None)? },
             blocks,
             heads,
             kv_heads,
             head_size,
             context: context.min(MAX_SIZE),
-            epsilon: optional(json, "rms_norm_eps")?.unwrap_or(1e-6),
+            epsilon,
             activation,
             pairing: if flag("rope_traditional")? { Pairing::Adjacent } else { Pairing::Halves },
             rope,
             tied: optional(json, "tie_word_embeddings")?,
             quantization: Quantization::parse(json)?,
-            attention_bias: flag("attention_bias")?,
-            mlp_bias: flag("mlp_bias")?,
+            windows: architecture.windows(json, blocks)?,
+            experts,
+            head_norms: matches!(architecture, Architecture::Qwen3 | Architecture::Qwen3Moe),
+            biases,
+            gguf: false,
         })
     }
 
@@ -103,52 +129,18 @@ impl Config {
         Ok(())
     }
 
-    /// The products of one block, as paths and `[outputs, inputs]`. Those in one list share their input.
-    pub fn products(&self, block: usize) -> [Vec<(String, [usize; 2])>; 4] {
-        let Self { hidden, intermediate, .. } = *self;
-        let (queries, keys) = (self.heads * self.head_size, self.kv_heads * self.head_size);
-        let at = |layer, outputs, inputs| (in_block(block, layer), [outputs, inputs]);
-        [
-            vec![
-                at("self_attn.q_proj", queries, hidden),
-                at("self_attn.k_proj", keys, hidden),
-                at("self_attn.v_proj", keys, hidden),
-            ],
-            vec![at("self_attn.o_proj", hidden, queries)],
-            vec![at("mlp.gate_proj", intermediate, hidden), at("mlp.up_proj", intermediate, hidden)],
-            vec![at("mlp.down_proj", hidden, intermediate)],
-        ]
-    }
-
-    /// The paths of the norms before one block's attention and before its MLP.
-    pub fn block_norms(&self, block: usize) -> [String; 2] {
-        ["input_layernorm", "post_attention_layernorm"].map(|layer| in_block(block, layer))
-    }
-
-    /// Every matrix, the output layer included even where it is tied.
-    pub fn matrices(&self) -> impl Iterator<Item = (String, [usize; 2])> {
-        let ends =
-            [paths::EMBEDDING, paths::HEAD].map(|path| (path.to_owned(), [self.vocabulary, self.hidden]));
-        ends.into_iter().chain((0..self.blocks).flat_map(|block| self.products(block)).flatten())
-    }
-
-    pub fn norms(&self) -> impl Iterator<Item = String> {
-        (0..self.blocks).flat_map(|block| self.block_norms(block)).chain([paths::NORM.to_owned()])
-    }
-
-    pub(super) fn requires_bias(&self, path: &str) -> bool {
-        self.attention_bias && path.contains(".self_attn.") || self.mlp_bias && path.contains(".mlp.")
+    /// The experts of `block`, if it has them in place of one MLP.
+    pub(crate) fn experts_of(&self, block: usize) -> Option<&Experts> {
+        self.experts.as_ref().filter(|experts| experts.blocks[block])
     }
 }
 
 fn refuse_unsupported(json: &Value) -> Result<()> {
-    let model_type: String = required(json, "model_type")?;
-    ensure!(model_type == "llama", "`model_type` is `{model_type}`, and only `llama` is supported");
-    for key in ["rope_interleaved", "quantize_activations"] {
+    let switches = ["rope_interleaved", "quantize_activations", "use_bidirectional_attention", "use_mrope"];
+    for key in switches {
         ensure!(optional(json, key)? != Some(true), "`{key}` is true, which is not supported");
     }
-    for kind in optional::<Vec<String>>(json, "layer_types")?.unwrap_or_default() {
-        ensure!(kind == "full_attention", "`layer_types` has `{kind}`, which is not supported");
-    }
+    ensure!(optional(json, "is_causal")? != Some(false), "`is_causal` is false, which is not supported");
+    ensure!(json["llama_4_scaling"].is_null(), "`llama_4_scaling` is not supported");
     Ok(())
 }

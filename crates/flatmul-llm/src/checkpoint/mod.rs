@@ -1,41 +1,35 @@
 //! A model as it is stored: its settings and its named tensors.
 
+mod architecture;
 mod config;
+mod gguf;
+mod layers;
 mod quantization;
 pub mod random;
 mod rope;
 mod shards;
+mod tensors;
+mod write;
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
-use flatmul::{DType, Stored, View};
+use flatmul::{DType, Format, Stored, View, quantize};
+use serde_json::Value;
 
+pub(crate) use architecture::Experts;
 pub use config::Config;
+pub use layers::{Layer, Norm};
+pub(crate) use quantization::check_format;
 pub(crate) use shards::{INDEX, shard_names};
+use tensors::{Tensor, Tensors};
+pub use write::LayerReport;
 
-/// The paths of a Llama checkpoint's layers. A layer's tensors are its path with `.weight`, `.bias` and so on.
-pub mod paths {
-    pub const EMBEDDING: &str = "model.embed_tokens";
-    pub const NORM: &str = "model.norm";
-    pub const HEAD: &str = "lm_head";
+use crate::files;
 
-    /// The path of `layer`, such as `mlp.up_proj`, in transformer block `block`.
-    pub fn in_block(block: usize, layer: &str) -> String {
-        format!("model.layers.{block}.{layer}")
-    }
-}
-
-/// Named tensors in host memory.
-trait Tensors: Send + Sync {
-    fn names(&self) -> Vec<&str>;
-
-    /// `None` if there is no such tensor.
-    fn get(&self, name: &str) -> Result<Option<View<'_>>>;
-}
-
-/// A layer's weights as they are stored.
+/// A layer's weights, or one expert's, as they are stored.
 pub enum Matrix<'a> {
     Float(View<'a>),
     Quantized(Stored<'a>),
@@ -44,48 +38,56 @@ pub enum Matrix<'a> {
 /// A model's settings and tensors. Tensors in files are mapped, not read.
 pub struct Checkpoint {
     config: Config,
+    /// What `config` was read from.
+    json: Value,
     tensors: Box<dyn Tensors>,
+    /// The names that nothing has asked for yet.
+    unread: Mutex<BTreeSet<String>>,
 }
 
 impl Checkpoint {
-    /// Opens a folder as transformers or mlx-lm writes one.
-    pub fn open(folder: &Path) -> Result<Self> {
-        let path = folder.join("config.json");
-        let config =
-            Config::parse(&crate::files::json(&path)?).with_context(|| path.display().to_string())?;
-        Self::new(config, Box::new(shards::Shards::open(folder)?))
-            .with_context(|| folder.display().to_string())
+    /// Opens a folder as transformers or mlx-lm writes one, or a GGUF file.
+    pub fn open(path: &Path) -> Result<Self> {
+        let (config, json, tensors) = if path.is_dir() {
+            let file = path.join("config.json");
+            let json = files::json(&file, files::SETTINGS_MIB)?;
+            (Config::parse(&json).with_context(|| file.display().to_string())?, json, shards::open(path)?)
+        } else {
+            gguf::open(path)?
+        };
+        Self::new(config, json, Box::new(tensors)).with_context(|| path.display().to_string())
     }
 
-    fn new(config: Config, tensors: Box<dyn Tensors>) -> Result<Self> {
-        let checkpoint = Self { config, tensors };
+    fn new(config: Config, json: Value, tensors: Box<dyn Tensors>) -> Result<Self> {
+        let unread = Mutex::new(tensors.names().into_iter().map(str::to_owned).collect());
+        let mut checkpoint = Self { config, json, tensors, unread };
+        // Where a config has Llama 3's rule for rope, GGUF has its result.
+        if checkpoint.find(gguf::ROPE_DIVISORS)?.is_some() {
+            let divisors = checkpoint.floats(gguf::ROPE_DIVISORS, &[checkpoint.config.head_size / 2])?;
+            checkpoint.config.rope.divisors = widened(divisors)?;
+        }
         checkpoint.check()?;
         Ok(checkpoint)
     }
 
-    /// Finds every fault that needs no tensor's values, so that a broken checkpoint fails before any work.
+    /// Finds every fault that needs no weight's value, so that a broken checkpoint fails before any work.
     fn check(&self) -> Result<()> {
-        let mut known = HashSet::new();
-        for (path, shape) in self.config.matrices() {
-            if path != paths::HEAD || !self.is_tied() {
-                self.matrix(&path, shape)?;
+        let embedding = self.config.embedding().path;
+        for layer in self.config.layers() {
+            if !self.borrows_weights(&layer) {
+                self.matrices(&layer)?;
             }
-            let mut parts = vec!["weight", "scales", "biases"];
-            if path != paths::EMBEDDING {
-                let required = self.config.requires_bias(&path);
-                ensure!(self.bias(&path, shape[0])?.is_some() || !required, "tensor {path}.bias is missing");
-                parts.push("bias");
-            }
-            known.extend(parts.iter().map(|part| format!("{path}.{part}")));
+            let missing = layer.path != embedding && self.bias(&layer)?.is_none();
+            ensure!(!(missing && layer.requires_bias), "tensor {}.bias is missing", layer.path);
         }
-        for path in self.config.norms() {
-            self.norm(&path)?;
-            known.insert(format!("{path}.weight"));
-        }
-        // Early checkpoints saved the rope frequencies, which follow from the config.
-        let unknown = |name: &&str| !known.contains(*name) && !name.ends_with("rotary_emb.inv_freq");
-        match self.tensors.names().into_iter().filter(unknown).min() {
-            Some(name) => bail!("tensor {name} has no place in the Llama model that config.json describes"),
+        self.config.norms().try_for_each(|norm| self.norm(&norm).map(drop))?;
+        // A tied output layer may be saved too, and early checkpoints saved the rope frequencies.
+        let spare = |name: &str| {
+            name.ends_with("rotary_emb.inv_freq") || self.is_tied() && name.starts_with("lm_head.")
+        };
+        let unread = std::mem::take(&mut *self.unread.lock().expect("no holder panics"));
+        match unread.iter().find(|name| !spare(name)) {
+            Some(name) => bail!("tensor {name} has no place in the model that the config describes"),
             None => Ok(()),
         }
     }
@@ -96,54 +98,117 @@ impl Checkpoint {
 
     /// Whether the embedding also serves as the output layer.
     pub fn is_tied(&self) -> bool {
-        self.config.tied.unwrap_or_else(|| !self.tensors.names().contains(&"lm_head.weight"))
+        self.config
+            .tied
+            .unwrap_or_else(|| matches!(self.tensors.get(&(self.config.head().path + ".weight")), Ok(None)))
+    }
+
+    fn borrows_weights(&self, layer: &Layer) -> bool {
+        layer.path == self.config.head().path && self.is_tied()
     }
 
     /// Whether any layer is stored quantized.
     pub fn is_quantized(&self) -> bool {
-        self.tensors.names().iter().any(|name| name.ends_with(".scales"))
+        let has_blocks = |name| matches!(self.tensors.get(name), Ok(Some(Tensor { blocks: Some(_), .. })));
+        self.tensors.names().into_iter().any(|name| name.ends_with(".scales") || has_blocks(name))
     }
 
-    /// The type of the scales, or else of the float weights, judged by the first product.
+    /// The float type that the model was saved in, judged by its norms. GGUF does not keep it.
     pub fn dtype(&self) -> Result<DType> {
-        let path = paths::in_block(0, "self_attn.q_proj");
-        let scales = self.tensors.get(&format!("{path}.scales"))?;
-        Ok(scales.map_or_else(|| self.tensor(&format!("{path}.weight")), Ok)?.dtype())
+        Ok(self.norm(&self.config.last_norm())?.dtype())
     }
 
-    /// The weights of the layer at `path`, which has `[outputs, inputs]`.
-    pub fn matrix(&self, path: &str, shape: [usize; 2]) -> Result<Matrix<'_>> {
-        let Some(scales) = self.tensors.get(&format!("{path}.scales"))? else {
-            return self.floats(&format!("{path}.weight"), &shape).map(Matrix::Float);
+    /// The weights of a layer: one matrix, or one for each expert.
+    pub fn matrices(&self, layer: &Layer) -> Result<Vec<Matrix<'_>>> {
+        let Layer { path, shape: [outputs, inputs], .. } = layer;
+        let Some(count) = layer.experts else { return Ok(vec![self.matrix(path, layer.shape, None)?]) };
+        let stacked = self.find(&format!("{path}.weight"))?.is_some();
+        let Some((block, name)) = path.split_once("switch_mlp.").filter(|_| !stacked) else {
+            return (0..count).map(|expert| self.matrix(path, layer.shape, Some([expert, count]))).collect();
         };
-        let codes = self.tensor(&format!("{path}.weight"))?;
-        let format = self.config.quantization.format(path, shape, codes, scales).context(path.to_owned())?;
-        let biases = self.tensor(&format!("{path}.biases"))?;
-        Stored::affine(format, codes, scales, biases).map(Matrix::Quantized).context(path.to_owned())
+        // transformers saves each expert alone, or else all of them with gate and up joined.
+        let (joined, parts) = if name == "down_proj" { (name, 1) } else { ("gate_up_proj", 2) };
+        let joined = format!("{block}experts.{joined}");
+        let expert = |expert: usize| {
+            if self.find(&joined)?.is_none() {
+                return self.matrix(&format!("{block}experts.{expert}.{name}"), layer.shape, None);
+            }
+            let both =
+                one_of(self.floats(&joined, &[count, parts * outputs, *inputs])?, Some([expert, count]))?;
+            let first = if name == "up_proj" { *outputs } else { 0 };
+            Ok(Matrix::Float(both.narrow(0, first..first + outputs)?))
+        };
+        (0..count).map(expert).collect()
     }
 
-    /// What the layer at `path` adds to its outputs, if anything.
-    pub fn bias(&self, path: &str, outputs: usize) -> Result<Option<View<'_>>> {
-        let name = format!("{path}.bias");
-        self.tensors.get(&name)?.map(|_| self.floats(&name, &[outputs])).transpose()
+    /// The matrix at `path`, or one of those that are stacked there.
+    fn matrix(&self, path: &str, shape: [usize; 2], place: Option<[usize; 2]>) -> Result<Matrix<'_>> {
+        let name = format!("{path}.weight");
+        let weight = self.tensor(&name)?;
+        let part = |suffix: &str| {
+            let name = format!("{path}.{suffix}");
+            self.find(&name)?.map(|tensor| one_of(tensor.view, place).context(name)).transpose()
+        };
+        let codes = || one_of(weight.view, place).context(name.clone());
+        let stored = match (weight.blocks, part("scales")?) {
+            (Some(format), _) => Stored::gguf(format, codes()?).context(name.clone())?,
+            (None, Some(scales)) => {
+                let arrays = (codes()?, scales, part("biases")?, part("global_scale")?);
+                self.config.quantization.stored(path, shape, arrays).context(path.to_owned())?
+            }
+            (None, None) => {
+                let whole = Vec::from_iter(place.map(|[_, count]| count).into_iter().chain(shape));
+                return one_of(self.floats(&name, &whole)?, place).map(Matrix::Float);
+            }
+        };
+        let found = [stored.rows(), stored.columns()];
+        ensure!(found == shape, "tensor {name} is {found:?}, and the config implies {shape:?}");
+        Ok(Matrix::Quantized(stored))
     }
 
-    pub fn norm(&self, path: &str) -> Result<View<'_>> {
-        self.floats(&format!("{path}.weight"), &[self.config.hidden])
+    /// What a layer adds to its outputs, if anything.
+    pub fn bias(&self, layer: &Layer) -> Result<Option<View<'_>>> {
+        let name = format!("{}.bias", layer.path);
+        let found = if layer.experts.is_none() { self.find(&name)? } else { None };
+        found.map(|_| self.floats(&name, &[layer.shape[0]])).transpose()
     }
 
-    fn tensor(&self, name: &str) -> Result<View<'_>> {
-        self.tensors.get(name)?.with_context(|| format!("tensor {name} is missing"))
+    pub fn norm(&self, norm: &Norm) -> Result<View<'_>> {
+        self.floats(&format!("{}.weight", norm.path), &[norm.size])
+    }
+
+    fn find(&self, name: &str) -> Result<Option<Tensor<'_>>> {
+        self.unread.lock().expect("no holder panics").remove(name);
+        self.tensors.get(name)
+    }
+
+    fn tensor(&self, name: &str) -> Result<Tensor<'_>> {
+        self.find(name)?.with_context(|| format!("tensor {name} is missing"))
     }
 
     fn floats(&self, name: &str, shape: &[usize]) -> Result<View<'_>> {
-        let view = self.tensor(name)?;
-        ensure!(view.dtype().is_float(), "tensor {name} holds {} and has no scales", view.dtype());
+        let Tensor { view, blocks } = self.tensor(name)?;
+        let held = blocks.map_or(view.dtype().to_string(), |format| format.to_string());
+        ensure!(view.dtype().is_float(), "tensor {name} holds {held}, where floats are expected");
         ensure!(
             view.shape() == shape,
-            "tensor {name} is {:?}, and config.json implies {shape:?}",
+            "tensor {name} is {:?}, and the config implies {shape:?}",
             view.shape()
         );
         Ok(view)
     }
+}
+
+/// Entry `index` of the `count` along the first axis, if a place is given.
+fn one_of(view: View<'_>, place: Option<[usize; 2]>) -> Result<View<'_>> {
+    let Some([index, count]) = place else { return Ok(view) };
+    let shape = view.shape();
+    ensure!(shape.first() == Some(&count), "it is {shape:?}, and the config has {count} experts");
+    Ok(view.narrow(0, index..index + 1)?.reshape(&shape[1..])?)
+}
+
+/// The elements of a vector or a matrix of floats.
+pub(crate) fn widened(floats: View<'_>) -> Result<Vec<f32>> {
+    let matrix = if let &[length] = floats.shape() { floats.reshape(&[1, length])? } else { floats };
+    Ok(quantize(matrix, Format::dense(DType::F32)?)?.codes().to_vec()?)
 }

@@ -1,10 +1,13 @@
 //! The `quantization` object of an mlx-lm config, checked against the tensors that it describes.
 
 use anyhow::{Context, Result, bail, ensure};
-use flatmul::{Format, View};
-use serde_json::Value;
+use flatmul::{Format, Stored, View};
+use serde_json::{Value, json};
 
 use super::config::optional;
+
+/// mlx-lm's modes beside `affine`.
+const MODES: [&str; 3] = ["mxfp4", "mxfp8", "nvfp4"];
 
 /// The default `bits`, `group_size` and `mode`, and under each other key the settings of the layer at that path.
 #[derive(Clone, Debug)]
@@ -15,27 +18,45 @@ impl Quantization {
         let settings = optional(config, "quantization")?.or(optional(config, "quantization_config")?);
         let settings: Value = settings.unwrap_or_default();
         if let Some(method) = optional::<String>(&settings, "quant_method")? {
-            bail!("`quant_method` is `{method}`; only float and mlx-lm affine checkpoints are supported");
+            bail!("`quant_method` is `{method}`; only float and mlx-lm checkpoints are supported");
+        }
+        if let Some(mode) = optional::<String>(&settings, "mode")? {
+            ensure!(
+                mode == "affine" || MODES.contains(&mode.as_str()),
+                "quantization mode `{mode}` is not supported"
+            );
         }
         Ok(Self(settings))
     }
 
-    /// The format of the quantized layer at `path`. It follows from the tensors' shapes, so settings that were
-    /// saved under a layer's former path cannot be missed. Those that name this path must agree.
-    pub fn format(
+    /// The quantized layer at `path`, from its codes, scales, biases and global scale.
+    pub fn stored<'a>(
         &self,
         path: &str,
-        [outputs, inputs]: [usize; 2],
-        codes: View,
-        scales: View,
-    ) -> Result<Format> {
-        let own = self.0.get(path).unwrap_or(&Value::Null);
-        ensure!(own != false, "config.json leaves this layer float, and it has scales");
-        if !scales.dtype().is_float() {
-            let mode = optional(own, "mode")?.or(optional::<String>(&self.0, "mode")?);
-            let mode = mode.context("the scales are not floats, and config.json names no mode")?;
-            bail!("mode `{mode}` with {} scales is not supported; only `affine` is", scales.dtype());
+        shape: [usize; 2],
+        (codes, scales, biases, global): (View<'a>, View<'a>, Option<View<'a>>, Option<View<'a>>),
+    ) -> Result<Stored<'a>> {
+        let format = self.format(path, shape, codes, scales)?;
+        let stored = match (format.is_affine(), biases) {
+            (true, Some(biases)) => Stored::affine(format, codes, scales, biases)?,
+            (true, None) => bail!("its scales are floats, and its `biases` tensor is missing"),
+            (false, Some(_)) => bail!("it is {format}, which has no place for its `biases` tensor"),
+            (false, None) => Stored::scaled(format, codes, scales)?,
+        };
+        match global.map(|global| global.to_vec::<f32>()).transpose().context("its global scale")?.as_deref()
+        {
+            None if self.0[path]["global_scale"] == true => bail!("its `global_scale` tensor is missing"),
+            None => Ok(stored),
+            Some(&[largest]) => Ok(stored.with_global_scale(largest)?),
+            Some(values) => bail!("it has {} global scales", values.len()),
         }
+    }
+
+    /// The format follows from the tensors' shapes, so settings that were saved under a layer's former path cannot
+    /// be missed. Those that name this path must agree.
+    fn format(&self, path: &str, [outputs, inputs]: [usize; 2], codes: View, scales: View) -> Result<Format> {
+        let own = &self.0[path];
+        ensure!(own != false, "config.json leaves this layer float, and it has scales");
         let (&[rows, words], &[_, groups]) = (codes.shape(), scales.shape()) else {
             bail!("codes {:?} and scales {:?} must have 2 axes", codes.shape(), scales.shape());
         };
@@ -58,6 +79,39 @@ impl Quantization {
                 "{groups} scales a row is groups of {group} at K={inputs}, and config.json says {stated}"
             );
         }
-        Ok(Format::affine(bits.try_into()?, group)?)
+        let format = match scales.dtype().is_float() {
+            true => Format::affine(bits.try_into()?, group)?,
+            false => {
+                let mut formats = MODES.iter().filter_map(|mode| mode.parse::<Format>().ok());
+                let found = formats
+                    .find(|format| (format.bits() as usize, format.group_size()) == (bits, Some(group)));
+                found.with_context(|| {
+                    format!("no mode has {bits} bits in groups of {group} with scales of one byte")
+                })?
+            }
+        };
+        if let Some(stated) = optional::<String>(own, "mode")? {
+            ensure!(
+                settings(format)?["mode"] == stated,
+                "its tensors are {format}, and config.json says {stated}"
+            );
+        }
+        Ok(format)
     }
+}
+
+/// How a config states `format`.
+pub fn settings(format: Format) -> Result<Value> {
+    let mode = if format.is_affine() { "affine".to_owned() } else { format.to_string() };
+    ensure!(
+        format.is_affine() || MODES.contains(&mode.as_str()),
+        "mlx-lm does not read {format}; choose an affine format such as affine4-g64, or {}",
+        MODES.join(", ")
+    );
+    Ok(json!({ "group_size": format.group_size(), "bits": format.bits(), "mode": mode }))
+}
+
+/// Refuses a format that mlx-lm's checkpoints cannot hold.
+pub fn check_format(format: Format) -> Result<()> {
+    settings(format).map(drop)
 }

@@ -1,16 +1,13 @@
 //! Models with seeded random weights, for tests and benchmarks that have no network.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use flatmul::{Format, View, bf16, quantize};
-use safetensors::tensor::TensorView;
+use anyhow::{Result, bail, ensure};
+use flatmul::{Format, View, bf16};
 use serde_json::{Value, json};
 
-use super::shards::DTYPES;
-use super::{Checkpoint, Config, Tensors, paths};
+use super::{Checkpoint, Config, Layer, Tensor, Tensors};
 use crate::noise::Noise;
 
 /// The `config.json` of a size: `tiny` and `small` are for tests, and `1b` and `8b` have Llama 3's shapes.
@@ -39,9 +36,9 @@ pub fn preset(size: &str) -> Result<Value> {
 
 /// A bf16 checkpoint in memory, for the `config.json` given.
 pub fn checkpoint(config: &Value, seed: u64) -> Result<Checkpoint> {
-    let config = Config::parse(config)?;
-    let tensors = Windows::new(&config, seed);
-    Checkpoint::new(config, Box::new(tensors))
+    let parsed = Config::parse(config)?;
+    let tensors = Windows::new(&parsed, seed);
+    Checkpoint::new(parsed, config.clone(), Box::new(tensors))
 }
 
 /// Writes that checkpoint to a new or empty folder, with a tokenizer whose tokens are bytes. A layer for whose
@@ -52,53 +49,10 @@ pub fn write(
     seed: u64,
     format_of: impl Fn(&str) -> Option<Format>,
 ) -> Result<()> {
-    let checkpoint = checkpoint(config, seed)?;
-    let (mut config, mut tensors) = (config.clone(), BTreeMap::new());
-    let mut keep = |name: String, view: View| {
-        view.bytes()
-            .map(|bytes| tensors.insert(name, (view.dtype(), view.shape().to_vec(), Cow::into_owned(bytes))))
-    };
-    for name in checkpoint.tensors.names() {
-        let floats = checkpoint.tensor(name)?;
-        let path = name.strip_suffix(".weight").filter(|_| floats.shape().len() == 2);
-        let Some((path, format)) = path.and_then(|path| Some((path, format_of(path)?))) else {
-            keep(name.to_owned(), floats)?;
-            continue;
-        };
-        let stored = quantize(floats, format).context(path.to_owned())?;
-        for (part, view) in
-            [("weight", Some(stored.codes())), ("scales", stored.scales()), ("biases", stored.biases())]
-        {
-            view.map(|view| keep(format!("{path}.{part}"), view)).transpose()?;
-        }
-        if let Some(group_size) = format.group_size() {
-            anyhow::ensure!(
-                format.is_affine(),
-                "{path}: a random checkpoint is affine or dense, not {format}"
-            );
-            let settings = json!({ "group_size": group_size, "bits": format.bits(), "mode": "affine" });
-            if config["quantization"].is_null() {
-                config["quantization"] = settings;
-            } else {
-                config["quantization"][path] = settings;
-            }
-        }
-    }
-
     std::fs::create_dir_all(folder)?;
-    anyhow::ensure!(folder.read_dir()?.next().is_none(), "{} is not empty", folder.display());
-    let views = tensors.iter().map(|(name, (dtype, shape, bytes))| {
-        let (dtype, _) = DTYPES.iter().find(|pair| pair.1 == *dtype).context("safetensors lacks the type")?;
-        Ok((name, TensorView::new(*dtype, shape.clone(), bytes)?))
-    });
-    safetensors::serialize_to_file(
-        views.collect::<Result<Vec<_>>>()?,
-        None,
-        &folder.join("model.safetensors"),
-    )?;
-    let [tokenizer, tokenizer_config] = byte_tokenizer();
-    for (name, json) in [("config", config), ("tokenizer", tokenizer), ("tokenizer_config", tokenizer_config)]
-    {
+    ensure!(folder.read_dir()?.next().is_none(), "{} is not empty", folder.display());
+    checkpoint(config, seed)?.write(folder, None, |layer| format_of(&layer.path), &mut |_| Ok(()))?;
+    for (name, json) in ["tokenizer", "tokenizer_config"].into_iter().zip(byte_tokenizer()) {
         std::fs::write(folder.join(format!("{name}.json")), format!("{json:#}\n"))?;
     }
     Ok(())
@@ -141,24 +95,27 @@ impl Windows {
     fn new(config: &Config, seed: u64) -> Self {
         // Each tensor with the mean and deviation of its values. Products keep their input's size, but those that
         // write to the residual stream add less to it, and logits spread like a trained model's.
-        let mut tensors: Vec<_> =
-            config.norms().map(|path| (format!("{path}.weight"), vec![config.hidden], [1.0, 0.1])).collect();
-        for (path, [outputs, inputs]) in config.matrices() {
-            if config.requires_bias(&path) {
+        let mut tensors = Vec::from_iter(
+            config.norms().map(|norm| (format!("{}.weight", norm.path), vec![norm.size], [1.0, 0.1])),
+        );
+        let (embedding, head, tied) =
+            (config.embedding().path, config.head().path, config.tied == Some(true));
+        for Layer { path, shape: [outputs, inputs], experts, requires_bias, .. } in config.layers() {
+            if requires_bias {
                 tensors.push((format!("{path}.bias"), vec![outputs], [0.0, 0.1]));
             }
-            let gain = match path.as_str() {
-                paths::HEAD if config.tied == Some(true) => continue,
-                paths::EMBEDDING if config.tied != Some(true) => (inputs as f64).sqrt(),
-                paths::HEAD | paths::EMBEDDING => 4.0,
-                _ if path.ends_with("o_proj") || path.ends_with("down_proj") => 0.5,
+            let gain = match &path {
+                path if *path == head && tied => continue,
+                path if *path == embedding && !tied => (inputs as f64).sqrt(),
+                path if *path == head || *path == embedding => 4.0,
+                path if path.ends_with("o_proj") || path.ends_with("down_proj") => 0.5,
                 _ => 1.0,
             };
-            tensors.push((
-                format!("{path}.weight"),
-                vec![outputs, inputs],
-                [0.0, gain / (inputs as f64).sqrt()],
-            ));
+            // Each expert is alone, as transformers saves them.
+            for expert in 0..experts.unwrap_or(1) {
+                let name = path.replace("switch_mlp", &format!("experts.{expert}")) + ".weight";
+                tensors.push((name, vec![outputs, inputs], [0.0, gain / (inputs as f64).sqrt()]));
+            }
         }
 
         let noise = Noise::new(seed);
@@ -187,9 +144,10 @@ impl Tensors for Windows {
         self.windows.keys().map(String::as_str).collect()
     }
 
-    fn get(&self, name: &str) -> Result<Option<View<'_>>> {
+    fn get(&self, name: &str) -> Result<Option<Tensor<'_>>> {
         let Some((pool, start, shape)) = self.windows.get(name) else { return Ok(None) };
         let (pool, strides) = (&self.pools[*pool], &[Self::ROW_STEP, 1][2 - shape.len()..]);
-        Ok(Some(View::from_slice(pool, &[pool.len()])?.strided(*start, shape, strides)?))
+        let view = View::from_slice(pool, &[pool.len()])?.strided(*start, shape, strides)?;
+        Ok(Some(Tensor { view, blocks: None }))
     }
 }

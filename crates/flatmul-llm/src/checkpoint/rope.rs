@@ -26,13 +26,15 @@ enum Slowed {
     },
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Rope {
     theta: f64,
     factor: f64,
     slowed: Slowed,
     /// Multiplies the cosines and sines.
     amplitude: f64,
+    /// For each pair, what its angle is divided by as well. It may be empty.
+    pub(super) divisors: Vec<f32>,
 }
 
 impl Rope {
@@ -41,6 +43,9 @@ impl Rope {
     pub(super) fn parse(config: &Value, positions: usize) -> Result<(Self, usize)> {
         let settings = optional(config, "rope_scaling")?.or(optional(config, "rope_parameters")?);
         let settings: &Value = &settings.unwrap_or_default();
+        for key in ["mrope_section", "llama_4_scaling_beta", "full_attention", "sliding_attention"] {
+            ensure!(settings[key].is_null(), "rope's `{key}` is not supported");
+        }
         let number = |key: &str, default: f64| {
             let number = optional(settings, key)?.or(optional(config, key)?).unwrap_or(default);
             ensure!(number > 0.0, "rope's `{key}` must be positive, not {number}");
@@ -48,8 +53,13 @@ impl Rope {
         };
         let partial = number("partial_rotary_factor", 1.0)?;
         ensure!(partial == 1.0, "`partial_rotary_factor` is {partial}, which is not supported");
-        let plain =
-            Self { theta: number("rope_theta", 1e4)?, factor: 1.0, slowed: Slowed::All, amplitude: 1.0 };
+        let plain = Self {
+            theta: number("rope_theta", 1e4)?,
+            factor: 1.0,
+            slowed: Slowed::All,
+            amplitude: 1.0,
+            divisors: Vec::new(),
+        };
         let factor = || required::<f64>(settings, "factor").and_then(|_| number("factor", 1.0));
         let trained = number("original_max_position_embeddings", positions as f64)?;
 
@@ -106,6 +116,7 @@ impl Rope {
             }
         };
         step * (1.0 - share + share / self.factor)
+            / f64::from(self.divisors.get(pair).copied().unwrap_or(1.0))
     }
 
     /// `[positions, head_size]`: for each position, the pairs' cosines and then their sines.

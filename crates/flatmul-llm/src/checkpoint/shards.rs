@@ -1,21 +1,21 @@
 //! The safetensors files of a folder, mapped into memory.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::File;
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use flatmul::{DType, View};
-use memmap2::Mmap;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use flatmul::DType;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
-use super::Tensors;
+use super::tensors::{Entry, Mapped};
 use crate::files;
 
+/// The most mebibytes in a file's header. That is room for about 50,000 tensors.
+const HEADER_MIB: usize = 8;
+
 pub const INDEX: &str = "model.safetensors.index.json";
-const SINGLE: &str = "model.safetensors";
+pub const SINGLE: &str = "model.safetensors";
 
 /// The names of the weight files of a model whose folder has, or will have, the files `present`. The index, if
 /// it is among them, is read from `folder`. The files that it names need not be present.
@@ -29,62 +29,54 @@ pub fn shard_names(folder: &Path, present: &[String]) -> Result<Vec<String>> {
     if present.iter().any(|name| name == SINGLE) {
         return Ok(vec![SINGLE.to_owned()]);
     }
-    let names: BTreeSet<String> = if present.iter().any(|name| name == INDEX) {
-        files::json::<Index>(&folder.join(INDEX))?.weight_map.into_values().collect()
+    let indexed = present.iter().any(|name| name == INDEX);
+    let names: BTreeSet<String> = if indexed {
+        files::json::<Index>(&folder.join(INDEX), files::TABLE_MIB)?.weight_map.into_values().collect()
     } else {
         let is_shard = |name: &&String| name.starts_with("model") && name.ends_with(".safetensors");
         present.iter().filter(is_shard).filter(|name| !name.contains('/')).cloned().collect()
     };
     for name in &names {
+        // Without an index, only their numbers tell that shards are missing.
+        if let Some(missing) =
+            files::parts_of(name).take_while(|_| !indexed).find(|part| !names.contains(part))
+        {
+            bail!("{missing} is missing");
+        }
         let inside = Path::new(name).file_name().is_some_and(|last| last == name.as_str());
         ensure!(inside, "{INDEX} names `{name}`, which is not a file of the model's folder");
     }
-    ensure!(!names.is_empty(), "{SINGLE} is missing; weights must be in safetensors files");
+    ensure!(!names.is_empty(), "{SINGLE} is missing; weights must be in safetensors or GGUF files");
     Ok(names.into_iter().collect())
 }
 
-struct Entry {
-    shard: usize,
-    dtype: Dtype,
-    shape: Vec<usize>,
-    bytes: Range<usize>,
+pub fn open(folder: &Path) -> Result<Mapped> {
+    let names =
+        shard_names(folder, &files::names_in(folder)?).with_context(|| folder.display().to_string())?;
+    let mut tensors = Mapped::default();
+    for path in names.iter().map(|name| folder.join(name)) {
+        ensure!(path.exists(), "{} is missing", path.display());
+        add(&mut tensors, &path).with_context(|| format!("cannot load {}", path.display()))?;
+    }
+    Ok(tensors)
 }
 
-pub struct Shards {
-    maps: Vec<Mmap>,
-    entries: HashMap<String, Entry>,
-}
-
-impl Shards {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let names =
-            shard_names(folder, &files::names_in(folder)?).with_context(|| folder.display().to_string())?;
-        let mut shards = Self { maps: Vec::new(), entries: HashMap::new() };
-        for name in names {
-            let path = folder.join(name);
-            shards.add(&path).with_context(|| format!("cannot load {}", path.display()))?;
-        }
-        Ok(shards)
-    }
-
-    fn add(&mut self, path: &Path) -> Result<()> {
-        // SAFETY: we only read the map, and only while loading. A process that rewrites a checkpoint during
-        // that time breaks every loader that maps it; the hub's cache publishes files by renaming.
-        let map = unsafe { Mmap::map(&File::open(path)?)? };
-        ensure!(!map.starts_with(b"version https://git-lfs"), "it is a Git LFS pointer; run `git lfs pull`");
-        let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|error| {
-            anyhow::anyhow!("its {} bytes are not a whole safetensors file ({error})", map.len())
-        })?;
-        let data = size_of::<u64>() + header;
-        for (name, info) in metadata.tensors() {
-            let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
-            let entry = Entry { shard: self.maps.len(), dtype: info.dtype, shape: info.shape.clone(), bytes };
-            ensure!(!self.entries.contains_key(&name), "tensor {name} is in another file too");
-            self.entries.insert(name, entry);
-        }
-        self.maps.push(map);
-        Ok(())
-    }
+fn add(tensors: &mut Mapped, path: &Path) -> Result<()> {
+    let map = files::map(path)?;
+    let stated = map.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+    ensure!(
+        stated <= (HEADER_MIB as u64) << 20 || stated > map.len() as u64,
+        "its header has {stated} bytes, and the limit is {HEADER_MIB} MiB"
+    );
+    let (header, metadata) = SafeTensors::read_metadata(&map)
+        .map_err(|error| anyhow!("its {} bytes are not a whole safetensors file ({error})", map.len()))?;
+    let data = size_of::<u64>() + header;
+    let entries = metadata.tensors().into_iter().map(|(name, info)| {
+        let kind = DTYPES.iter().find(|pair| pair.0 == info.dtype).map(|pair| (pair.1, None));
+        let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
+        (name, Entry { kind: kind.ok_or_else(|| info.dtype.to_string()), shape: info.shape.clone(), bytes })
+    });
+    tensors.add(map, entries)
 }
 
 /// The element types that we read and write.
@@ -95,18 +87,3 @@ pub(super) const DTYPES: [(Dtype, DType); 5] = [
     (Dtype::U32, DType::U32),
     (Dtype::U8, DType::U8),
 ];
-
-impl Tensors for Shards {
-    fn names(&self) -> Vec<&str> {
-        self.entries.keys().map(String::as_str).collect()
-    }
-
-    fn get(&self, name: &str) -> Result<Option<View<'_>>> {
-        let Some(entry) = self.entries.get(name) else { return Ok(None) };
-        let Some(&(_, dtype)) = DTYPES.iter().find(|pair| pair.0 == entry.dtype) else {
-            bail!("tensor {name} holds {:?}, which is not supported", entry.dtype);
-        };
-        let view = View::from_bytes(&self.maps[entry.shard][entry.bytes.clone()], dtype, &entry.shape);
-        view.map(Some).with_context(|| format!("tensor {name}"))
-    }
-}

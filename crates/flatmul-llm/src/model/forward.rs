@@ -1,5 +1,6 @@
 //! The calls of one forward step, with the plans and the buffers that they use.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::{Context, Result};
@@ -9,6 +10,7 @@ use flatmul::{
 };
 
 use super::cache::Cache;
+use super::experts::Mixture;
 use super::linear::Product;
 use super::{Bounds, Model};
 
@@ -41,8 +43,11 @@ pub struct Forward<'m> {
     lookup: Plan<Lookup>,
     layers: Plan<Layers>,
     append: Plan<Append>,
-    attention: Plan<Attention>,
+    /// For each window that a block has.
+    attention: BTreeMap<Option<usize>, Plan<Attention>>,
     products: Vec<[Product<'m>; 4]>,
+    routers: Vec<Option<Product<'m>>>,
+    mixture: Option<Mixture<'m>>,
     head: Product<'m>,
     angles: Buffer,
     caches: Vec<Cache>,
@@ -70,9 +75,17 @@ impl<'m> Forward<'m> {
         let Model { device, config, dtype, precision, cache_format, .. } = model;
         let matmul = |weights: &_, rows| Matmul::new(weights, *dtype).precision(*precision).max_rows(rows);
         let products = model.blocks.iter().map(|block| {
-            let [a, b, c, d] =
-                block.products.each_ref().map(|linear| linear.plan(device, |w| matmul(w, rows)));
+            let [a, b, c, d] = block.products.each_ref().map(|linear| {
+                let chosen = linear.experts.and(config.experts.as_ref()).map_or(1, |experts| experts.chosen);
+                linear.plan(device, |weights| matmul(weights, rows * chosen))
+            });
             Ok([a?, b?, c?, d?])
+        });
+        let routers = model.blocks.iter().map(|block| {
+            let router = block.router.as_ref();
+            router
+                .map(|router| router.plan(device, |weights| matmul(weights, rows).output(DType::F32)))
+                .transpose()
         });
         let mut append = Append::new(*dtype);
         let mut attention = Attention::new(*dtype, config.heads, config.kv_heads, config.head_size)
@@ -83,6 +96,12 @@ impl<'m> Forward<'m> {
         if let Some(format) = *cache_format {
             (append, attention) = (append.cache_format(format), attention.cache_format(format));
         }
+        let windows = BTreeSet::from_iter(config.windows.iter().copied()).into_iter().map(|window| {
+            Ok((
+                window,
+                device.plan(window.map_or(attention, |keys| attention.window(keys.min(config.context))))?,
+            ))
+        });
         let caches = (0..config.blocks).map(|_| Cache::new(model, tokens)).collect::<Result<_, _>>();
         let caches = caches.with_context(|| format!("a KV cache for {tokens} tokens does not fit"))?;
         let activations = |width: usize| device.zeros(*dtype, &[rows * width]);
@@ -92,7 +111,9 @@ impl<'m> Forward<'m> {
             lookup: device.plan(Lookup::new(&model.embedding, *dtype))?,
             layers: device.plan(Layers::new(*dtype))?,
             append: device.plan(append)?,
-            attention: device.plan(attention)?,
+            attention: windows.collect::<Result<_>>()?,
+            routers: routers.collect::<Result<_>>()?,
+            mixture: config.experts.as_ref().map(|experts| Mixture::new(model, experts, rows)).transpose()?,
             products: products.collect::<Result<_>>()?,
             head: model.head.plan(device, |weights| matmul(weights, logit_rows).output(DType::F32))?,
             angles: device.upload(View::from_slice(&angles, &[tokens, config.head_size])?)?,
@@ -149,7 +170,10 @@ impl<'m> Forward<'m> {
         self.products[block][0].run(normed.view(), qkv.view_mut(), sink)?;
 
         let mut heads = qkv.reshape(&[count, all_heads, config.head_size])?;
-        let queries_and_keys = heads.view_mut().narrow(1, 0..config.heads + config.kv_heads)?;
+        let mut queries_and_keys = heads.view_mut().narrow(1, 0..config.heads + config.kv_heads)?;
+        if let Some(weights) = &self.model.blocks[block].head_norms {
+            sink.take(self.layers.head_norm(queries_and_keys.view_mut(), weights.view(), config.epsilon))?;
+        }
         let positions = self.inputs.view().narrow(0, 1 + count..1 + 2 * count)?;
         sink.take(self.layers.rope(queries_and_keys, positions, self.angles.view(), config.pairing))?;
         let heads = heads.view().reshape(&[1, count, all_heads, config.head_size])?.transpose(1, 2)?;
@@ -172,7 +196,7 @@ impl<'m> Forward<'m> {
         let by_head = [1, rows.len(), heads, size];
         let q = qkv.view().narrow(1, 0..heads * size)?.reshape(&by_head)?.transpose(1, 2)?;
         let out = mixed.view_mut().reshape(&by_head)?.transpose(1, 2)?;
-        let call = self.caches[block].attend(&self.attention, q, out, step.reach)?;
+        let call = self.caches[block].attend(&self.attention[&config.windows[block]], q, out, step.reach)?;
         sink.take(call.sequences(sequence(&self.inputs)?).settled_keys(step.settled))?;
 
         let mut branch = matrix(&mut self.branch, rows.clone(), config.hidden)?;
@@ -186,13 +210,17 @@ impl<'m> Forward<'m> {
         let ([.., gate_and_up, down], width) = (&self.products[block], config.intermediate);
         let residual = matrix(&mut self.residual, rows.clone(), config.hidden)?;
         let mut branch = matrix(&mut self.branch, rows.clone(), config.hidden)?;
-        let mut wide = matrix(&mut self.wide, rows.clone(), 2 * width)?;
-        let mut gated = matrix(&mut self.mixed, rows, width)?;
         sink.take(self.layers.rms_norm(residual.view(), norm, config.epsilon, branch.view_mut()))?;
-        gate_and_up.run(branch.view(), wide.view_mut(), sink)?;
-        let (gate, up) = (wide.view().narrow(1, 0..width)?, wide.view().narrow(1, width..2 * width)?);
-        sink.take(self.layers.gate(gate, up, config.activation, gated.view_mut()))?;
-        down.run(gated.view(), branch.view_mut(), sink)?;
+        if let (Some(router), Some(mixture)) = (&self.routers[block], &mut self.mixture) {
+            mixture.run(&self.layers, [router, gate_and_up, down], branch.view_mut(), sink)?;
+        } else {
+            let mut wide = matrix(&mut self.wide, rows.clone(), 2 * width)?;
+            let mut gated = matrix(&mut self.mixed, rows, width)?;
+            gate_and_up.run(branch.view(), wide.view_mut(), sink)?;
+            let (gate, up) = (wide.view().narrow(1, 0..width)?, wide.view().narrow(1, width..2 * width)?);
+            sink.take(self.layers.gate(gate, up, config.activation, gated.view_mut()))?;
+            down.run(gated.view(), branch.view_mut(), sink)?;
+        }
         sink.take(self.layers.add(branch.view(), residual))
     }
 }
@@ -202,6 +230,6 @@ fn sequence(inputs: &Buffer) -> flatmul::Result<Sequences<'_>> {
 }
 
 /// Some rows of a flat buffer that is taken as rows of `width`.
-fn matrix(buffer: &mut Buffer, rows: Range<usize>, width: usize) -> flatmul::Result<ViewMut<'_>> {
+pub fn matrix(buffer: &mut Buffer, rows: Range<usize>, width: usize) -> flatmul::Result<ViewMut<'_>> {
     buffer.view_mut().narrow(0, rows.start * width..rows.end * width)?.reshape(&[rows.len(), width])
 }

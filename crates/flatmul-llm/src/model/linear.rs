@@ -12,14 +12,20 @@ pub struct Linear {
     pub parts: Vec<Weights>,
     /// For all outputs, with zeros for a layer that has none.
     pub bias: Option<Buffer>,
+    /// How many matrices each part is a stack of, if it is one.
+    pub experts: Option<usize>,
 }
 
 impl Linear {
     pub fn plan(&self, device: &Device, describe: impl Fn(&Weights) -> Matmul) -> Result<Product<'_>> {
         let mut end = 0;
         let parts = self.parts.iter().map(|weights| {
-            end += weights.rows();
-            Ok((device.plan(describe(weights))?, end - weights.rows()..end))
+            let (start, matmul) = (end, describe(weights));
+            end += weights.rows() / self.experts.unwrap_or(1);
+            Ok((
+                device.plan(if let Some(count) = self.experts { matmul.experts(count) } else { matmul })?,
+                start..end,
+            ))
         });
         Ok(Product { parts: parts.collect::<Result<_>>()?, bias: self.bias.as_ref() })
     }
@@ -42,5 +48,18 @@ impl Product<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The product with the experts that `ids` `[tokens, top]` name, to `y` `[tokens, top, outputs]`.
+    pub fn run_chosen(
+        &self,
+        x: View<'_>,
+        ids: View<'_>,
+        mut y: ViewMut<'_>,
+        sink: &mut Sink<'_>,
+    ) -> flatmul::Result<()> {
+        self.parts.iter().try_for_each(|(plan, columns)| {
+            sink.take(plan.call(x, y.view_mut().narrow(2, columns.clone())?).expert_ids(ids))
+        })
     }
 }

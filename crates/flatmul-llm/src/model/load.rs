@@ -5,7 +5,8 @@ use flatmul::{Buffer, DType, Device, Format, Precision, Stored, View, quantize};
 use rayon::prelude::*;
 
 use super::{Block, Linear, Model, cache_format};
-use crate::checkpoint::{Checkpoint, Matrix, paths};
+use crate::checkpoint::{Checkpoint, Layer, Matrix, Norm, widened};
+use crate::pool;
 
 /// Blocks are loaded in this many waves. However many threads there are, only one wave's weights are held twice.
 const WAVES: usize = 16;
@@ -42,17 +43,16 @@ impl Model {
             Loader { checkpoint, device, format: options.format, quantizes: !checkpoint.is_quantized() };
         let config = checkpoint.config();
         let cache_format = options.kv_bits.map(|bits| cache_format(bits, config.head_size)).transpose()?;
-        on_threads(options.threads, || {
+        pool::run(options.threads, || {
             // The largest matrices go first, while there is the most room for their second copies.
-            let end = |path: &str| loader.linear(&[(path.to_owned(), [config.vocabulary, config.hidden])]);
-            let embedding = end(paths::EMBEDDING)?.parts.remove(0);
+            let embedding = loader.linear(&[config.embedding()])?.parts.remove(0);
             let head = match checkpoint.is_tied() {
-                true => {
-                    let bias =
-                        loader.bias(&[(paths::HEAD.to_owned(), [config.vocabulary, config.hidden])])?;
-                    Linear { parts: vec![embedding.clone()], bias }
-                }
-                false => end(paths::HEAD)?,
+                true => Linear {
+                    parts: vec![embedding.clone()],
+                    bias: loader.bias(&[config.head()])?,
+                    experts: None,
+                },
+                false => loader.linear(&[config.head()])?,
             };
             let mut blocks = Vec::new();
             while blocks.len() < config.blocks {
@@ -69,25 +69,11 @@ impl Model {
                 cache_format,
                 embedding,
                 blocks,
-                norm: loader.norm(paths::NORM)?,
+                norm: loader.norm(&config.last_norm())?,
                 head,
             })
         })
     }
-}
-
-/// Runs `work` on a pool whose threads have ended when this returns, so that none competes with decoding.
-fn on_threads<T: Send>(threads: Option<usize>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let mut handles = Vec::new();
-    let builder = rayon::ThreadPoolBuilder::new().num_threads(threads.unwrap_or(0)).spawn_handler(|thread| {
-        handles.push(std::thread::Builder::new().spawn(|| thread.run())?);
-        Ok(())
-    });
-    let result = builder.build()?.install(work);
-    for handle in handles {
-        handle.join().expect("rayon hands a task's panic to `install`");
-    }
-    result
 }
 
 struct Loader<'a> {
@@ -100,39 +86,67 @@ struct Loader<'a> {
 impl<'a> Loader<'a> {
     fn block(&self, index: usize) -> Result<Block> {
         let config = self.checkpoint.config();
-        let [first, second] = config.block_norms(index).map(|path| self.norm(&path));
+        let layers = config.block(index);
+        let [first, second] = layers.norms.each_ref().map(|norm| self.norm(norm));
         let products: Vec<_> =
-            config.products(index).par_iter().map(|layers| self.linear(layers)).collect::<Result<_>>()?;
-        let products = products.try_into().ok().context("a block has four products")?;
-        Ok(Block { norms: [first?, second?], products })
+            layers.products.par_iter().map(|layers| self.linear(layers)).collect::<Result<_>>()?;
+        let head_norms = layers.head_norms.map(|[queries, keys]| {
+            let repeated = |norm, heads| anyhow::Ok(widened(self.checkpoint.norm(norm)?)?.repeat(heads));
+            let all = [repeated(&queries, config.heads)?, repeated(&keys, config.kv_heads)?].concat();
+            anyhow::Ok(
+                self.device
+                    .upload(View::from_slice(&all, &[config.heads + config.kv_heads, config.head_size])?)?,
+            )
+        });
+        Ok(Block {
+            norms: [first?, second?],
+            head_norms: head_norms.transpose()?,
+            products: products.try_into().ok().context("a block has four products")?,
+            router: layers.router.map(|router| self.linear(&[router])).transpose()?,
+        })
     }
 
-    fn norm(&self, path: &str) -> Result<Buffer> {
-        Ok(self.device.upload(self.checkpoint.norm(path)?)?)
+    fn norm(&self, norm: &Norm) -> Result<Buffer> {
+        Ok(self.device.upload(self.checkpoint.norm(norm)?)?)
     }
 
-    fn linear(&self, layers: &[(String, [usize; 2])]) -> Result<Linear> {
-        let bands = layers.par_iter().map(|(path, shape)| self.bands(path, *shape).context(path.clone()));
+    fn linear(&self, layers: &[Layer]) -> Result<Linear> {
+        // For each layer and each of its experts, the bands.
+        let bands = layers.par_iter().map(|layer| {
+            let matrices = self.checkpoint.matrices(layer)?.into_par_iter();
+            matrices
+                .map(|matrix| self.bands(layer, matrix))
+                .collect::<Result<Vec<_>>>()
+                .context(layer.path.clone())
+        });
         let bands = bands.collect::<Result<Vec<_>>>()?;
-        let bands: Vec<&Stored> = bands.iter().flatten().collect();
-        let encoding = |stored: &Stored| (stored.format(), stored.scales().map(|scales| scales.dtype()));
-        let parts =
-            bands.chunk_by(|a, b| encoding(a) == encoding(b)).map(|same| self.device.prepare_siblings(same));
-        Ok(Linear { parts: parts.collect::<Result<_, _>>()?, bias: self.bias(layers)? })
+        let encoding = |layer: &[Vec<Stored>]| {
+            let first = &layer[0][0];
+            (first.format(), first.scales().map(|scales| scales.dtype()))
+        };
+        let experts = layers[0].experts;
+        let parts = bands.chunk_by(|a, b| encoding(a) == encoding(b)).map(|same| {
+            let siblings = (0..experts.unwrap_or(1))
+                .flat_map(|expert| same.iter().flat_map(move |layer| &layer[expert]));
+            self.device.prepare_siblings(&Vec::from_iter(siblings))
+        });
+        let parts = parts.collect::<Result<_, _>>().context(layers[0].path.clone())?;
+        Ok(Linear { parts, bias: self.bias(layers)?, experts })
     }
 
-    /// A layer's weights in their final format, as bands of rows. Preparing them as siblings joins them again.
-    fn bands(&self, path: &str, shape @ [rows, columns]: [usize; 2]) -> Result<Vec<Stored<'a>>> {
-        let floats = match self.checkpoint.matrix(path, shape)? {
+    /// A matrix in its final format, as bands of rows. Preparing them as siblings joins them again.
+    fn bands(&self, layer: &Layer, matrix: Matrix<'a>) -> Result<Vec<Stored<'a>>> {
+        let floats = match matrix {
             Matrix::Quantized(stored) => return Ok(vec![stored]),
             Matrix::Float(floats) => floats,
         };
-        let default = Format::affine(4, 64)?;
-        let fits = default.group_size().is_some_and(|group| columns.is_multiple_of(group));
-        let format = self.format.or(fits.then_some(default)).filter(|_| self.quantizes);
-        let Some(format) = format.filter(|&format| Format::dense(floats.dtype()).ok() != Some(format)) else {
+        let format = layer.format_under(self.format.unwrap_or(Format::affine(4, 64)?)).or(self.format);
+        let Some(format) =
+            format.filter(|&format| self.quantizes && Format::dense(floats.dtype()).ok() != Some(format))
+        else {
             return Ok(vec![Stored::dense(floats)?]);
         };
+        let rows = layer.shape[0];
         let height = rows.div_ceil(BANDS).next_multiple_of(MIN_BAND_ROWS);
         let band = |index: usize| {
             quantize(floats.narrow(0, index * height..rows.min((index + 1) * height))?, format)
@@ -140,17 +154,12 @@ impl<'a> Loader<'a> {
         Ok((0..rows.div_ceil(height)).into_par_iter().map(band).collect::<Result<_, _>>()?)
     }
 
-    fn bias(&self, layers: &[(String, [usize; 2])]) -> Result<Option<Buffer>> {
+    fn bias(&self, layers: &[Layer]) -> Result<Option<Buffer>> {
         let (mut joined, mut found) = (Vec::new(), false);
-        for (path, [outputs, _]) in layers {
-            let start = joined.len();
-            joined.resize(start + outputs, 0.0f32);
-            if let Some(bias) = self.checkpoint.bias(path, *outputs)? {
-                quantize(bias.reshape(&[1, *outputs])?, Format::dense(DType::F32)?)?
-                    .codes()
-                    .read(&mut joined[start..])?;
-                found = true;
-            }
+        for layer in layers {
+            let bias = self.checkpoint.bias(layer)?.map(widened).transpose()?;
+            found |= bias.is_some();
+            joined.extend(bias.unwrap_or_else(|| vec![0.0; layer.shape[0]]));
         }
         Ok(found.then(|| self.device.upload(View::from_slice(&joined, &[joined.len()])?)).transpose()?)
     }

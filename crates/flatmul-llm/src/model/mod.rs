@@ -1,6 +1,7 @@
 //! A transformer's weights on a device, and running it.
 
 mod cache;
+mod experts;
 mod forward;
 mod linear;
 mod load;
@@ -18,8 +19,11 @@ use linear::Linear;
 struct Block {
     /// Before attention, and before the MLP.
     norms: [Buffer; 2],
+    /// For each head of the queries, and then of the keys.
+    head_norms: Option<Buffer>,
     /// Q, K and V; the attention's output; gate and up; down.
     products: [Linear; 4],
+    router: Option<Linear>,
 }
 
 /// A model's weights, prepared for one device. It never changes; a [`Session`] holds what does.

@@ -1,8 +1,11 @@
 //! Between text and tokens: the model's tokenizer, chat template and stop tokens.
 
+mod folder;
+mod gguf;
 mod stream;
 mod template;
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Error, Result, ensure};
@@ -11,9 +14,7 @@ use tokenizers::{Model, OffsetType, PreTokenizer};
 
 pub use stream::TextStream;
 
-use crate::files;
-
-/// A model's tokenizer, with the settings in the files beside it.
+/// A model's tokenizer, with its settings.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     template: Option<String>,
@@ -23,51 +24,12 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let mut inner: tokenizers::Tokenizer = files::json(&path)?;
-        // Settings left over from training would cut or pad a prompt without a word.
-        inner.with_padding(None).with_truncation(None).map_err(Error::msg)?;
-
-        let settings =
-            |name: &str| files::optional_json::<Value>(&folder.join(name)).map(Option::unwrap_or_default);
-        let config = settings("tokenizer_config.json")?;
-        let mut named = Map::new();
-        for file in [&settings("special_tokens_map.json")?, &config] {
-            for (key, token) in
-                file.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_token"))
-            {
-                if let Some(text) = token.get("content").unwrap_or(token).as_str() {
-                    named.insert(key.clone(), text.into());
-                }
-            }
-        }
-
-        let end = named.get("eos_token").and_then(Value::as_str).and_then(|text| inner.token_to_id(text));
-        let mut stop = Vec::from_iter(end);
-        for name in ["generation_config.json", "config.json"] {
-            let ids = &settings(name)?["eos_token_id"];
-            let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
-            stop.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
-        }
-        stop.sort_unstable();
-        stop.dedup();
-
-        let template =
-            match (files::optional_text(&folder.join("chat_template.jinja"))?, &config["chat_template"]) {
-                (Some(source), _) => Some(source),
-                (None, Value::Array(templates)) => {
-                    let default = templates.iter().find(|template| template["name"] == "default");
-                    let source = default.and_then(|template| template["template"].as_str());
-                    Some(
-                        source
-                            .context("tokenizer_config.json has no chat template named `default`")?
-                            .to_owned(),
-                    )
-                }
-                (None, source) => source.as_str().map(str::to_owned),
-            };
-        Ok(Self { inner, template, named, stop })
+    /// That of a model's folder, or of its GGUF file.
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut tokenizer = if path.is_dir() { folder::open(path)? } else { gguf::open(path)? };
+        tokenizer.stop.sort_unstable();
+        tokenizer.stop.dedup();
+        Ok(tokenizer)
     }
 
     /// The tokens that end an answer: those that the tokenizer or either config names.
@@ -103,27 +65,30 @@ impl Tokenizer {
         Ok(self.inner.encode_fast(text, !started).map_err(Error::msg)?.get_ids().to_vec())
     }
 
-    /// The tokens of a chat in which the user says `text` and the model is about to answer. The user's text stays
-    /// text, even where it spells a special token.
-    pub fn encode_chat(&self, text: &str) -> Result<Vec<u32>> {
+    /// The tokens of a chat in which the user says `text`, perhaps after a `system` prompt, and the model is about to
+    /// answer. Both stay text, even where they spell a special token.
+    pub fn encode_chat(&self, system: Option<&str>, text: &str) -> Result<Vec<u32>> {
         let source = self.template.as_deref().context("the model has no chat template")?;
         // A mark inside each spelling hides it while special tokens are picked out, and is removed before the
         // rest is tokenized. Unicode sets these noncharacters aside for such use.
+        let used: HashSet<char> =
+            [source, system.unwrap_or_default(), text].into_iter().flat_map(str::chars).collect();
         let mut marks = ('\u{FDD0}'..='\u{FDEF}').chain('\u{F0000}'..=char::MAX);
-        let mark = marks
-            .find(|&mark| !text.contains(mark) && !source.contains(mark))
-            .context("the prompt is not text")?;
-        let mut hidden = text.to_owned();
-        for token in self.inner.get_added_tokens_decoder().values().filter(|token| token.special) {
-            let Some((second, _)) = token.content.char_indices().nth(1) else { continue };
-            let (head, tail) = token.content.split_at(second);
-            while hidden.contains(&token.content) {
-                hidden = hidden.replace(&token.content, &format!("{head}{mark}{tail}"));
+        let mark = marks.find(|mark| !used.contains(mark)).context("the prompt is not text")?;
+        let added = self.inner.get_added_tokens_decoder();
+        let hide = |text: &str| {
+            let mut hidden = text.to_owned();
+            for token in added.values().filter(|token| token.special) {
+                let Some((second, _)) = token.content.char_indices().nth(1) else { continue };
+                let (head, tail) = token.content.split_at(second);
+                while hidden.contains(&token.content) {
+                    hidden = hidden.replace(&token.content, &format!("{head}{mark}{tail}"));
+                }
             }
-        }
-        let chat =
-            template::render(source, &hidden, &self.named).context("the model's chat template failed")?;
-        self.encode_without(&chat, mark).map_err(Error::msg)
+            hidden
+        };
+        let chat = template::render(source, system.map(hide).as_deref(), &hide(text), &self.named);
+        self.encode_without(&chat.context("the model's chat template failed")?, mark).map_err(Error::msg)
     }
 
     /// The tokenizer's own stages, with `mark` dropped after added tokens have been found.

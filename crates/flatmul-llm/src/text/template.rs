@@ -1,16 +1,20 @@
 //! Chat templates, in the Jinja dialect of transformers.
 
-use anyhow::Result;
+use std::io::Cursor;
+
+use anyhow::{Result, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value, json};
 
 /// The most work that a template may do, in minijinja's units. Real ones need a few thousand.
-const FUEL: u64 = 20_000_000;
+const FUEL: u64 = 1_000_000;
+/// The most text that it may add to the messages.
+const ADDED_BYTES: usize = 1 << 20;
 
 /// The chat in which the user says `text`, up to where the answer starts. `named` holds the special tokens.
-pub fn render(source: &str, text: &str, named: &Map<String, Value>) -> Result<String> {
+pub fn render(source: &str, system: Option<&str>, text: &str, named: &Map<String, Value>) -> Result<String> {
     let source = without_generation_tags(&source.replace("\r\n", "\n"));
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -23,8 +27,9 @@ pub fn render(source: &str, text: &str, named: &Map<String, Value>) -> Result<St
     });
     environment.add_filter("tojson", to_json);
 
+    let messages = system.map(|text| ("system", text)).into_iter().chain([("user", text)]);
     let mut variables = json!({
-        "messages": [{ "role": "user", "content": text }],
+        "messages": Vec::from_iter(messages.map(|(role, text)| json!({ "role": role, "content": text }))),
         "add_generation_prompt": true,
         "tools": null,
         "documents": null,
@@ -32,7 +37,16 @@ pub fn render(source: &str, text: &str, named: &Map<String, Value>) -> Result<St
     for (name, token) in named {
         variables[name] = token.clone();
     }
-    Ok(environment.render_named_str("chat_template", &source, Serde(&variables))?)
+    // A template may escape a message, or say it twice.
+    let mut room = vec![0; 8 * (text.len() + system.map_or(0, str::len)) + ADDED_BYTES];
+    let mut chat = Cursor::new(&mut room[..]);
+    let template = environment.template_from_named_str("chat_template", &source)?;
+    let rendered = template.render_captured_to(Serde(&variables), &mut chat).map(drop);
+    let length = chat.position() as usize;
+    ensure!(length < room.len(), "it adds more text than the limit of {} MiB", ADDED_BYTES >> 20);
+    rendered?;
+    room.truncate(length);
+    Ok(String::from_utf8(room)?)
 }
 
 fn refusal(cause: impl ToString) -> Error {
@@ -70,7 +84,7 @@ mod tests {
 
     fn rendered(source: &str, text: &str) -> String {
         let named = Map::from_iter([("bos_token".to_owned(), json!("<s>"))]);
-        render(source, text, &named).unwrap_or_else(|error| format!("error: {error:#}"))
+        render(source, None, text, &named).unwrap_or_else(|error| format!("error: {error:#}"))
     }
 
     /// Each expected text is what `render_jinja_template` of transformers 5.27 gives.
@@ -105,5 +119,9 @@ mod tests {
         );
         let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
         assert!(rendered(endless, "").contains("fuel"));
+        assert!(
+            rendered("{% for a in range(9999) %}{{ 'x' * 99999 }}{% endfor %}", "")
+                .contains("limit of 1 MiB")
+        );
     }
 }

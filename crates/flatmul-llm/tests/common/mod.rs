@@ -1,6 +1,8 @@
 //! What the runner's tests share. Each test program uses a part of it.
 #![allow(dead_code)]
 
+pub mod gguf;
+
 use flatmul::{Device, DeviceId, Precision};
 use flatmul_llm::checkpoint::random;
 use flatmul_llm::{Bounds, Checkpoint, Draft, Generation, LoadOptions, Model, Sampling, Session, Settings};

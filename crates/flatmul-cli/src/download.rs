@@ -11,7 +11,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 /// The model that `generate` and `bench model` run unless they are given one.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
-/// The folder of `model`.
+/// The folder or the GGUF file of `model`.
 pub fn locate(model: &Path) -> Result<PathBuf> {
     let style = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
     let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(style)?);

@@ -1,0 +1,183 @@
+//! A GGUF file as a checkpoint: its settings become a config, and its tensors stay as they are.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use flatmul::DType;
+use serde_json::{Value, json};
+
+use super::Config;
+use super::tensors::{Entry, Mapped};
+use crate::files;
+use crate::gguf::{Header, TensorInfo};
+
+pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
+
+/// Each key, after the architecture's name, with the place of its value in a config. The first five are required.
+const SETTINGS: [(&str, &[&str]); 19] = [
+    ("block_count", &["num_hidden_layers"]),
+    ("context_length", &["max_position_embeddings"]),
+    ("embedding_length", &["hidden_size"]),
+    ("feed_forward_length", &["intermediate_size"]),
+    ("attention.head_count", &["num_attention_heads"]),
+    ("attention.head_count_kv", &["num_key_value_heads"]),
+    ("attention.key_length", &["head_dim"]),
+    ("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]),
+    ("attention.causal", &["is_causal"]),
+    ("expert_count", &["num_experts"]),
+    ("expert_used_count", &["num_experts_per_tok"]),
+    ("expert_feed_forward_length", &["moe_intermediate_size"]),
+    ("rope.freq_base", &["rope_theta"]),
+    ("rope.scaling.factor", &["rope_scaling", "factor"]),
+    ("rope.scaling.original_context_length", &["rope_scaling", "original_max_position_embeddings"]),
+    ("rope.scaling.yarn_attn_factor", &["rope_scaling", "attention_factor"]),
+    ("rope.scaling.yarn_beta_fast", &["rope_scaling", "beta_fast"]),
+    ("rope.scaling.yarn_beta_slow", &["rope_scaling", "beta_slow"]),
+    ("rope.scaling.yarn_truncate", &["rope_scaling", "truncate"]),
+];
+/// Keys that must equal the head size.
+const HEAD_SIZES: [&str; 2] = ["attention.value_length", "rope.dimension_count"];
+/// Keys that are read on their own, or that change no result.
+const OTHERS: [&str; 5] =
+    ["rope.scaling.type", "rope.scale_linear", "rope.scaling.finetuned", "tensor_data_layout", "vocab_size"];
+
+/// ggml's number for each type of block that we read, with a block's elements and bytes.
+const BLOCKS: [(u32, &str, u64, u64); 8] = [
+    (2, "q4_0", 32, 18),
+    (3, "q4_1", 32, 20),
+    (6, "q5_0", 32, 22),
+    (8, "q8_0", 32, 34),
+    (12, "q4_k", 256, 144),
+    (13, "q5_k", 256, 176),
+    (14, "q6_k", 256, 210),
+    (39, "mxfp4", 32, 17),
+];
+const FLOATS: [(u32, DType); 3] = [(0, DType::F32), (1, DType::F16), (30, DType::BF16)];
+
+/// Opens a file with all its parts. Of a split file, the first has the settings.
+pub fn open(path: &Path) -> Result<(Config, Value, Mapped)> {
+    let (mut tensors, mut settings, parts) = (Mapped::default(), None, files::paths_of_parts(path));
+    let mut embedding = None;
+    for part in &parts {
+        let mut add = || {
+            let map = files::map(part)?;
+            let header = Header::parse(&map)?;
+            let stated = header.get("split.count")?.unwrap_or(1).max(1);
+            ensure!(
+                stated == parts.len(),
+                "it is one of {stated} parts, so its name must end like -00001-of-{stated:05}.gguf"
+            );
+            if settings.is_none() {
+                settings = Some(Settings::read(&header)?);
+            }
+            let entry = |tensor: &TensorInfo| {
+                Ok((tensor.name.to_owned(), entry(tensor).context(format!("tensor {}", tensor.name))?))
+            };
+            let entries = header.tensors.iter().map(entry).collect::<Result<Vec<_>>>()?;
+            let found = header.tensors.iter().find(|tensor| tensor.name == "token_embd.weight");
+            embedding = embedding.or(found.and_then(|tensor| tensor.shape.first().copied()));
+            tensors.add(map, entries)
+        };
+        add().with_context(|| format!("cannot load {}", part.display()))?;
+    }
+    let finish = || {
+        let Settings { mut json, head_sizes } = settings.context("a file has a part")?;
+        json["vocab_size"] = embedding.context("tensor token_embd.weight is missing")?.into();
+        let config = Config { gguf: true, ..Config::parse(&json)? };
+        for (key, size) in head_sizes {
+            ensure!(
+                size == config.head_size,
+                "`{key}` is {size}, and only the head size {} is supported",
+                config.head_size
+            );
+        }
+        Ok((config, json, tensors))
+    };
+    finish().with_context(|| path.display().to_string())
+}
+
+fn entry(tensor: &TensorInfo) -> Result<Entry> {
+    let mut shape = tensor.shape.clone();
+    let kind = if let Some(&(_, dtype)) = FLOATS.iter().find(|float| float.0 == tensor.kind) {
+        (dtype, None)
+    } else if let Some(&(_, name, elements, bytes)) = BLOCKS.iter().find(|block| block.0 == tensor.kind) {
+        let row = shape.last_mut().filter(|row| row.is_multiple_of(elements));
+        let row = row.with_context(|| format!("{:?} is not whole blocks of {name}", tensor.shape))?;
+        *row = (*row / elements).saturating_mul(bytes);
+        (DType::U8, Some(name.parse()?))
+    } else {
+        let supported = BLOCKS.map(|block| block.1.to_uppercase()).join(", ");
+        bail!("it holds {}, and the supported types are {supported} and floats", type_name(tensor.kind));
+    };
+    let size = shape.iter().try_fold(kind.0.size() as u64, |size, &extent| size.checked_mul(extent));
+    let end = size.and_then(|size| tensor.start.checked_add(size));
+    let end = end.with_context(|| format!("its shape {:?} or its offset overflows", tensor.shape))?;
+    let shape = shape.into_iter().map(usize::try_from).collect::<Result<_, _>>()?;
+    Ok(Entry { kind: Ok(kind), shape, bytes: tensor.start.try_into()?..end.try_into()? })
+}
+
+/// Of a type that we do not read.
+fn type_name(kind: u32) -> String {
+    let name = match kind {
+        7 => "Q5_1",
+        10 => "Q2_K",
+        11 => "Q3_K",
+        16..=23 | 29 => "an IQ type",
+        34 | 35 => "a TQ type",
+        _ => return format!("ggml's type {kind}"),
+    };
+    name.to_owned()
+}
+
+struct Settings {
+    /// A config, but for its vocabulary.
+    json: Value,
+    head_sizes: Vec<(String, usize)>,
+}
+
+impl Settings {
+    fn read(header: &Header) -> Result<Self> {
+        let name: String =
+            header.get("general.architecture")?.context("`general.architecture` is missing")?;
+        let model_type = match name.as_str() {
+            "llama" | "qwen2" | "qwen3" => name.as_str(),
+            "qwen3moe" => "qwen3_moe",
+            _ => bail!("its architecture is `{name}`; llama, qwen2, qwen3 and qwen3moe are supported"),
+        };
+        let get = |key: &str| header.get::<Value>(&format!("{name}.{key}"));
+        let is_off = |value: &Value| value == false || value.as_f64() == Some(0.0);
+        for key in header.keys().filter_map(|key| key.strip_prefix(&name)?.strip_prefix('.')) {
+            let known = SETTINGS.iter().any(|setting| setting.0 == key)
+                && (name == "qwen3moe" || !key.starts_with("expert"));
+            let known = known || HEAD_SIZES.contains(&key) || OTHERS.contains(&key);
+            let harmless = known || get(key).is_ok_and(|value| value.as_ref().is_some_and(is_off));
+            ensure!(harmless, "`{name}.{key}` is not supported");
+        }
+
+        // llama.cpp reorders a Llama's query and key rows so that neighbours turn together, and always renormalizes.
+        let mut json = json!({
+            "model_type": model_type, "rope_traditional": name == "llama", "norm_topk_prob": true,
+            "num_key_value_heads": null, "head_dim": null,
+            "rope_scaling": { "factor": get("rope.scale_linear")? },
+        });
+        for (key, place) in SETTINGS {
+            match get(key)? {
+                Some(value) => *place.iter().fold(&mut json, |json, key| &mut json[key]) = value,
+                None => ensure!(!SETTINGS[..5].iter().any(|own| own.0 == key), "`{name}.{key}` is missing"),
+            }
+        }
+        let (rope, kind) = (&mut json["rope_scaling"], get("rope.scaling.type")?.unwrap_or("linear".into()));
+        let unscaled = rope["factor"].is_null() || is_off(&rope["factor"]);
+        rope["rope_type"] = if kind == "none" || unscaled && (kind == "linear" || kind == "yarn") {
+            "default".into()
+        } else {
+            kind
+        };
+
+        let mut head_sizes = Vec::new();
+        for key in HEAD_SIZES.map(|key| format!("{name}.{key}")) {
+            head_sizes.extend(header.get(&key)?.map(|size| (key, size)));
+        }
+        Ok(Self { json, head_sizes })
+    }
+}

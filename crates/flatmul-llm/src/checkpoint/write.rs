@@ -1,0 +1,243 @@
+//! Writing a checkpoint's weights and config as mlx-lm does, a few rows at a time.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use flatmul::{DType, Format, Stored, View, quantize};
+use rayon::prelude::*;
+use serde::Serialize;
+use serde_json::{Map, json};
+
+use super::shards::{DTYPES, INDEX, SINGLE};
+use super::{Checkpoint, Layer, Matrix, quantization, widened};
+
+/// A file takes no further layer that would bring it above this.
+const SHARD_BYTES: usize = 5 << 30;
+/// The weights that one thread quantizes at a time, and how many such bands are in memory.
+const BAND: usize = 1 << 18;
+const BANDS: usize = 64;
+
+/// What became of one layer.
+#[derive(Clone, Debug, Serialize)]
+pub struct LayerReport {
+    pub layer: String,
+    pub format: String,
+    pub shape: Vec<usize>,
+    /// The L2 norm of the change in its weights, over that of the weights.
+    pub error: f64,
+}
+
+enum Content<'a> {
+    Vector(View<'a>),
+    Layer(Layer, Option<Format>),
+}
+
+/// Tensors that are made together, each with its name, type and shape.
+struct Item<'a> {
+    content: Content<'a>,
+    tensors: Vec<(String, DType, Vec<usize>)>,
+}
+
+fn bytes_in((_, dtype, shape): &(String, DType, Vec<usize>)) -> usize {
+    dtype.size() * shape.iter().product::<usize>()
+}
+
+impl Checkpoint {
+    /// Writes this float checkpoint's weights and `config.json` to `folder`, each layer in the format that `format_of`
+    /// gives, or else as floats. `default` is the format that the config names first. An error of `report` ends the work.
+    pub(crate) fn write(
+        &self,
+        folder: &Path,
+        default: Option<Format>,
+        format_of: impl Fn(&Layer) -> Option<Format>,
+        report: &mut dyn FnMut(LayerReport) -> Result<()>,
+    ) -> Result<()> {
+        let (items, mut json) = (self.items(format_of)?, self.json.clone());
+        let formats = items.iter().filter_map(|item| match &item.content {
+            Content::Layer(layer, format) => Some((&layer.path, (*format)?)),
+            Content::Vector(_) => None,
+        });
+        if let Some(default) = default.or(formats.clone().next().map(|first| first.1)) {
+            json["quantization"] = quantization::settings(default)?;
+            for (path, format) in formats.filter(|own| own.1 != default) {
+                json["quantization"][path] = quantization::settings(format)?;
+            }
+            json["quantization_config"] = json["quantization"].clone();
+        }
+        json["tie_word_embeddings"] = self.is_tied().into();
+
+        let (mut shards, mut filled, mut total) = (Vec::<Vec<Item>>::new(), 0, 0);
+        for item in items {
+            let bytes: usize = item.tensors.iter().map(bytes_in).sum();
+            match shards.last_mut().filter(|_| filled + bytes <= SHARD_BYTES) {
+                Some(shard) => shard.push(item),
+                None => {
+                    shards.push(vec![item]);
+                    filled = 0;
+                }
+            }
+            (filled, total) = (filled + bytes, total + bytes);
+        }
+        let mut files = Map::new();
+        for (shard, number) in shards.iter().zip(1..) {
+            let count = shards.len();
+            let name = if count == 1 {
+                SINGLE.to_owned()
+            } else {
+                format!("model-{number:05}-of-{count:05}.safetensors")
+            };
+            self.write_shard(&folder.join(&name), shard, report)?;
+            files.extend(
+                shard.iter().flat_map(|item| &item.tensors).map(|tensor| (tensor.0.clone(), json!(name))),
+            );
+        }
+        let index = json!({ "metadata": { "total_size": total }, "weight_map": files });
+        for (name, json) in [(INDEX, index), ("config.json", json)] {
+            std::fs::write(folder.join(name), format!("{json:#}\n")).context(name)?;
+        }
+        Ok(())
+    }
+
+    /// The type that floats are written in. Like mlx-lm, we follow the config's older spelling alone.
+    fn written(&self, stored: DType) -> DType {
+        match self.json["torch_dtype"].as_str() {
+            Some("float32") => DType::F32,
+            Some("float16") => DType::F16,
+            Some("bfloat16") => DType::BF16,
+            _ => stored,
+        }
+    }
+
+    fn float_matrices(&self, layer: &Layer) -> Result<Vec<View<'_>>> {
+        let floats = self.matrices(layer)?.into_iter().map(|matrix| match matrix {
+            Matrix::Float(floats) => Ok(floats),
+            Matrix::Quantized(stored) => bail!("{} is already quantized, to {}", layer.path, stored.format()),
+        });
+        floats.collect()
+    }
+
+    fn items(&self, format_of: impl Fn(&Layer) -> Option<Format>) -> Result<Vec<Item<'_>>> {
+        let vector = |name, view| Item {
+            content: Content::Vector(view),
+            tensors: vec![(name, self.written(View::dtype(&view)), view.shape().to_vec())],
+        };
+        let mut items = Vec::new();
+        for norm in self.config.norms() {
+            items.push(vector(format!("{}.weight", norm.path), self.norm(&norm)?));
+        }
+        for layer in self.config.layers() {
+            items.extend(self.bias(&layer)?.map(|bias| vector(format!("{}.bias", layer.path), bias)));
+            if self.borrows_weights(&layer) {
+                continue;
+            }
+            // A first row shows the arrays' types and widths.
+            let (format, first) = (format_of(&layer), self.float_matrices(&layer)?[0]);
+            let row = encode(first.narrow(0, 0..1)?, self.written(first.dtype()), format)
+                .context(layer.path.clone())?;
+            let tensors = arrays(&row).zip(["weight", "scales", "biases"]).map(|(array, suffix)| {
+                let shape = layer.experts.into_iter().chain([layer.shape[0], array.shape()[1]]);
+                (format!("{}.{suffix}", layer.path), array.dtype(), shape.collect())
+            });
+            items.push(Item { tensors: tensors.collect(), content: Content::Layer(layer, format) });
+        }
+        Ok(items)
+    }
+
+    fn write_shard(
+        &self,
+        path: &Path,
+        items: &[Item],
+        report: &mut dyn FnMut(LayerReport) -> Result<()>,
+    ) -> Result<()> {
+        let (mut header, mut end) = (json!({ "__metadata__": { "format": "mlx" } }), 0);
+        for tensor @ (name, dtype, shape) in items.iter().flat_map(|item| &item.tensors) {
+            let (dtype, _) =
+                DTYPES.iter().find(|pair| pair.1 == *dtype).context("safetensors lacks the type")?;
+            header[name] =
+                json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + bytes_in(tensor)] });
+            end += bytes_in(tensor);
+        }
+        let mut header = header.to_string().into_bytes();
+        header.resize(header.len().next_multiple_of(8), b' ');
+
+        let name = path.file_name().unwrap_or_default().display().to_string();
+        let mut file = BufWriter::new(File::create_new(path).context(name.clone())?);
+        let mut put = |bytes: &[u8]| file.write_all(bytes).with_context(|| name.clone());
+        put(&(header.len() as u64).to_le_bytes())?;
+        put(&header)?;
+        for Item { content, tensors } in items {
+            match content {
+                Content::Vector(view) => {
+                    let row = view.reshape(&[1, view.shape()[0]])?;
+                    put(&encode(row, tensors[0].1, None)?.codes().bytes()?)?;
+                }
+                Content::Layer(layer, format) => report(self.write_layer(layer, *format, &mut put)?)?,
+            }
+        }
+        file.flush().and_then(|()| file.get_ref().sync_all()).context(name)
+    }
+
+    /// The codes go out as they are made. The scales and biases, which follow them, wait in memory.
+    fn write_layer(
+        &self,
+        layer: &Layer,
+        format: Option<Format>,
+        put: &mut dyn FnMut(&[u8]) -> Result<()>,
+    ) -> Result<LayerReport> {
+        let ([rows, columns], matrices) = (layer.shape, self.float_matrices(layer)?);
+        let (height, dtype) = (BAND.div_ceil(columns), self.written(matrices[0].dtype()));
+        let starts =
+            matrices.iter().flat_map(|matrix| (0..rows).step_by(height).map(move |first| (matrix, first)));
+        let (mut waiting, mut squares) = ([Vec::new(), Vec::new()], [0.0; 2]);
+        for wave in Vec::from_iter(starts).chunks(BANDS) {
+            let bands = wave.par_iter().map(|&(matrix, first)| {
+                let floats = matrix.narrow(0, first..rows.min(first + height))?;
+                let stored = encode(floats, dtype, format)?;
+                let after: Vec<f32> = stored.dequantize_to(DType::F32)?.codes().to_vec()?;
+                let sums =
+                    widened(floats)?.into_iter().zip(after).fold([0.0; 2], |[change, size], (old, new)| {
+                        [change + f64::from(new - old).powi(2), size + f64::from(old).powi(2)]
+                    });
+                Ok((stored, sums))
+            });
+            for (stored, sums) in bands.collect::<Result<Vec<_>>>()? {
+                put(&stored.codes().bytes()?)?;
+                for (waiting, array) in waiting.iter_mut().zip(arrays(&stored).skip(1)) {
+                    waiting.extend_from_slice(&array.bytes()?);
+                }
+                squares = [squares[0] + sums[0], squares[1] + sums[1]];
+            }
+        }
+        ensure!(
+            squares[0].is_finite(),
+            "{} has weights that are NaN or infinite, or too large for {dtype}",
+            layer.path
+        );
+        waiting.iter().try_for_each(|bytes| put(bytes))?;
+        Ok(LayerReport {
+            layer: layer.path.clone(),
+            format: format.map_or(dtype.to_string(), |format| format.to_string()),
+            shape: layer.experts.into_iter().chain(layer.shape).collect(),
+            error: (squares[0] / squares[1].max(f64::MIN_POSITIVE)).sqrt(),
+        })
+    }
+}
+
+/// `floats` as `dtype`, and then in `format` if there is one.
+fn encode(floats: View<'_>, dtype: DType, format: Option<Format>) -> Result<Stored<'_>> {
+    let dense = if floats.dtype() == dtype {
+        Stored::dense(floats)?
+    } else {
+        quantize(floats, Format::dense(dtype)?)?
+    };
+    Ok(match format {
+        Some(format) => quantize(dense.codes(), format)?,
+        None => dense,
+    })
+}
+
+fn arrays<'a>(stored: &'a Stored<'_>) -> impl Iterator<Item = View<'a>> {
+    [Some(stored.codes()), stored.scales(), stored.biases()].into_iter().flatten()
+}

@@ -1,0 +1,187 @@
+//! GGUF files give the logits of the same weights in a folder, and broken ones are refused by name.
+
+mod common;
+
+use std::fs;
+
+use common::gguf::{Gguf, Tensor};
+use common::{F32_BOUND, SEED, assert_close, assert_same_bits, config, cpu, load, logits, tiny, tokens};
+use flatmul::Precision;
+use flatmul_llm::checkpoint::random;
+use flatmul_llm::{Checkpoint, Tokenizer};
+use serde_json::{Value, json};
+
+fn opened(bytes: &[u8]) -> anyhow::Result<(Checkpoint, Tokenizer)> {
+    let file = tempfile::Builder::new().prefix("mon modèle").suffix(".gguf").tempfile()?;
+    fs::write(&file, bytes)?;
+    Ok((Checkpoint::open(file.path())?, Tokenizer::open(file.path())?))
+}
+
+fn exact_logits(checkpoint: &Checkpoint) -> Vec<Vec<f32>> {
+    logits(&load(checkpoint, &cpu(1), "f32", Precision::Exact), &tokens(6), 6)
+}
+
+fn file_logits(file: &Gguf) -> Vec<Vec<f32>> {
+    exact_logits(&opened(&file.bytes().0).unwrap().0)
+}
+
+fn checkpoint(changes: Value) -> Checkpoint {
+    random::checkpoint(&config(changes), SEED).unwrap()
+}
+
+fn with(mut file: Gguf, settings: Value) -> Gguf {
+    file.settings.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+    file
+}
+
+#[test]
+fn llama_turns_neighbours_and_qwen_turns_halves() {
+    for (architecture, adjacent) in [("llama", true), ("qwen2", false)] {
+        let twin = |adjacent| {
+            checkpoint(json!({ "model_type": architecture, "head_dim": 8, "rope_traditional": adjacent }))
+        };
+        let ours = file_logits(&Gguf::of(architecture, &twin(adjacent)));
+        assert_same_bits(&ours, &exact_logits(&twin(adjacent)), architecture);
+        assert_ne!(ours[5], exact_logits(&twin(!adjacent))[5]);
+    }
+}
+
+#[test]
+fn head_norms_experts_and_rope_scaling_are_read() {
+    let twin = checkpoint(json!({
+        "model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
+        "norm_topk_prob": true, "rope_scaling": { "type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256 },
+    }));
+    let settings = json!({
+        "qwen3moe.expert_count": 4, "qwen3moe.expert_used_count": 2, "qwen3moe.expert_feed_forward_length": 64,
+        "qwen3moe.expert_shared_feed_forward_length": 0, "qwen3moe.rope.scaling.type": "yarn",
+        "qwen3moe.rope.scaling.factor": 4.0, "qwen3moe.rope.scaling.original_context_length": 256,
+        "general.alignment": 256,
+    });
+    assert_same_bits(
+        &file_logits(&with(Gguf::of("qwen3moe", &twin), settings)),
+        &exact_logits(&twin),
+        "experts",
+    );
+
+    let twin =
+        checkpoint(json!({ "rope_traditional": true, "rope_scaling": { "type": "linear", "factor": 4.0 } }));
+    let scaled = with(Gguf::of("llama", &twin), json!({ "llama.rope.scale_linear": 4.0 }));
+    let mut divided = Gguf::of("llama", &twin);
+    divided.tensors.insert("rope_freqs.weight".into(), Tensor::floats(&[32], [4.0; 32]));
+    for (file, case) in [(scaled, "a factor"), (divided, "divisors")] {
+        assert_same_bits(&file_logits(&file), &exact_logits(&twin), case);
+    }
+}
+
+#[test]
+fn a_quantized_embedding_serves_as_the_missing_output_layer() {
+    let source = checkpoint(json!({ "tie_word_embeddings": true }));
+    let (mut tied, mut twice) = (Gguf::of("llama", &source), Gguf::of("llama", &source));
+    for name in ["token_embd.weight", "blk.0.attn_k.weight"] {
+        twice.tensors.insert(name.into(), tied.tensors.get_mut(name).unwrap().quantize());
+    }
+    let head = Gguf::of("llama", &source).tensors.get_mut("token_embd.weight").unwrap().quantize();
+    twice.tensors.insert("output.weight".into(), head);
+    assert!(!tied.tensors.contains_key("output.weight"));
+    assert_close(&file_logits(&tied), &file_logits(&twice), F32_BOUND, "tied");
+}
+
+#[test]
+fn a_split_file_opens_from_any_part_and_needs_them_all() {
+    let (folder, mut first) = (tempfile::tempdir().unwrap(), Gguf::of("llama", &tiny()));
+    let expected = file_logits(&first);
+    let second = Gguf { settings: json!({ "split.count": 2 }), tensors: first.tensors.split_off("blk.1") };
+    let paths = [1, 2].map(|part| folder.path().join(format!("m-0000{part}-of-00002.gguf")));
+    fs::write(&paths[0], with(first, json!({ "split.count": 2 })).bytes().0).unwrap();
+    let error = format!("{:#}", Checkpoint::open(&paths[0]).err().unwrap());
+    assert!(error.contains("m-00002-of-00002.gguf"), "{error}");
+    fs::write(&paths[1], second.bytes().0).unwrap();
+    for path in &paths {
+        assert_same_bits(&exact_logits(&Checkpoint::open(path).unwrap()), &expected, "split");
+        Tokenizer::open(path).unwrap();
+    }
+}
+
+#[test]
+fn a_byte_level_tokenizer_follows_its_family() {
+    let tokenizer = |settings| opened(&with(Gguf::of("llama", &tiny()), settings).bytes().0).unwrap().1;
+    let (qwen, llama) = (tokenizer(json!({})), tokenizer(json!({ "tokenizer.ggml.pre": "llama-bpe" })));
+    assert_eq!(qwen.encode_raw("ab ab11<tool><s>").unwrap(), [6, 7, 5, 5, 9, 0]);
+    assert_eq!(llama.encode_raw("ab11").unwrap(), [0, 6, 8]);
+    assert_eq!(llama.encode_chat(None, "<s>").unwrap(), [0, 10, 11, 12]);
+    assert_eq!(
+        (qwen.decode(&[0, 6, 7, 9, 1]).unwrap().as_str(), qwen.stop_tokens()),
+        ("ab ab<tool>", &[1][..])
+    );
+}
+
+#[test]
+fn sentence_piece_merges_by_score_and_falls_back_on_bytes() {
+    let settings = json!({
+        "tokenizer.ggml.model": "llama", "tokenizer.ggml.bos_token_id": null, "tokenizer.ggml.padding_token_id": -1,
+        "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "▁a", "ab"],
+        "tokenizer.ggml.token_type": [2, 3, 3, 6, 6, 1, 1, 1, 1, 1],
+        "tokenizer.ggml.scores": [0.0, 0.0, 0.0, 0.0, 0.0, -9.0, -9.0, -9.0, -2.0, -1.0],
+    });
+    let (_, tokenizer) = opened(&with(Gguf::of("llama", &tiny()), settings).bytes().0).unwrap();
+    let tokens = tokenizer.encode_raw("ab aé").unwrap();
+    assert_eq!(tokens, [1, 5, 9, 8, 3, 4]);
+    assert_eq!((tokenizer.decode(&tokens).unwrap().as_str(), tokenizer.stop_tokens()), ("ab aé", &[2][..]));
+}
+
+fn assert_refused(bytes: &[u8], expected: &str) {
+    let message = opened(bytes).err().map_or("no error".to_owned(), |error| format!("{error:#}"));
+    assert!(message.contains(expected) && message.contains("mon modèle"), "`{message}` lacks `{expected}`");
+}
+
+#[test]
+fn settings_that_we_do_not_implement_are_refused_by_name() {
+    let cases = [
+        ("general.architecture", json!("gemma3"), "`gemma3`"),
+        ("llama.expert_count", json!(8), "`llama.expert_count` is not supported"),
+        ("llama.attention.sliding_window", json!(64), "`llama.attention.sliding_window`"),
+        ("llama.rope.dimension_count", json!(32), "`llama.rope.dimension_count` is 32"),
+        ("llama.rope.scaling.type", json!("longrope"), "`longrope`"),
+        ("llama.attention.head_count", json!([4, 2]), "`llama.attention.head_count` is not valid"),
+        ("llama.block_count", json!(null), "`llama.block_count` is missing"),
+        ("llama.block_count", json!(1), "blk.1.attn_k.weight has no place"),
+        ("llama.feed_forward_length", json!(64), "blk.0.ffn_gate.weight is [512, 256]"),
+        ("general.alignment", json!(24), "no power of two"),
+        ("general.nested", json!([[[[[1]]]]]), "nest deeper"),
+        ("split.count", json!(3), "one of 3 parts"),
+        ("tokenizer.ggml.pre", json!("bloom"), "`bloom`"),
+        ("tokenizer.ggml.model", json!("bert"), "`bert`"),
+        ("tokenizer.ggml.merges", json!(["Ġab Ġab"]), "gives no token"),
+    ];
+    for (key, value, expected) in cases {
+        assert_refused(&with(Gguf::of("llama", &tiny()), json!({ key: value })).bytes().0, expected);
+    }
+}
+
+#[test]
+fn a_broken_file_is_named() {
+    let (whole, header) = Gguf::of("llama", &tiny()).bytes();
+    let patched =
+        |place: usize, bytes: &[u8]| [&whole[..place], bytes, &whole[place + bytes.len()..]].concat();
+    assert_refused(b"", "0 bytes are not a GGUF file");
+    assert_refused(b"<!DOCTYPE html>", "not a GGUF file");
+    assert_refused(b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer");
+    assert_refused(&whole[..header / 2], "the header is cut short");
+    assert_refused(&whole[..whole.len() - 1], "it is cut short: tensor token_embd.weight");
+    assert_refused(&patched(4, &[1]), "version 1");
+    assert_refused(&patched(4, &[0, 0, 0, 3]), "big-endian");
+    assert_refused(&patched(8, &[0xFF; 8]), "tensors, and the limit is");
+    assert_refused(&patched(24, &[0xFF; 8]), "bytes in a name");
+    assert_refused(&patched(header - 8, &[0xFF; 8]), "overflows");
+    for (kind, shape, expected) in [
+        (11, vec![320, 256], "Q3_K"),
+        (8, vec![320, 250], "not whole blocks of q8_0"),
+        (0, vec![1 << 40, 1 << 40], "overflows"),
+        (0, vec![1; 5], "5 axes"),
+    ] {
+        let mut file = Gguf::of("llama", &tiny());
+        file.tensors.insert("output.weight".into(), Tensor { kind, shape, bytes: Vec::new() });
+        assert_refused(&file.bytes().0, expected);
+    }
+}
