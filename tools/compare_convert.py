@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import cast
 
 import mlx.core as mx
 import mlx_lm
@@ -26,7 +27,7 @@ def contents(folder: Path) -> dict[str, object]:
     settings = json.loads((folder / "config.json").read_text())["quantization"]
     found: dict[str, object] = {key: settings[key] for key in ("bits", "group_size", "mode")}
     for path in folder.glob("model*.safetensors"):
-        for name, array in mx.load(str(path)).items():
+        for name, array in cast(dict[str, mx.array], mx.load(str(path))).items():
             found[name] = (array.dtype, array.shape, bytes(array.view(mx.uint8)))
     return found
 

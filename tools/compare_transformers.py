@@ -32,7 +32,7 @@ TOKENS = [(index * index + 31 * index + 5) % 251 for index in range(48)]
 
 def unstack_experts(path: Path) -> None:
     """Rewrites mlx-lm's stacks of experts as the single tensors that transformers reads."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, tensor in load_file(path).items():
         parts = enumerate(tensor) if "switch_mlp" in name else [(0, tensor)]
         tensors |= {name.replace("switch_mlp", f"experts.{index}"): part.clone() for index, part in parts}

@@ -11,7 +11,6 @@ macro_rules! for_width {
             4 => $function::<4>($($argument),*),
             5 => $function::<5>($($argument),*),
             6 => $function::<6>($($argument),*),
-            7 => $function::<7>($($argument),*),
             8 => $function::<8>($($argument),*),
             bits => unreachable!("codes of {bits} bits"),
         }

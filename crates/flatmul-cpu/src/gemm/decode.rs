@@ -4,10 +4,11 @@ use flatmul_core::DType;
 use flatmul_core::format::{CHUNK, Code, Small};
 
 use super::Panel;
+use super::integer::STREAM_DISTANCE;
 use crate::layout::{BLOCK, STEPS, TILES, decode_step, float_step, levels_of_e2m1, with_bits};
 use crate::memory::bytes;
 use crate::simd::math::{load_floats, with_dtype};
-use crate::simd::{Ahead, LANES, Line, Simd, unroll};
+use crate::simd::{Ahead, LANES, LINE, Line, Simd, unroll};
 
 /// A chunk that starts at `column`, and the first of the tiles to decode.
 pub struct Decoder<'a, S> {
@@ -112,7 +113,36 @@ impl<S: Simd> Decoder<'_, S> {
     /// The sums that stored columns would give with `x`, without the stores. Groups run along K. It makes a
     /// request for each column.
     pub fn multiply<const WIDTH: usize>(&self, x: &[u32], ahead: Ahead) -> ([Line; WIDTH], Ahead) {
+        if let Code::Float(dtype) = self.panel.panels.encoding.code {
+            return (self.multiply_dense(dtype, x), ahead);
+        }
         with_steps!(step = self, self.along(Multiply(x.as_chunks().0), ([[0; LANES]; WIDTH], ahead), step))
+    }
+
+    /// A column is one or two whole lines, so it makes requests of its own.
+    fn multiply_dense<const WIDTH: usize>(&self, dtype: DType, x: &[u32]) -> [Line; WIDTH] {
+        let Self { s, chunk, first, .. } = *self;
+        s.enter(
+            #[inline(always)]
+            || {
+                with_dtype!(DTYPE = dtype, {
+                    let mut sums = [s.zero(); WIDTH];
+                    for (&x, column) in x.iter().zip(bytes(chunk).chunks_exact(TILES * LANES * DTYPE.size()))
+                    {
+                        for line in (0..column.len()).step_by(LINE) {
+                            s.prefetch(column.as_ptr().addr() + STREAM_DISTANCE + line);
+                        }
+                        unroll!(v < WIDTH, of 2, {
+                            let weights = load_floats(s, DTYPE, column, (first + v) % TILES * LANES);
+                            sums[v] = s.mul_add(s.splat_bits(x), weights, sums[v]);
+                        });
+                    }
+                    let mut lines = [[0; LANES]; WIDTH];
+                    unroll!(v < WIDTH, of 2, { lines[v] = s.store(sums[v]) });
+                    lines
+                })
+            },
+        )
     }
 
     fn widen<const WIDTH: usize>(&self, dtype: DType, to: &mut [[Line; WIDTH]]) {

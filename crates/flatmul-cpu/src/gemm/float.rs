@@ -97,7 +97,7 @@ fn walk<S: Simd, const WIDTH: usize>(s: S, panel: &Panel<'_>, band: &Band<'_>, t
     let chunk_lines = CHUNK / panels.span * panels.span_lines;
     // With one row, the way through the cache would cost more than the products.
     let (rows, staged) = band.pass(band.passes.start);
-    let lone_row = (band.passes.len() * rows.len() == 1 && panels.header > 0).then_some(staged);
+    let lone_row = (band.passes.len() * rows.len() == 1 && !panels.encoding.across()).then_some(staged);
     for (index, chunk) in panel.lines.chunks(chunk_lines).enumerate() {
         let (decoded, columns) = (&mut decoded.0, CHUNK.min(panels.columns - index * CHUNK));
         let requests = TILES / WIDTH * band.passes.len() * CHUNK;

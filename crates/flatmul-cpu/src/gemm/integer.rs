@@ -16,7 +16,7 @@ use crate::layout::{BLOCK, Panels, TILES};
 use crate::simd::{Ahead, LANES, LINE, Line, MAX_ROWS, Simd};
 
 /// How far ahead of a lone pass the weights are requested, in bytes.
-const STREAM_DISTANCE: usize = 8192;
+pub const STREAM_DISTANCE: usize = 8192;
 
 /// Whether this method takes a problem, and why not.
 pub fn suits(problem: &Matmul) -> Result<(), Declined> {

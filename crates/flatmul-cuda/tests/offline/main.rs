@@ -10,6 +10,7 @@ use flatmul_core::backend::Backend;
 use flatmul_cuda::Hardware;
 use flatmul_cuda::compiler::Compiler;
 use flatmul_harness::check::{self, Depth, Options};
+use flatmul_harness::skips;
 use flatmul_runtime::{DeviceId, inspect};
 use libtest_mimic::{Arguments, Failed, Trial};
 
@@ -99,13 +100,11 @@ fn catches(capability: u32, filter: &str, edit: [&'static str; 2]) -> Result<(),
 }
 
 fn main() {
-    let required = std::env::var("FLATMUL_REQUIRE").unwrap_or_default();
-    let skip = |need: &str, present: bool| !present && !required.split(',').any(|name| name == need);
-    let no_twin = skip("twin", twin::has_compiler());
+    let no_twin = skips("twin", twin::has_compiler());
     let mut trials = Vec::new();
     for capability in CAPABILITIES {
         let trial = Trial::test(format!("nvrtc_sm_{capability}"), move || compile(capability));
-        trials.push(trial.with_ignored_flag(skip("nvrtc", Compiler::new(capability, 13).is_ok())));
+        trials.push(trial.with_ignored_flag(skips("nvrtc", Compiler::new(capability, 13).is_ok())));
     }
     // An sm_120 runs the kernels of an sm_80, in less shared memory.
     // Hopper's matmul is one source for all heights of tile, and five of the sixteen keep this to a minute.

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use flatmul::{DType, Device, Weights};
+use flatmul_core::Matrix;
 use flatmul_core::backend::Kernel;
 use flatmul_core::dtype::{FLOATS, bytes_of, to_bytes};
 use flatmul_core::format::Container;
@@ -10,7 +11,6 @@ use flatmul_core::packing::{Joined, Magnitudes, Part};
 use flatmul_core::planner::Choice;
 use flatmul_core::problem::Matmul;
 use flatmul_core::random::Random;
-use flatmul_core::{Encoding, Matrix};
 use flatmul_runtime::inspect;
 
 use super::Depth;
@@ -18,7 +18,7 @@ use super::cases::{Cases, Named};
 use super::guarded::{Operands, Spacing, run_in};
 use super::layers::sets_status;
 use super::matmul::segment_counts;
-use super::product::{Setup, Variant};
+use super::product::{Setup, Variant, typical_encodings};
 use crate::data::{Recipe, normals};
 use crate::judge::same_bits;
 
@@ -190,12 +190,8 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
                 .map(|turn| (Some(kernel), case(index + turn, variant, sizes[turn % 7]))),
         );
     }
-    let typical = |encoding: &Encoding| {
-        encoding.container != Container::ByColumns
-            && (!encoding.format.is_affine() || encoding.dtype() == DType::BF16)
-    };
-    let encodings =
-        Encoding::all().into_iter().filter(|encoding| typical(encoding) && cases.wants(SUITE, SUITE));
+    let encodings = typical_encodings()
+        .filter(|encoding| encoding.container != Container::ByColumns && cases.wants(SUITE, SUITE));
     for (index, encoding) in encodings.enumerate().filter(|(_, encoding)| !light || encoding.has_global()) {
         list.push((None, case(index, Variant::affine(4, 64, FLOATS[2 - index % 5 % 3]).of(encoding), 6)));
     }

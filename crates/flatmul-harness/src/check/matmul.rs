@@ -20,7 +20,7 @@ use super::Depth;
 use super::cases::{Cases, sources_of, with_witness};
 use super::cover::{Cover, Levels, Pick, level};
 use super::guarded::Spacing;
-use super::product::{Inputs, Product, Setup, Variant};
+use super::product::{Inputs, Product, Setup, Variant, typical_encodings};
 use crate::data::Scales;
 
 /// The counts of segments to try: only the back end's own, if it never cuts K.
@@ -289,10 +289,10 @@ fn add_rows(cases: &mut Cases<'_>, variants: &Variants) -> Result<()> {
 
 /// Every format in every container, through the planner. The types of x take turns.
 fn add_formats(cases: &mut Cases<'_>) -> Result<()> {
-    let typical = |encoding: &Encoding| !encoding.format.is_affine() || encoding.dtype() == DType::BF16;
-    let encodings =
-        Encoding::all().into_iter().filter(|encoding| cases.depth > Depth::Light && typical(encoding));
-    for (index, encoding) in encodings.collect::<Vec<_>>().into_iter().enumerate() {
+    if cases.depth == Depth::Light {
+        return Ok(());
+    }
+    for (index, encoding) in typical_encodings().enumerate() {
         let dtype = [DType::BF16, DType::F16, DType::BF16, DType::F32, DType::BF16][index % 5];
         let setup = Setup::new(Variant::affine(4, 64, dtype).of(encoding), 150, 300).between([3, 0]);
         add_planned(cases, "matmul-formats", "a sibling, alone and fused", setup, vec![1, 7])?;

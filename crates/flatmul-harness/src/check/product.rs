@@ -22,6 +22,13 @@ use crate::judge::{Tolerance, same_bits};
 /// A batch draws its rows from this many. Each is judged once, and must have those bits wherever it recurs.
 const POOL: usize = 13;
 
+/// Every format in every container, with one type for affine scales.
+pub fn typical_encodings() -> impl Iterator<Item = Encoding> {
+    Encoding::all()
+        .into_iter()
+        .filter(|encoding| !encoding.format.is_affine() || encoding.dtype() == DType::BF16)
+}
+
 /// The factors that may specialise a matmul kernel's program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
@@ -108,15 +115,8 @@ impl Setup {
         let (all, columns) = (self.around[0] + self.n + self.around[1], self.k);
         let segments = segments.unwrap_or_else(|| backend.segments(encoding, all, columns));
         let packing = Packing { encoding, rows: all, columns, magnitudes, segments };
-        Matmul {
-            weights: Part { packing, first: self.around[0], rows: self.n },
-            rows,
-            dtype,
-            output,
-            precision,
-            experts: None,
-            separate: false,
-        }
+        let weights = Part { packing, first: self.around[0], rows: self.n };
+        Matmul { output, precision, ..Matmul::plain(weights, rows, dtype) }
     }
 
     /// One row of the pool.
