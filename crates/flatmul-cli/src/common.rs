@@ -37,7 +37,11 @@ impl Common {
 
     /// Opens the device that `--device` names.
     pub fn open(&self) -> Result<Device> {
-        Ok(self.builder(self.device).open()?)
+        let device = self.builder(self.device).open()?;
+        if let Some(reason) = device.fallback_reason() {
+            note(format_args!("using the CPU, since {reason}"));
+        }
+        Ok(device)
     }
 
     /// Prints one result: `object` under `--json`, and otherwise `text`.

@@ -2,13 +2,14 @@
 
 use std::io::Write;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use flatmul::{DType, Device, DeviceId};
-use flatmul_core::backend::Work;
+use flatmul_core::backend::{Source, Work};
 use flatmul_core::planner::{Choice, Cost};
 use flatmul_core::problem::Problem;
 use flatmul_harness::time::as_planned;
 use flatmul_runtime::inspect;
+use flatmul_wgpu::{Adapter, Hardware};
 use serde_json::json;
 
 use crate::common::{Common, List, float_type};
@@ -21,7 +22,7 @@ pub struct Arguments {
     /// The type of activations and scales: f32, f16 or bf16
     #[arg(long, global = true, default_value = "bf16", value_parser = float_type)]
     dtype: DType,
-    /// Also print the chosen kernel's source. The plan then goes in comments, so that the output compiles
+    /// Also print the chosen kernel's source. The plan then goes in comments. Away from a Mac, msl plans for a description of an Apple GPU
     #[arg(long, global = true, value_name = "LANGUAGE")]
     emit: Option<Language>,
 }
@@ -56,17 +57,34 @@ enum Language {
     Msl,
 }
 
-pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
-    let device = match (arguments.emit, common.device) {
-        (None, _) | (Some(Language::Cuda), DeviceId::Cuda(_)) => common.open()?,
-        (Some(Language::Cuda), id) => {
-            ensure!(id == DeviceId::Auto, "--emit cuda needs a CUDA device, and --device is {id}");
-            common.builder(DeviceId::Cuda(0)).open()?
+impl Language {
+    /// A device whose kernels are in this language.
+    fn device(self, common: &Common) -> Result<Device> {
+        let id = match (self, common.device) {
+            (Self::Cuda, DeviceId::Auto) => DeviceId::Cuda(0),
+            (Self::Cuda, id @ DeviceId::Cuda(_)) => id,
+            (Self::Cuda, id) => bail!("--emit cuda needs a CUDA device, and --device is {id}"),
+            (_, DeviceId::Auto | DeviceId::Wgpu) => DeviceId::Wgpu,
+            (_, id) => bail!("--emit wgsl and --emit msl need the wgpu device, and --device is {id}"),
+        };
+        if matches!(self, Self::Msl) && !Adapter::best().is_ok_and(|adapter| adapter.is_metal()) {
+            return Ok(inspect::device(id, flatmul_wgpu::described(Hardware::apple())));
         }
-        (Some(Language::Wgsl | Language::Msl), _) => common.builder(DeviceId::Wgpu).open()?,
-    };
-    let (dtype, explainer) =
-        (arguments.dtype, Explainer { device: &device, common, emit: arguments.emit.is_some() });
+        Ok(common.builder(id).open()?)
+    }
+
+    fn text(self, source: &Source) -> flatmul::Result<String> {
+        match self {
+            Self::Cuda => Ok(source.text()),
+            Self::Wgsl => Ok(flatmul_wgpu::wgsl(source)),
+            Self::Msl => flatmul_wgpu::msl(source),
+        }
+    }
+}
+
+pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
+    let device = arguments.emit.map_or_else(|| common.open(), |language| language.device(common))?;
+    let (dtype, explainer) = (arguments.dtype, Explainer { device: &device, common, emit: arguments.emit });
     match &arguments.subject {
         Subject::Matmul { products, rows } => {
             for shape in products.shapes(dtype, common) {
@@ -91,7 +109,7 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
 struct Explainer<'a> {
     device: &'a Device,
     common: &'a Common,
-    emit: bool,
+    emit: Option<Language>,
 }
 
 impl Explainer<'_> {
@@ -137,13 +155,14 @@ impl Explainer<'_> {
             }
         }
 
-        let sources = if self.emit { chosen.kernel().sources(&asked) } else { Vec::new() };
-        let sources: Vec<_> = sources.iter().map(|source| source.text()).collect();
+        let sources = chosen.kernel().sources(&asked);
+        let texts = sources.iter().filter_map(|source| Some(self.emit?.text(source)));
+        let sources = texts.collect::<Result<Vec<_>, _>>()?;
         let object = json!({
             "device": self.device.id().to_string(), "problem": problem.to_string(), "kernel": name,
             "floor_us": floor, "scratch_bytes": scratch, "kernels": kernels, "sources": sources,
         });
-        let prefix = if self.emit { "// " } else { "" };
+        let prefix = if self.emit.is_some() { "// " } else { "" };
         self.common.print(&object, format_args!("{prefix}{}", lines.join(&format!("\n{prefix}"))))?;
         for (index, source) in sources.iter().enumerate().filter(|_| !self.common.json) {
             writeln!(std::io::stdout(), "\n// Program {} of {}\n{source}", index + 1, sources.len())?;

@@ -98,7 +98,10 @@ fn test_explain_and_devices_report() {
     }
     shell.objects("explain matmul --shapes 4096x4096 --rows 8", "kernel");
     shell.objects("explain attention --keys 1024 --queries 9", "kernel");
-    assert!(shell.objects("devices", "device").iter().any(|line| line["device"] == "cpu"));
+    let devices = shell.objects("devices", "device");
+    assert!(["cpu", "wgpu"].iter().all(|name| devices.iter().any(|line| line["device"] == *name)));
+    let metal = String::from_utf8(shell.run("explain matmul --rows 8 --emit msl").stdout).unwrap();
+    assert!(metal.starts_with("// matmul") && metal.contains("#include <metal_stdlib>"), "{metal}");
 }
 
 #[test]
@@ -111,6 +114,7 @@ fn bad_input_gets_one_message_that_names_the_cause() {
         ("bench attention --keys 100 --page-size 16", 1, "whole pages"),
         ("generate hi --model ./absent", 1, "absent"),
         ("generate hi --model model --device cuda:99", 1, "cuda:99"),
+        ("explain matmul --device cpu --emit wgsl", 1, "need the wgpu device"),
         ("generate hi --model model --temperature -1", 1, "temperature"),
         (&long, 1, "context"),
         ("generate --model model", 1, "the prompt is empty"),

@@ -2,12 +2,12 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use flatmul_core::backend::{BAD_INDEX, Backend, Memory, ThreadPool};
-use flatmul_core::{Result, ensure, error};
+use flatmul_core::{Error, Result, ensure, error};
 
-use crate::DeviceId;
+use crate::{DeviceId, portable};
 
 /// The most threads that the CPU device starts.
 const MAX_THREADS: usize = 1024;
@@ -69,11 +69,7 @@ impl DeviceBuilder {
             );
         }
         let backend = match self.id {
-            DeviceId::Auto => {
-                let mut gpus = (0..flatmul_cuda::device_count()).map(DeviceId::Cuda);
-                let gpu = gpus.find_map(|id| Self { id, ..self.clone() }.open().ok());
-                return gpu.map_or_else(|| Self { id: DeviceId::Cpu, ..self }.open(), Ok);
-            }
+            DeviceId::Auto => return self.open_best(),
             DeviceId::Cpu => {
                 flatmul_cpu::open(flatmul_cpu::Options { threads: self.threads, pool: self.pool })?
             }
@@ -81,10 +77,24 @@ impl DeviceBuilder {
             DeviceId::Cuda(ordinal) => unsafe { flatmul_cuda::open(ordinal, self.cuda) }
                 .map_err(|cause| error!(Unavailable, "{} is not available: {cause}", self.id))?,
             DeviceId::Wgpu => {
-                return Err(error!(Unavailable, "wgpu is not available: this release has no such back end"));
+                portable::open().map_err(|cause| error!(Unavailable, "wgpu is not available: {cause}"))?
             }
         };
         Ok(Device::new(self.id, backend))
+    }
+
+    fn open_best(self) -> Result<Device> {
+        let mut gpus = (0..flatmul_cuda::device_count()).map(DeviceId::Cuda);
+        if let Some(gpu) = gpus.find_map(|id| Self { id, ..self.clone() }.open().ok()) {
+            return Ok(gpu);
+        }
+        let reason = match portable::open_trusted() {
+            Some(Ok(gpu)) => return Ok(gpu),
+            other => other.and_then(Result::err),
+        };
+        let cpu = Self { id: DeviceId::Cpu, ..self }.open()?;
+        cpu.0.fallback_reason.get_or_init(|| reason);
+        Ok(cpu)
     }
 }
 
@@ -123,6 +133,7 @@ struct Shared {
     id: DeviceId,
     backend: Arc<dyn Backend>,
     largest_arena: Mutex<Weak<Arena>>,
+    fallback_reason: OnceLock<Option<Error>>,
 }
 
 /// A CPU or a GPU, with its own stream of work. Clones are handles to the same device.
@@ -133,7 +144,12 @@ pub struct Device(Arc<Shared>);
 
 impl Device {
     pub(crate) fn new(id: DeviceId, backend: Arc<dyn Backend>) -> Self {
-        Self(Arc::new(Shared { id, backend, largest_arena: Mutex::default() }))
+        Self(Arc::new(Shared {
+            id,
+            backend,
+            largest_arena: Mutex::default(),
+            fallback_reason: OnceLock::new(),
+        }))
     }
 
     /// Opens a device with the default settings.
@@ -154,6 +170,11 @@ impl Device {
     /// The hardware's name, for people to read.
     pub fn name(&self) -> String {
         self.backend().name()
+    }
+
+    /// Why [`DeviceId::Auto`] gave the CPU although there is a Metal or Vulkan GPU, for people to read.
+    pub fn fallback_reason(&self) -> Option<&Error> {
+        self.0.fallback_reason.get()?.as_ref()
     }
 
     /// Waits for all work on the device's own stream.

@@ -9,22 +9,24 @@ use flatmul_core::{Error, Result, error};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceId {
-    /// The first usable GPU, or else the CPU.
+    /// The first usable CUDA GPU, or else a Metal or Vulkan GPU that passes a short self-check, or else the CPU.
     #[default]
     Auto,
     /// The host's processor.
     Cpu,
     /// The NVIDIA GPU with this ordinal.
     Cuda(usize),
-    /// A Metal or Vulkan adapter. This release has no back end for one.
+    /// The best Metal or Vulkan adapter, which may be a software one. It needs the crate's `wgpu` feature, which is on
+    /// by default.
     Wgpu,
 }
 
 impl DeviceId {
-    /// The CPU and each GPU that the driver reports. Where there is no GPU it still names `cuda:0`, so that
-    /// opening it tells why.
+    /// The CPU, each GPU that the CUDA driver reports, and `wgpu`. Where there is no GPU it still names `cuda:0` and
+    /// `wgpu`, so that opening them tells why.
     pub fn candidates() -> Vec<Self> {
-        std::iter::once(Self::Cpu).chain((0..flatmul_cuda::device_count().max(1)).map(Self::Cuda)).collect()
+        let gpus = (0..flatmul_cuda::device_count().max(1)).map(Self::Cuda);
+        std::iter::once(Self::Cpu).chain(gpus).chain([Self::Wgpu]).collect()
     }
 }
 

@@ -6,6 +6,8 @@ use flatmul_core::backend::{Backend, Kernel};
 use flatmul_core::format::Arrays;
 use flatmul_core::{Matrix, Packing, Result, ensure, problem};
 
+#[cfg(feature = "wgpu")]
+pub use crate::portable::open_checked;
 use crate::schedule::Schedule;
 use crate::stored::Held;
 use crate::{Attention, Call, Device, DeviceId, Matmul, Operation, Plan, Stored, Weights};

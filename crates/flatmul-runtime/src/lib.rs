@@ -10,6 +10,8 @@ mod device_id;
 pub mod inspect;
 mod ops;
 mod plan;
+#[cfg_attr(not(feature = "wgpu"), path = "portable/absent.rs")]
+mod portable;
 mod quantize;
 mod recording;
 mod resident;

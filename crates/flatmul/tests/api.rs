@@ -46,6 +46,7 @@ fn _devices() {
         Device::builder => fn(DeviceId) -> DeviceBuilder;
         Device::id => fn(&Device) -> DeviceId;
         Device::name => fn(&Device) -> String;
+        Device::fallback_reason => fn(&Device) -> Option<&Error>;
         Device::synchronize => fn(&Device) -> Result<()>;
         Device::take_status => fn(&Device) -> Result<Status>;
         Status::is_ok => fn(Status) -> bool;

@@ -28,7 +28,7 @@ impl Small {
     }
 
     /// The bits of the mantissa, and the exponent of the smallest normal value.
-    fn shape(self) -> (i32, i32) {
+    pub fn shape(self) -> (i32, i32) {
         [(1, 0), (3, -6), (2, -14)][self as usize]
     }
 

@@ -14,7 +14,7 @@ pub use cache::{Cache, Planes, Sequences};
 pub use layers::{AppendOperands, LayerOperands, Layers};
 pub use lookup::{Lookup, LookupOperands};
 pub use matmul::{MAX_OUTPUTS, Matmul, MatmulEdges, MatmulOperands};
-pub use routes::{Route, Routes, Routing};
+pub use routes::{Along, Route, Routes, Routing};
 
 use crate::backend::{Backend, Kernel};
 use crate::{DType, MAX_EXTENT, Operand, Result, ensure, error};

@@ -30,19 +30,19 @@ pub struct Along {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Routes {
-    x: Along,
+    pub x: Along,
     pub y: Along,
-    expert_ids: Along,
-    input_ids: Along,
+    pub expert_ids: Along,
+    pub input_ids: Along,
     /// The bytes between the inputs that the ids choose from.
-    input_stride: usize,
-    row_count: usize,
-    shape: [u32; AXES],
-    inputs: u32,
-    experts: u32,
+    pub input_stride: usize,
+    pub row_count: usize,
+    pub shape: [u32; AXES],
+    pub inputs: u32,
+    pub experts: u32,
     /// The length of the first axis of y, and the rows in each of its entries.
-    tokens: u32,
-    in_token: u32,
+    pub tokens: u32,
+    pub in_token: u32,
 }
 
 /// One row, by its addresses.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use flatmul_core::backend::Source;
 use flatmul_core::{Result, ensure};
 
-use self::cache::Cache;
+pub use self::cache::Cache;
 pub use self::nvrtc::Compiled;
 use self::nvrtc::Nvrtc;
 

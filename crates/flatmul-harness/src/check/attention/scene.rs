@@ -98,7 +98,7 @@ pub struct Scene {
 }
 
 /// Positions that are worth trying: the first, one just before a deal starts over, and nearly the last.
-pub const ORIGINS: [usize; 3] = [0, 4096 - 37, MAX_EXTENT - 10_001];
+pub const ORIGINS: [usize; 3] = [0, 4096 - 37, MAX_EXTENT - 20_001];
 
 impl Scene {
     pub fn new(problem: Attention, twists: Twists) -> Result<Self> {

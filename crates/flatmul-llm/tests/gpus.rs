@@ -1,0 +1,68 @@
+//! The runner on each kind of GPU, with a seeded random checkpoint. It needs no file and no network.
+//!
+//! Without a device the tests are reported as ignored, unless `FLATMUL_REQUIRE` names it: `cuda` or `wgpu`.
+
+mod common;
+
+use common::{assert_close, assert_draft_changes_no_bit, assert_same_bits, cpu, load, logits, tiny, tokens};
+use flatmul::{Device, DeviceId, Precision};
+use flatmul_llm::Draft;
+use libtest_mimic::{Arguments, Trial};
+
+const FORMAT: &str = "affine4-g64";
+const LENGTHS: [Option<usize>; 3] = [Some(3), Some(15), None];
+
+/// Compares with the CPU at `exact`.
+fn logits_agree(gpu: &Device, precision: Precision, bound: f64) {
+    let (checkpoint, tokens) = (tiny(), tokens(160));
+    let truth = logits(&load(&checkpoint, &cpu(1), FORMAT, Precision::Exact), &tokens, 40);
+    let model = load(&checkpoint, gpu, FORMAT, precision);
+    let ours = logits(&model, &tokens, 40);
+    println!(
+        "{precision}: off by at most {:.2e}",
+        assert_close(&ours, &truth, bound, "the GPU against the CPU")
+    );
+    assert_same_bits(&logits(&model, &tokens, 1), &ours, "one token at a time");
+}
+
+fn exact_logits_agree_with_the_cpu(gpu: &Device) {
+    logits_agree(gpu, Precision::Exact, common::F32_BOUND);
+}
+
+fn high_logits_agree_with_the_cpu(gpu: &Device) {
+    logits_agree(gpu, Precision::High, common::BF16_BOUND);
+}
+
+fn an_ngram_draft_changes_no_bit(gpu: &Device) {
+    assert_draft_changes_no_bit(&load(&tiny(), gpu, FORMAT, Precision::High), Draft::Ngram, &LENGTHS);
+}
+
+fn a_draft_at_another_bit_width_changes_no_bit(gpu: &Device) {
+    let [model, draft] = [FORMAT, "affine8-g64"].map(|format| load(&tiny(), gpu, format, Precision::High));
+    assert_draft_changes_no_bit(&model, Draft::Model(&draft), &LENGTHS);
+}
+
+fn main() -> std::process::ExitCode {
+    let (required, mut trials) = (std::env::var("FLATMUL_REQUIRE").unwrap_or_default(), Vec::new());
+    for (name, id) in [("cuda", DeviceId::Cuda(0)), ("wgpu", DeviceId::Wgpu)] {
+        let device = Device::open(id);
+        let ignored = !required.contains(name) && device.is_err();
+        macro_rules! add {
+            ($($test:ident),*) => {$(
+                let own = device.clone();
+                let trial = Trial::test(format!("{name}::{}", stringify!($test)), move || {
+                    $test(&own?);
+                    Ok(())
+                });
+                trials.push(trial.with_ignored_flag(ignored));
+            )*};
+        }
+        add!(
+            exact_logits_agree_with_the_cpu,
+            high_logits_agree_with_the_cpu,
+            an_ngram_draft_changes_no_bit,
+            a_draft_at_another_bit_width_changes_no_bit
+        );
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}

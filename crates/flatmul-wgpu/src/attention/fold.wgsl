@@ -1,0 +1,60 @@
+
+// Joins a row's lanes in their order, and its sink. A workgroup takes a row.
+
+#read lanes array<vec4f>
+#input sinks
+#output out
+#output log_sum_exp
+
+// Each lane's largest score and sum.
+var<workgroup> states: array<vec2f, LANES>;
+var<workgroup> factors: array<f32, LANES>;
+
+@compute @workgroup_size(LANES)
+fn main(thread: Thread) {
+  let row = row_of(thread.group.y, thread.group.x);
+  if !row.exists { return; }
+  let first = entry(thread.group.y, thread.group.x, 0u);
+  let first_lane = u32(lanes[first].z);
+  let turn = (thread.index - first_lane) % LANES;
+  var own = vec2(LOWEST, 0);
+  if turn < p.turns { own = lanes[first + turn * (1 + quads())].xy; }
+  states[thread.index] = own;
+  workgroupBarrier();
+
+  var sink = vec2(LOWEST, 0);
+  if sinks_kind() != 0 {
+    let logit = sinks_load(sinks_row(0, 0, 0) + row.head);
+    if !is_minus_infinity(logit) { sink = vec2(logit, 1); }
+  }
+  var top = sink.x;
+  var lost = false;
+  for (var lane = 0u; lane < LANES; lane++) {
+    top = max(top, states[lane].x);
+    lost |= bitcast<u32>(states[lane].y) == bitcast<u32>(-1.0f);
+  }
+  factors[thread.index] = share(own.x, top);
+  workgroupBarrier();
+  var total = sink.y * share(sink.x, top);
+  for (var lane = 0u; lane < LANES; lane++) { total = fma(states[lane].y, factors[lane], total); }
+  let empty = lost || magnitude(total) == 0;
+
+  for (var quad = thread.index; quad < quads(); quad += LANES) {
+    var sums = vec4(0.0);
+    for (var lane = 0u; lane < LANES; lane++) {
+      if magnitude(states[lane].y) == 0 { continue; }
+      let at = first + (lane - first_lane) % LANES * (1 + quads()) + 1 + quad;
+      sums = fma(lanes[at], vec4(factors[lane]), sums);
+    }
+    sums = select(sums / total, vec4(0.0), empty);
+    for (var i = 0u; i < 4 && 4 * quad + i < p.widths.y; i += 2) {
+      let column = 4 * quad + i;
+      let at = out_row(row.sequence, row.head, row.query) + column;
+      out_store_pair(at, vec2(sums[i], sums[i + 1]), column + 1 < p.widths.y);
+    }
+  }
+  if thread.index == 0 && log_sum_exp_kind() != 0 {
+    let at = log_sum_exp_row(0, row.sequence, row.head) + row.query * log_sum_exp_step();
+    log_sum_exp_store_word(at, select(bitcast<u32>(fma(log2(total), LN_2, top)), SIGN | INFINITY, empty));
+  }
+}

@@ -1,0 +1,53 @@
+
+// What attend.wgsl and fold.wgsl share.
+//
+// Runs of keys are dealt to lanes by position. A row is one query of one head, and a tile is up to `height` rows of one
+// KV head. A tile has a workgroup for each of `turns` lanes, from that of its first key on.
+
+const LANES = 64u;
+const RUN = 128u;
+
+struct Parameters {
+  keys: u32,
+  queries: u32,
+  pages: u32,
+  slots: u32,
+  ring: u32,
+  group: u32,
+  widths: vec2u,  // of keys and of values
+  kv_heads: u32,
+  ratio: u32,
+  height: u32,
+  tiles: u32,  // for each KV head
+  first_tile: u32,  // of this pass
+  turns: u32,
+  mask: u32,
+  window: i32,
+  scale: f32,
+  cap: f32,  // 0 for none
+}
+
+struct Row {
+  exists: bool,
+  sequence: u32,
+  kv_head: u32,
+  head: u32,
+  query: u32,
+}
+
+// `tile` counts from the first of this pass.
+fn row_of(tile: u32, in_tile: u32) -> Row {
+  let plane = (p.first_tile + tile) / p.tiles;
+  let row = (p.first_tile + tile) % p.tiles * p.height + in_tile;
+  let kv_head = plane % p.kv_heads;
+  let exists = in_tile < p.height && row < p.queries * p.ratio;
+  return Row(exists, plane / p.kv_heads, kv_head, kv_head * p.ratio + row % p.ratio, row / p.ratio);
+}
+
+fn quads() -> u32 { return (p.widths.y + 3) / 4; }
+
+// Where one lane of one row lies in the scratch. It starts with the largest score, the sum of the shares, and the lane of
+// turn 0. The sum is 0 if the lane has no key, and negative if a page is missing. The weighted values follow.
+fn entry(tile: u32, in_tile: u32, turn: u32) -> u32 {
+  return ((tile * p.height + in_tile) * p.turns + turn) * (1 + quads());
+}

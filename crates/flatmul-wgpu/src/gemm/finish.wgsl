@@ -1,0 +1,59 @@
+
+// Adds the segments' sums in order, undoes the powers of two, adds the bias and rounds. A thread takes two columns.
+
+struct Parameters {
+  rows: u32,
+  slots: u32,
+  pitch: u32,
+  segments: u32,
+  routed: u32,
+  weight_shift: i32,
+  has_factors: u32,
+  first: u32,
+  n: u32,
+  // The columns of the product that this output takes.
+  first_column: u32,
+  columns: u32,
+}
+
+#read routes Routes
+#read sums array<f32>
+#read shifts array<i32>
+#read factors array<u32>
+#input bias
+#output y
+
+fn result(route: Route, column: u32) -> f32 {
+  if route.expert == BAD { return 0.0; }
+  var sum = 0.0;
+  for (var segment = 0u; segment < p.segments; segment++) {
+    sum += sums[(segment * p.slots + route.slot) * p.pitch + column];
+  }
+  let row = route.expert * p.n + column;
+  var exponent = -shifts[route.slot] - p.weight_shift;
+  if p.has_factors == 1 {
+    // Its exponent joins the others, so that no step overflows on the way.
+    let factor = factors[p.first + row];
+    sum *= f32((factor & 0x7FFFFF) | select(0u, 0x800000u, factor >= 0x800000));
+    exponent += i32(max(factor >> 23, 1u)) - 150;
+  }
+  sum = times_power_of_two(vec4(sum), exponent).x;
+  if bias_kind() != 0 { sum += bias_load(bias_row(0, 0, 0) + row); }
+  return sum;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(thread: Thread) {
+  let pairs = (p.columns + 1) / 2;
+  let row = thread_number(thread) / pairs;
+  let column = thread_number(thread) % pairs * 2;
+  if row >= p.rows { return; }
+  var route = Route(0, row, 0, y_row(0, 0, row));
+  if p.routed == 1 { route = routes.rows[row]; }
+  if route.expert == PAST { return; }
+  // One copy of the arithmetic serves both columns, so a column's bits cannot depend on its place.
+  var pair = vec2(0.0);
+  let count = min(2u, p.columns - column);
+  for (var i = 0u; i < count; i++) { pair[i] = result(route, p.first_column + column + i); }
+  y_store_pair(route.y + column, pair, count == 2);
+}

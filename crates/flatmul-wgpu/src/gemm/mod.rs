@@ -1,0 +1,156 @@
+//! The matmul kernels: which problems each takes, and at what cost.
+//!
+//! A product is three dispatches: stage.wgsl copies x, product.wgsl sums each segment of K, and finish.wgsl adds the
+//! segments. Only the second knows the format, and only the other two know types and strides.
+
+mod launch;
+mod layout;
+
+use flatmul_core::backend::{Kernel, Launch, Source};
+use flatmul_core::packing::Magnitudes;
+use flatmul_core::planner::{Accepted, Cost, Declined, require};
+use flatmul_core::problem::{Matmul, MatmulEdges};
+use flatmul_core::{Precision, Result};
+
+pub use self::launch::ROUTES_BYTES;
+use self::launch::{Passes, Ready};
+pub use self::layout::{Layout, RUN, TILE_ROWS};
+use crate::backend::Target;
+use crate::gpu::MAX_GRID;
+use crate::shader::{NUMBERS, REDUCE, Settings};
+use crate::{Hardware, Matrices};
+
+pub const DECODE: &str = include_str!("decode.wgsl");
+const ROUTES: &str = include_str!("routes.wgsl");
+const PRODUCT: &str = include_str!("product.wgsl");
+
+static MATRIX: [&str; 5] = [NUMBERS, DECODE, ROUTES, PRODUCT, include_str!("matrix.wgsl")];
+static PLAIN: [&str; 5] = [NUMBERS, DECODE, ROUTES, PRODUCT, include_str!("plain.wgsl")];
+static STAGE: [&str; 4] = [NUMBERS, REDUCE, ROUTES, include_str!("stage.wgsl")];
+static FINISH: [&str; 3] = [NUMBERS, ROUTES, include_str!("finish.wgsl")];
+static ROUTE: [&str; 3] = [NUMBERS, ROUTES, include_str!("route.wgsl")];
+
+const MAX_SEGMENTS: usize = 16;
+
+/// The fewest that fill three quarters of the adapter, as long as each keeps eight runs.
+pub fn segments(hardware: &Hardware, rows: usize, columns: usize) -> usize {
+    let wanted = (hardware.rates().workgroups * 3 / 4).div_ceil(rows.div_ceil(TILE_ROWS).max(1));
+    wanted.next_power_of_two().min(1 << (columns / (8 * RUN)).clamp(1, MAX_SEGMENTS).ilog2())
+}
+
+/// The power of two that brings the weights just below 2^15, if f16 then holds those of every group in full.
+fn weight_shift(Magnitudes { weights, smallest_scale, .. }: Magnitudes) -> Option<i32> {
+    ((-100..=120).contains(&weights) && weights - smallest_scale <= 26).then_some(15 - weights)
+}
+
+pub fn kernels(target: &Target) -> Vec<Box<dyn Kernel<Matmul>>> {
+    let tiles = target
+        .hardware
+        .matrices
+        .into_iter()
+        .flat_map(|matrices| [16, 32, 64].map(|rows| (Some(matrices), rows)));
+    let kernel = |(matrices, height)| Box::new(Product { target: target.clone(), matrices, height }) as _;
+    tiles.chain([(None, 16)]).map(kernel).collect()
+}
+
+struct Product {
+    target: Target,
+    matrices: Option<Matrices>,
+    /// The rows of x in a tile.
+    height: usize,
+}
+
+impl Product {
+    fn passes(&self, problem: &Matmul) -> Passes {
+        Passes::new(&self.target.hardware, problem, self.height, self.matrices.is_some())
+    }
+
+    /// The arithmetic follows from the weights and the precision, and never from the rows.
+    fn check(&self, problem: &Matmul) -> Result<(), Declined> {
+        let (hardware, packing) = (&self.target.hardware, &problem.weights.packing);
+        let (rounds, narrow) =
+            (problem.precision != Precision::Exact, weight_shift(packing.magnitudes).is_some());
+        if self.matrices.is_some() {
+            require(rounds, "f16 operands are not exact")?;
+            require(narrow, "the weights span more than f16 does")?;
+        } else {
+            require(
+                !(hardware.matrices.is_some() && rounds && narrow),
+                "cooperative matrices give this precision",
+            )?;
+        }
+        require((1..=MAX_SEGMENTS).contains(&packing.segments), "K has too many segments")?;
+        require(
+            Layout::of(packing).fits(hardware.binding_bytes),
+            "256 rows of the weights exceed one binding",
+        )?;
+        let fits = self.passes(problem).largest_region() <= hardware.binding_bytes;
+        require(
+            fits && problem.n().div_ceil(TILE_ROWS) <= MAX_GRID,
+            "the sums of one tile of rows exceed one binding",
+        )
+    }
+}
+
+impl Kernel<Matmul> for Product {
+    fn name(&self) -> String {
+        format!("{}-m{}", if self.matrices.is_some() { "matrix" } else { "plain" }, self.height)
+    }
+
+    fn edges(&self, _problem: &Matmul) -> MatmulEdges {
+        MatmulEdges { m: self.height, n: TILE_ROWS, k: 4 * RUN }
+    }
+
+    fn cost(&self, problem: &Matmul) -> Result<Cost, Declined> {
+        self.check(problem)?;
+        let (rates, packing, experts) =
+            (self.target.hardware.rates(), &problem.weights.packing, problem.busy_experts());
+        let (each, step) =
+            (problem.rows.max(1) as f64 / experts, self.matrices.map_or(1, |matrices| matrices.side));
+        let whole = |unit: usize| experts * (each / unit as f64).ceil();
+        let (tiles, rows) = (whole(self.height), whole(step) * step as f64);
+        let (blocks, layout) = (problem.n().div_ceil(TILE_ROWS).max(1) as f64, Layout::of(packing));
+        let (weights, segments) =
+            (blocks * (TILE_ROWS * RUN * layout.runs()) as f64, packing.segments as f64);
+        let bytes =
+            experts * blocks * layout.tile_bytes() as f64 + 8.0 * segments * rows * blocks * TILE_ROWS as f64;
+        // A weight takes about five instructions to decode, and each tile decodes it anew.
+        let multiplying = if self.matrices.is_some() { rates.products } else { rates.instructions / 1.4 };
+        let arithmetic = weights * (5.0 * tiles / rates.instructions + rows / multiplying);
+        // The sums of a taller tile take registers, so fewer workgroups hide each other's waits.
+        let crowding = 1.0 + self.height as f64 / 256.0;
+        // More tiles would fill the adapter better, but no measurement says that they pay for their decoding.
+        let fill = rates.fill(experts * blocks * segments);
+        let dispatches = 3.0 + f64::from(problem.experts.is_some());
+        let micros =
+            dispatches * rates.dispatch_micros + (bytes / rates.bytes).hypot(arithmetic) * crowding / fill;
+        Ok(Cost { bytes, operations: 2.0 * rows * weights, fill, micros })
+    }
+
+    fn scratch_bytes(&self, problem: &Matmul) -> usize {
+        self.passes(problem).scratch_bytes()
+    }
+
+    fn sources(&self, problem: &Matmul) -> Vec<Source> {
+        let hardware = &self.target.hardware;
+        let (settings, files) = match self.matrices {
+            Some(matrices @ Matrices { side, width }) => {
+                let settings = Settings::on(hardware).with_matrices(matrices, TILE_ROWS);
+                (settings.set("STRIPS", width / side).set("STEPS", self.height / side), &MATRIX)
+            }
+            None => (Settings::default(), &PLAIN),
+        };
+        let product =
+            Layout::of(&problem.weights.packing).describe(settings.set("HEIGHT", self.height)).over(files);
+        let always = [product, Settings::on(hardware).over(&STAGE), Settings::default().over(&FINISH)];
+        always.into_iter().chain(problem.experts.map(|_| Settings::default().over(&ROUTE))).collect()
+    }
+
+    fn load(&self, problem: Accepted<'_, Matmul>) -> Result<Box<dyn Launch<Matmul>>> {
+        let gpu = self.target.gpu()?.clone();
+        let programs =
+            self.sources(&problem).iter().map(|source| gpu.program(source)).collect::<Result<_>>()?;
+        let shift = self.matrices.and(weight_shift(problem.weights.packing.magnitudes));
+        Ok(Box::new(Ready { gpu, programs, problem: *problem, passes: self.passes(&problem), shift }))
+    }
+}

@@ -1,0 +1,51 @@
+
+// The share of one workgroup: HEIGHT staged rows, 128 rows of weights with a thread for each, and one segment of K.
+// It writes `sums` [segment, slot, pitch] whole, so it has no edges.
+
+struct Parameters {
+  units: u32,
+  runs: u32,
+  rows: u32,
+  slots: u32,
+  pitch: u32,
+  routed: u32,
+  boost: f32,
+  // Of the weights: the first row, the rows of an expert, the first block of the grid, and the binding's window.
+  first: u32,
+  n: u32,
+  first_block: u32,
+  window_start: u32,
+  window_end: u32,
+}
+
+#read routes Routes
+#write sums array<f32>
+
+struct Task {
+  wanted: bool,
+  row: u32,  // the thread's row of weights, in the binding
+  slot: u32,
+  rows: u32,
+  first_run: u32,
+  end_run: u32,
+  sums: u32,
+}
+
+fn task_of(thread: Thread) -> Task {
+  let slot = thread.group.x * HEIGHT;
+  let column = (p.first_block + thread.group.y) * TILE_ROWS;
+  let segment = thread.group.z;
+  var piece = Piece(0, min(HEIGHT, p.rows - slot));
+  if p.routed == 1 { piece = routes.pieces[thread.group.x]; }
+  let first = p.first + piece.expert * p.n;
+  boost = p.boost;
+  return Task(
+    first + column >= p.window_start && first + column < p.window_end,
+    first + min(column + thread.index, p.n - 1) - p.window_start,
+    slot,
+    piece.rows,
+    segment * p.runs / thread.groups.z,
+    (segment + 1) * p.runs / thread.groups.z,
+    (segment * p.slots + slot) * p.pitch + column,
+  );
+}

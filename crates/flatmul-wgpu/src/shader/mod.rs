@@ -1,0 +1,90 @@
+//! Programs: their settings, their WGSL, and its translation for Metal.
+
+mod template;
+
+use flatmul_core::backend::Source;
+use flatmul_core::{DType, Result, error};
+use naga::back::msl;
+use naga::valid::{ValidationFlags, Validator};
+
+pub use self::template::{Expansion, UNIFORMS};
+use crate::{Class, Hardware, Matrices};
+
+/// The first file of every program.
+pub const NUMBERS: &str = include_str!("numbers.wgsl");
+pub const EXACT: &str = include_str!("exact.wgsl");
+pub const REDUCE: &str = include_str!("reduce.wgsl");
+
+/// In a workgroup of a kernel that does not say otherwise. As in numbers.wgsl.
+pub const THREADS: usize = 256;
+
+/// The constants that specialise a program's files.
+#[derive(Default)]
+pub struct Settings(String);
+
+impl Settings {
+    /// For a program that reduces, or whose loops are to be unrolled.
+    pub fn on(hardware: &Hardware) -> Self {
+        Self::default()
+            .flag("SUBGROUPS", hardware.subgroups)
+            .flag("SOFTWARE", hardware.class == Class::Software)
+    }
+
+    /// For a program that uses cooperative matrices in workgroups of `threads`.
+    pub fn with_matrices(self, Matrices { side, width }: Matrices, threads: usize) -> Self {
+        let mut text = String::from("enable f16;\nenable wgpu_cooperative_matrix;\n");
+        // naga takes all of a structure of built-in values as varying between threads, the workgroup's number included.
+        text += "diagnostic(off, derivative_uniformity);\n";
+        for (name, scalar, role) in [("Left", "f16", "A"), ("Right", "f16", "B"), ("Sums", "f32", "C")] {
+            text += &format!("alias {name} = coop_mat{side}x{side}<{scalar}, {role}>;\n");
+        }
+        Self(text + &self.0).set("SIDE", side).set("TEAMS", threads / width)
+    }
+
+    pub fn set(mut self, name: &str, value: usize) -> Self {
+        self.0 += &format!("const {name} = {value}u;\n");
+        self
+    }
+
+    /// For `#if` only. One that is not set is off.
+    pub fn flag(self, name: &str, on: bool) -> Self {
+        if on { self.set(name, 1) } else { self }
+    }
+
+    pub fn over(self, files: &'static [&'static str]) -> Source {
+        Source { settings: self.0, files }
+    }
+}
+
+/// An element type's number in numbers.wgsl.
+pub fn kind(dtype: DType) -> usize {
+    match dtype {
+        DType::F32 => 1,
+        DType::F16 => 2,
+        DType::BF16 => 3,
+        DType::U8 => 4,
+        _ => 5,
+    }
+}
+
+/// A program as the adapter gets it.
+pub fn wgsl(source: &Source) -> String {
+    Expansion::of(source).text
+}
+
+/// A program in the Metal Shading Language. On a Mac, wgpu also adds bounds checks and gives the buffers their slots.
+pub fn msl(source: &Source) -> Result<String> {
+    let text = wgsl(source);
+    let failed = |message: String| error!(Device, "a kernel cannot be translated for Metal: {message}");
+    let module = naga::front::wgsl::parse_str(&text).map_err(|cause| failed(cause.emit_to_string(&text)))?;
+    let mut validator = Validator::new(ValidationFlags::all(), msl::supported_capabilities());
+    let info = validator.validate(&module).map_err(|cause| failed(cause.emit_to_string(&text)))?;
+    let options = msl::Options {
+        lang_version: (3, 1),
+        zero_initialize_workgroup_memory: false,
+        force_loop_bounding: false,
+        ..Default::default()
+    };
+    let written = msl::write_string(&module, &info, &options, &Default::default());
+    written.map(|(text, _)| text).map_err(|cause| failed(cause.to_string()))
+}

@@ -1,0 +1,97 @@
+
+// What every program has: its operands' descriptions, its threads, and floats of 16 bits.
+//
+// A driver may flush subnormals, and Metal compiles as if there were no infinities and no NaNs. So those are found, made
+// and rounded through their bits.
+
+const F32 = 1u;
+const F16 = 2u;
+const BF16 = 3u;
+const U8 = 4u;
+
+const THREADS = 256u;
+const BAD_INDEX = 1u;
+
+const SIGN = 0x80000000u;
+const INFINITY = 0x7F800000u;
+const NAN = 0x7FC00000u;
+const LOWEST = -0x1.fffffep127f;
+const LOG2_E = 1.44269504f;
+const LN_2 = 0.693147181f;
+
+// Mirrors `Binding` in binding.rs. Strides count elements, and a shorter shape is padded at the front.
+struct Array {
+  strides: vec4u,
+  outer_strides: vec2u,
+  offset: u32,
+  kind: u32,  // 0 for an array that the call lacks
+}
+
+@group(0) @binding(0) var<uniform> arrays: array<Array, 16>;
+@group(0) @binding(1) var<uniform> p: Parameters;
+
+struct Thread {
+  @builtin(local_invocation_index) index: u32,
+  @builtin(workgroup_id) group: vec3u,
+  @builtin(num_workgroups) groups: vec3u,
+#if SUBGROUPS
+  @builtin(subgroup_id) subgroup: u32,
+  @builtin(num_subgroups) subgroups: u32,
+#end
+}
+
+// These two undo `Grid::folded`, whose last workgroups may be spare.
+fn group_number(thread: Thread) -> u32 { return thread.group.y * thread.groups.x + thread.group.x; }
+fn thread_number(thread: Thread) -> u32 { return group_number(thread) * THREADS + thread.index; }
+
+// The bound of a loop that should be unrolled. A software driver takes seconds to compile the result, so there the bound
+// is hidden behind the last of `arrays`, which is always absent.
+fn unrolled(count: u32) -> u32 {
+#if SOFTWARE
+  return count + arrays[15].kind;
+#else
+  return count;
+#end
+}
+
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
+fn magnitude(value: f32) -> u32 { return bitcast<u32>(value) & ~SIGN; }
+fn is_minus_infinity(value: f32) -> bool { return bitcast<u32>(value) == (SIGN | INFINITY); }
+
+// For exponents from -126 to 127.
+fn power_of_two(exponent: i32) -> f32 { return from_bits(u32(exponent + 127) << 23); }
+
+fn times_power_of_two(value: vec4f, exponent: i32) -> vec4f {
+  let half = clamp(exponent >> 1, -126, 126);
+  return value * power_of_two(half) * power_of_two(half + (exponent & 1));
+}
+
+// The power of two that puts a magnitude just below 2^15, where f16 holds the most of the smaller ones.
+fn shift_for_f16(largest: u32) -> i32 { return 141 - i32(max(largest >> 23, 15u)); }
+
+// e^(value - top), for a value that is no larger.
+fn share(value: f32, top: f32) -> f32 { return select(exp2(max(value - top, -200.0) * LOG2_E), 1.0, value == top); }
+
+// Rounds to nearest, and to even on a tie. The shift is 1 to 31.
+fn shift_to_even(bits: u32, shift: u32) -> u32 {
+  return (bits + (1u << (shift - 1)) - 1 + ((bits >> shift) & 1)) >> shift;
+}
+
+// A float of 16 bits lies in the lower half.
+fn widen(kind: u32, bits: u32) -> f32 {
+  if kind == F16 { return unpack2x16float(bits).x; }
+  return from_bits(select(bits, bits << 16, kind == BF16));
+}
+
+fn narrow(kind: u32, value: f32) -> u32 {
+  let size = magnitude(value);
+  let sign = (bitcast<u32>(value) >> 16) & 0x8000;
+  if kind == F32 { return bitcast<u32>(value); }
+  if size > INFINITY { return 0x7FFFu; }
+  if kind == BF16 { return sign | shift_to_even(size, 16u); }
+  let exponent = size >> 23;
+  let steps = shift_to_even((size & 0x7FFFFF) | 0x800000, min(126 - min(exponent, 113u), 31u));
+  return sign | min(((max(exponent, 113u) - 113) << 10) + steps, 0x7C00u);
+}
+
+fn rounded(kind: u32, value: f32) -> f32 { return widen(kind, narrow(kind, value)); }

@@ -1,0 +1,50 @@
+//! The back end on this machine's adapter, and on descriptions of others.
+
+mod adapter;
+mod limits;
+mod metal;
+mod planner;
+
+use flatmul_harness::skips;
+use flatmul_wgpu::Adapter;
+use libtest_mimic::{Arguments, Failed, Trial};
+
+type Outcome = Result<(), Failed>;
+
+macro_rules! trials {
+    ($($module:ident::$test:ident),* $(,)?) => {
+        [$(Trial::test(concat!(stringify!($module), "::", stringify!($test)), $module::$test)),*]
+    };
+}
+
+fn main() -> std::process::ExitCode {
+    let described = trials![
+        planner::costs_on_an_apple_gpu_have_no_inversion_and_no_cliff,
+        planner::all_kernels_that_accept_a_problem_share_one_arithmetic,
+        metal::sources_match_their_snapshots,
+        metal::every_kernel_translates,
+    ];
+    let on_an_adapter = trials![
+        adapter::the_harness_passes,
+        adapter::the_harness_passes_without_optional_features,
+        adapter::the_harness_passes_with_unrolled_loops,
+        adapter::auto_takes_no_software_adapter,
+        adapter::a_passed_self_check_is_remembered,
+        limits::weights_and_rows_may_exceed_a_binding,
+        limits::a_page_pool_past_a_binding_is_refused,
+        limits::a_failed_allocation_is_an_error,
+        limits::a_lost_device_is_an_error,
+        limits::foreign_streams_and_addresses_are_refused,
+        limits::copies_may_start_and_end_within_a_word,
+    ];
+    let hardware = Adapter::best().map(|adapter| adapter.hardware);
+    let no_adapter = skips("wgpu", hardware.is_ok());
+    let no_matrices = skips("wgpu-matrices", hardware.is_ok_and(|hardware| hardware.matrices.is_some()));
+    let mut trials = Vec::from(described);
+    trials.extend(on_an_adapter.map(|trial| trial.with_ignored_flag(no_adapter)));
+    trials.extend(
+        trials![adapter::a_faulty_driver_fails_the_self_check]
+            .map(|trial| trial.with_ignored_flag(no_matrices)),
+    );
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
