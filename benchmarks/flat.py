@@ -11,7 +11,7 @@ t(M) is the median time of M rows over the sweeps, for M up to 128.
 
 On a CPU the constants are 1.15 and 0.20. On CUDA, from M = 32 on, r is the growth of the padded
 row count where M+1 rows need another step of 8. For attention M counts queries, each of which is as many
-rows as the head ratio, and a step is 64 rows.
+rows as the head ratio, and a step is 64 rows. On wgpu every step is 16 rows, the side of NVIDIA's matrices.
 
 The sweeps must share their dtype, precision and heads, which their lines do not name. The exit code is 0 if
 every curve is flat, 1 if one is not, and 2 if the input cannot be judged.
@@ -44,6 +44,8 @@ class Rule:
     first_step: int = 1
     # The instruction's rows that one of M takes.
     width: int = 1
+    # The step for attention, if it has one.
+    query_step: int = 0
 
     def growth(self, rows: int) -> float:
         """The most that t(rows + 1) / t(rows) may be."""
@@ -54,7 +56,8 @@ class Rule:
 
 RULES = {
     "cpu": Rule(inversion=1.15, slack=0.20),
-    "cuda": Rule(inversion=1.05, slack=0.10, step=8, first_step=32),
+    "cuda": Rule(inversion=1.05, slack=0.10, step=8, first_step=32, query_step=64),
+    "wgpu": Rule(inversion=1.05, slack=0.10, step=16, query_step=16),
 }
 
 
@@ -169,8 +172,8 @@ def judge(shape: Shape, points: list[Point], head_ratio: int) -> bool:
     rule = RULES.get(shape.device.partition(":")[0])
     if rule is None:
         raise InputError(f"there is no rule for the device `{shape.device}`")
-    if shape.is_attention and rule.step > 1:
-        rule = replace(rule, step=64, first_step=1, width=head_ratio)
+    if shape.is_attention and rule.query_step:
+        rule = replace(rule, step=rule.query_step, first_step=1, width=head_ratio)
     compared = list(comparisons(points, rule))
     violations = [comparison for comparison in compared if comparison.ratio > comparison.limit]
     print(f"{shape}, M={points[0].rows}..{points[-1].rows}: {'NOT FLAT' if violations else 'flat'}")

@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -87,8 +87,25 @@ def humming(weights: Weights, rows: Sequence[int], dependent: bool) -> Prepared:
     return [getattr(layer, name).data for name in names], run
 
 
+def flatmul_from_python(weights: Weights, _: Sequence[int]) -> Prepared:
+    """Ours, to compare with `flatmul bench`. Each copy of the tensors is prepared at its first call."""
+    import flatmul
+
+    (n, k), bits = weights.codes.shape, weights.bits
+    runs = weights.codes.reshape(n, k // 32, 32)
+    words = runs.new_zeros((n, k // 32, bits + 1), dtype=torch.int64)
+    for i in range(32):
+        word, placed = i * bits // 32, runs[..., i].long() << i * bits % 32
+        words[..., word] |= placed & 0xFFFFFFFF
+        words[..., word + 1] |= placed >> 32
+    codes = words[..., :bits].reshape(n, -1).to(torch.uint32)
+    prepare = cache(partial(flatmul.prepare, bits=bits))
+    return [codes, weights.scale, -weights.scale * weights.zero], lambda x, *own: prepare(*own).matmul(x)
+
+
 PEERS: dict[str, Callable[[Weights, Sequence[int]], Prepared]] = {
     "cublas-bf16": cublas,
+    "flatmul-python": flatmul_from_python,
     "tinygemm": tinygemm,
     "humming": partial(humming, dependent=False),
     "humming-pdl": partial(humming, dependent=True),
@@ -140,7 +157,11 @@ def time_peer(peer: str, bits: int, k: int, n: int, rows: Sequence[int]) -> Iter
         count = 4 * torch.cuda.get_device_properties(0).L2_cache_size / sum(t.nbytes for t in tensors)
         copies = [[t.clone() for t in tensors] for _ in range(max(2, math.ceil(count)))]
         for m in rows:
-            micros, y = time_calls([partial(run, x[:m], *copy) for copy in copies])
+            calls = [partial(run, x[:m], *copy) for copy in copies]
+            # Nothing may be prepared or planned while a graph is captured.
+            for call in calls:
+                call()
+            micros, y = time_calls(calls)
             error = ((y.float() - reference[:m]).norm() / reference[:m].norm()).item()
             if not error < TOLERANCE:
                 raise ArithmeticError(f"{peer} is off by {error:.2g} at K={k} N={n} M={m}")

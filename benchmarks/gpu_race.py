@@ -62,7 +62,9 @@ def speedups(times: Times, name: str, m: int) -> list[float]:
     """The best peer's time over this contestant's, for each shape on which both ran."""
     ratios = []
     for contestants in times.values():
-        peers = [cells[m] for peer, cells in contestants.items() if peer not in OURS and m in cells]
+        peers = [
+            cells[m] for peer, cells in contestants.items() if not peer.startswith("flatmul") and m in cells
+        ]
         if peers and m in contestants.get(name, {}):
             ratios.append(min(peers) / contestants[name][m])
     return ratios

@@ -9,13 +9,15 @@ use flatmul::{
     Recorder, View,
 };
 use flatmul_core::dtype::{bytes_of, to_bytes, to_floats};
+use flatmul_core::packing::Magnitudes;
+use flatmul_core::planner::Choice;
 use flatmul_core::random::Random;
 use flatmul_runtime::inspect;
 
 use super::Depth;
 use super::attention::causal;
 use super::cases::Cases;
-use super::product::Variant;
+use super::product::{Setup, Variant};
 use crate::data::Recipe;
 use crate::judge::{in_matrix, same_bits};
 
@@ -193,7 +195,11 @@ fn check(device: &Device, sizes: Sizes, repeats: usize) -> Result<()> {
 }
 
 pub fn add(cases: &mut Cases<'_>) {
-    let (device, small) = (cases.device, cases.depth == Depth::Light || cases.backend.is_host());
+    // A software adapter would take hours over the large ones.
+    let problem = Setup::new(Variant::usual(), 3072, 3072).problem(cases.backend, 200, Magnitudes::TYPICAL);
+    let slow = Choice::cheapest(cases.backend.matmul_kernels(), problem)
+        .is_ok_and(|choice| choice.cost().micros > 1e5);
+    let (device, small) = (cases.device, cases.depth == Depth::Light || cases.backend.is_host() || slow);
     let base = Sizes { dtype: DType::BF16, heads: 2, kv_heads: 1, rows: 3, context: 40, blocks: 2 };
     let large = |(dtype, heads, rows)| Sizes { dtype, heads, kv_heads: 4, rows, context: 1100, blocks: 4 };
     let list = match small {

@@ -1,0 +1,272 @@
+"""The two libraries whose arrays a call works in, and how other arrays get there and back without a copy.
+
+Types are named as NumPy names them, such as "bfloat16".
+"""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from . import _devices, _native
+
+if TYPE_CHECKING:
+    from ._native import Lent, Stream
+
+Array: TypeAlias = Any
+"""A NumPy array, or any tensor that has `__dlpack__`."""
+
+FLOATS = ("float32", "float16", "bfloat16")
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# DLPack's numbers for the CPU and for pinned memory, and for CUDA.
+_HOST, _CUDA = (1, 3), 2
+
+
+class Arrays(ABC):
+    """One library's arrays on one device."""
+
+    kind: type
+    gpu: int | None = None
+
+    @property
+    def device(self) -> _native.Device:
+        return _devices.device(self.gpu)
+
+    def stream(self) -> "Stream":
+        return None
+
+    def wait(self) -> None:  # noqa: B027
+        """Wait for the caller's stream, ahead of work on the device's own."""
+
+    def dtype(self, array: Array) -> str:
+        return _name(array.dtype)
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: str) -> Array: ...
+
+    @abstractmethod
+    def count(self, count: int) -> Array:
+        """0, 1, 2 and so on, as int32."""
+
+    @abstractmethod
+    def cast(self, array: Array, dtype: str) -> Array: ...
+
+    @abstractmethod
+    def broadcast(self, array: Array, shape: Sequence[int]) -> Array: ...
+
+    @abstractmethod
+    def lend(self, array: Array) -> "Lent":
+        """An input, which is copied only if the kernels cannot read it as it lies."""
+
+    @abstractmethod
+    def lend_output(self, array: Array) -> "Lent": ...
+
+    @abstractmethod
+    def flatten_output(self, array: Array) -> Array:
+        """The same memory as a matrix. Raises ValueError where that would take a copy."""
+
+    def indices(self, name: str, array: Array) -> Array:
+        """Integers of 32 bits. One that does not fit stays out of range."""
+        dtype = self.dtype(array)
+        if "int" not in dtype:
+            raise ValueError(f"{name} must be integers, not {dtype}")
+        if dtype.endswith("32"):
+            return array
+        return self.cast(self.cast(array, "int64").clip(-(2**31), 2**31 - 1), "int32")
+
+    def ones(self, count: int, dtype: str) -> Array:
+        array = self.empty([count], dtype)
+        array[...] = 1
+        return array
+
+
+@cache
+def _name(dtype: Any) -> str:
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+class _NumPy(Arrays):
+    kind = np.ndarray
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Array:
+        return np.empty(shape, dtype)
+
+    def count(self, count: int) -> Array:
+        return np.arange(count, dtype=np.int32)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return np.asarray(array, dtype)
+
+    def broadcast(self, array: Array, shape: Sequence[int]) -> Array:
+        return np.broadcast_to(array, shape)
+
+    def lend(self, array: Array) -> "Lent":
+        flags, dtype = array.flags, array.dtype
+        in_rows = flags.c_contiguous or (array.strides[-1] == dtype.itemsize and min(array.strides) >= 0)
+        if in_rows and flags.aligned and dtype.isnative:
+            return array
+        return np.array(array, dtype.newbyteorder("="), order="C")
+
+    def lend_output(self, array: Array) -> "Lent":
+        return array
+
+    def flatten_output(self, array: Array) -> Array:
+        return array.reshape(math.prod(array.shape[:-1]), array.shape[-1], copy=False)
+
+
+class _Torch(Arrays):
+    def __init__(self, place: Any) -> None:
+        import torch
+
+        if place.type not in ("cpu", "cuda"):
+            raise ValueError(f"arrays must be on the CPU or on CUDA, not on {place}")
+        self.torch, self.place, self.capsule = torch, place, torch.utils.dlpack.to_dlpack
+        self.kind, self.gpu = torch.Tensor, place.index if place.type == "cuda" else None
+
+    def stream(self) -> "Stream":
+        if self.gpu is None:
+            return None
+        stream = self.torch.cuda.current_stream(self.gpu).cuda_stream
+        return stream, lambda size: self.capsule(self.empty([size], "uint8"))
+
+    def wait(self) -> None:
+        if self.gpu is not None:
+            self.torch.cuda.current_stream(self.gpu).synchronize()
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Array:
+        # Sizes one by one are parsed faster than a tuple.
+        return self.torch.empty(*shape or [()], dtype=getattr(self.torch, dtype), device=self.place)
+
+    def count(self, count: int) -> Array:
+        return self.torch.arange(count, dtype=self.torch.int32, device=self.place)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.to(getattr(self.torch, dtype))
+
+    def broadcast(self, array: Array, shape: Sequence[int]) -> Array:
+        return array.expand(tuple(shape))
+
+    def lend(self, array: Array) -> "Lent":
+        readable = array.is_contiguous() or array.stride(-1) == 1
+        if not readable or array.is_neg() or array.data_ptr() % array.itemsize:
+            array = array.clone(memory_format=self.torch.contiguous_format)
+        return self.capsule(array)
+
+    def lend_output(self, array: Array) -> "Lent":
+        if array.is_neg() or array.requires_grad:
+            raise ValueError("the output cannot be a negated view, or require a gradient")
+        return self.capsule(array)
+
+    def flatten_output(self, array: Array) -> Array:
+        try:
+            return array.view(math.prod(array.shape[:-1]), array.shape[-1])
+        except RuntimeError as error:
+            raise ValueError(
+                f"the rows of out, with strides {array.stride()}, are not evenly spaced"
+            ) from error
+
+
+NUMPY = _NumPy()
+
+
+@cache
+def torch_on(place: Any) -> Arrays:
+    return _Torch(place)
+
+
+class _Relabelled:
+    """A tensor on the CPU whose 16-bit elements cross DLPack as bf16 if `floats`, and otherwise as uint16."""
+
+    def __init__(self, tensor: Array, floats: bool) -> None:
+        self.tensor, self.floats, self.changed = tensor, floats, False
+
+    def __dlpack__(self, **_: object) -> object:
+        capsule = self.tensor.__dlpack__()
+        self.changed = _native.retag(capsule, self.floats)
+        return capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0
+
+
+def _is_torch(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _gpu(array: Array) -> int | None:
+    if isinstance(array, np.ndarray | np.generic):
+        return None
+    if _is_torch(array):
+        return torch_on(array.device).gpu
+    if not hasattr(array, "__dlpack_device__"):
+        raise TypeError(f"expected a NumPy array or a DLPack tensor, not {type(array).__name__}")
+    kind, ordinal = array.__dlpack_device__()
+    if kind not in _HOST and kind != _CUDA:
+        raise ValueError(f"arrays must be on the CPU or on CUDA, not on DLPack's device {kind}")
+    return ordinal if kind == _CUDA else None
+
+
+def _to_numpy(array: Array) -> Array:
+    if isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
+    tensor: Any = _Relabelled(array.detach().resolve_neg() if _is_torch(array) else array, floats=False)
+    view = np.from_dlpack(tensor)
+    return view.view(_BFLOAT16) if tensor.changed else view
+
+
+def enter(required: Sequence[Array], optional: Sequence[Array | None] = ()) -> tuple[Arrays, list[Array]]:
+    """The library that a call works in, and all its arrays as that library's."""
+    given = [*required, *(array for array in optional if array is not None)]
+    gpus = {_gpu(array) for array in given}
+    if len(gpus) > 1:
+        names = sorted("the CPU" if gpu is None else f"cuda:{gpu}" for gpu in gpus)
+        raise ValueError(f"the arrays of one call must be on one device, not on {' and '.join(names)}")
+    if all(map(_is_torch, given)):
+        return torch_on(given[0].device), [*required, *optional]
+    if gpus == {None}:
+        return NUMPY, [None if array is None else _to_numpy(array) for array in (*required, *optional)]
+    import torch
+
+    tensors: list[Array] = [None if own is None else torch.from_dlpack(own) for own in (*required, *optional)]
+    return torch_on(tensors[0].device), tensors
+
+
+def leave(result: Array, like: Array) -> Array:
+    """`result` as the kind of array that `like` is. It stays as it is for a library without `from_dlpack`."""
+    is_numpy = isinstance(result, np.ndarray)
+    if isinstance(like, np.ndarray | np.generic) or (_is_torch(like) and not is_numpy):
+        return result
+    if hasattr(like, "__array_namespace__"):
+        library = like.__array_namespace__()
+    else:
+        library = sys.modules["torch" if _is_torch(like) else type(like).__module__.split(".")[0]]
+    if not hasattr(library, "from_dlpack"):
+        return result
+    if is_numpy and result.dtype == _BFLOAT16:
+        result = _Relabelled(result.view(np.uint16), floats=True)
+    return library.from_dlpack(result)
+
+
+def type_name(dtype: object) -> str:
+    """The name of any library's type, or of a type's name."""
+    return getattr(dtype, "__name__", str(dtype)).rsplit(".", 1)[-1]
+
+
+@cache
+def promote(name: str, *dtypes: str) -> str:
+    """MLX's common type, which must be a float of at most 32 bits."""
+    floats = {dtype for dtype in dtypes if "int" not in dtype and dtype != "bool"}
+    if not floats or not floats.issubset(FLOATS):
+        found = " and ".join(dict.fromkeys(dtypes))
+        raise ValueError(f"{name} must be float32, float16 or bfloat16, not {found}")
+    return floats.pop() if len(floats) == 1 else "float32"
+
+
+def refuse_stream(stream: object) -> None:
+    if stream is not None:
+        raise ValueError("stream must be None: a call runs where its arrays are, on the current stream")

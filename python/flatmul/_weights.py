@@ -1,0 +1,202 @@
+"""Weights in a device's own layout."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import _native
+from ._arrays import Array, Arrays, enter, leave, promote, type_name
+from ._scheme import Layout, Scheme, as_matrix, as_stack
+
+_SHORT_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Form:
+    """All about weights but their elements."""
+
+    scheme: Scheme | None
+    layout: Layout
+    transpose: bool
+    global_scales: list[float | None]
+    # The leading axes, and N and K of one matrix.
+    stack: tuple[int, ...]
+    n: int
+    k: int
+
+
+def read(
+    arrays: Arrays, scheme: Scheme | None, given: Sequence[Array], transpose: bool
+) -> tuple[Form, list[Array]]:
+    """Checks w, the scales, the biases and the global scale. Dense weights have no scheme."""
+    w, scales, biases, largest = given
+    if not isinstance(transpose, bool | np.bool_):
+        raise TypeError(f"transpose must be a bool, not {type(transpose).__name__}")
+    if scheme:
+        planes, shape = scheme.read(arrays, w, scales, biases)
+    elif biases is not None or largest is not None or len(w.shape) < 2:
+        raise ValueError("weights without scales are floats of 2 axes or more, and have nothing else")
+    else:
+        planes, shape = [arrays.cast(w, promote("weights without scales", arrays.dtype(w)))], tuple(w.shape)
+    count = math.prod(shape[:-2])
+    if not 0 < count <= 1 << 20:
+        raise ValueError(f"weights are a stack of 1 to 2^20 matrices, not of shape {shape}")
+    global_scales: list[float | None] = [None] * count
+    if scheme:
+        global_scales = scheme.global_scales(arrays, largest, count)
+    n, k = shape[-2:] if transpose else shape[-2:][::-1]
+    layout = [(tuple(plane.shape), arrays.dtype(plane)) for plane in planes]
+    return Form(scheme, layout, transpose, global_scales, shape[:-2], n, k), planes
+
+
+def repack(arrays: Arrays, form: Form, planes: Sequence[Array]) -> "Weights":
+    name = form.scheme.format if form.scheme else _SHORT_NAMES[form.layout[0][1]]
+    stacks = [arrays.lend(as_stack(plane)) for plane in planes]
+    arrays.wait()
+    native = _native.Weights(
+        arrays.device, name, stacks, form.global_scales, not form.transpose, arrays.stream()
+    )
+    return Weights(native, arrays, [form])
+
+
+class Weights:
+    """Weights that `prepare` or `fuse` has repacked for one device. They never change, and threads may share them.
+
+    A row of a product depends on its row of x and on these weights alone, whatever the batch.
+    """
+
+    def __init__(self, native: _native.Weights, arrays: Arrays, parts: list[Form]) -> None:
+        self._native, self._arrays, self._parts = native, arrays, parts
+        self._stack, self._n, self._k = parts[0].stack, sum(part.n for part in parts), parts[0].k
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The axes of a stack of experts if it is one, and then N and K."""
+        return (*self._stack, self._n, self._k)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """N of each matrix that was fused."""
+        return tuple(part.n for part in self._parts)
+
+    def __repr__(self) -> str:
+        scheme, gpu = self._parts[0].scheme, self._arrays.gpu
+        place = "cpu" if gpu is None else f"cuda:{gpu}"
+        return f"Weights({self.shape}, {scheme.format if scheme else self._parts[0].layout[0][1]}, {place})"
+
+    def _check_input(self, x: Array) -> None:
+        if not x.shape or x.shape[-1] != self._k:
+            raise ValueError(f"x has shape {tuple(x.shape)}, and the weights have K = {self._k}")
+
+    def matmul(
+        self,
+        x: Array,
+        out: Array | None = None,
+        precision: str | None = None,
+        *,
+        bias: Array | None = None,
+        dtype: object = None,
+    ) -> Array:
+        """The product `[..., N]` of floats `x` `[..., K]` with these weights.
+
+        `out` takes the result if it is given, in any float type. It must not overlap `x`. Otherwise the result
+        has the type `dtype`, or that of `x`. `bias` `[N]` is added before it is rounded.
+
+        `precision` is "exact" (the default for float32), "high" (the default for 16 bits) or "fast".
+        """
+        arrays, rows, y, own = self._arrays, x, out, self._arrays.kind
+        # Arrays of the weights' own library need no conversion. The native call checks their device.
+        if not (type(x) is own and (out is None or type(out) is own) and (bias is None or type(bias) is own)):
+            arrays, (rows, y, bias) = enter([x], [out, bias])
+        if self._stack:
+            raise ValueError(f"these weights are a stack of experts, {self.shape}; use `gather`")
+        self._check_input(rows)
+        shape = (*rows.shape[:-1], self._n)
+        if y is None:
+            y = arrays.empty(
+                shape, promote("x and dtype", arrays.dtype(rows) if dtype is None else type_name(dtype))
+            )
+        elif y.shape != shape:
+            raise ValueError(f"out must have shape {shape}, not {tuple(y.shape)}")
+        target = y
+        if len(shape) != 2:
+            rows, target = as_matrix(rows), arrays.flatten_output(y)
+        bias = None if bias is None else arrays.lend(bias)
+        self._native.matmul(
+            arrays.lend(rows), arrays.lend_output(target), bias, precision, None, arrays.stream()
+        )
+        return out if out is not None else y if rows is x else leave(y, x)
+
+    def gather(self, x: Array, ids: Array, precision: str | None = None) -> Array:
+        """Each token's products with its experts, `[tokens, top, N]`, for a stack of weights.
+
+        `ids` is `[tokens, top]`. `x` is `[tokens, K]`, or `[tokens, top, K]` with a row for each choice.
+        """
+        arrays, (rows, ids) = enter([x, ids])
+        self._check_input(rows)
+        if len(ids.shape) != 2 or tuple(rows.shape[:-1]) not in (tuple(ids.shape), tuple(ids.shape[:1])):
+            raise ValueError(f"ids {tuple(ids.shape)} must be [tokens, top] for x {tuple(rows.shape)}")
+        rows = rows[:, None] if len(rows.shape) == 2 else rows
+        return leave(self._route(arrays, rows, arrays.indices("ids", ids), None, ids.shape[1], precision), x)
+
+    def _route(
+        self, arrays: Arrays, x: Array, experts: Array, inputs: Array | None, rows: int, precision: str | None
+    ) -> Array:
+        y = arrays.empty((experts.shape[0], rows, self._n), promote("x", arrays.dtype(x)))
+        routing = (
+            math.prod(self._stack),
+            arrays.lend(experts),
+            None if inputs is None else arrays.lend(inputs),
+        )
+        self._native.matmul(arrays.lend(x), arrays.lend_output(y), None, precision, routing, arrays.stream())
+        return y
+
+    def export(self) -> tuple[Array, ...]:
+        """The arrays that were prepared, bit for bit: tensors if those were torch's or on CUDA, and else NumPy's."""
+        if len(self._parts) > 1:
+            raise ValueError("fused weights cannot be exported; export those that they were made from")
+        arrays = self._arrays
+        planes = [arrays.empty(shape, dtype) for shape, dtype in self._parts[0].layout]
+        arrays.wait()
+        for index in range(math.prod(self._stack)):
+            self._native.export(index, [arrays.lend_output(as_stack(plane)[index]) for plane in planes])
+        return tuple(planes)
+
+
+def prepare(
+    w: Array,
+    /,
+    scales: Array | None = None,
+    biases: Array | None = None,
+    transpose: bool = True,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str = "affine",
+    *,
+    global_scale: Array | None = None,
+) -> Weights:
+    """Repack the weight arguments of `quantized_matmul` once, for the device that they are on.
+
+    The result holds its own copy. Leading axes make it a stack of experts, with one `global_scale` for all or
+    one for each. Without `scales`, `w` is floats that stay as they are.
+    """
+    arrays, given = enter([w], [scales, biases, global_scale])
+    scheme = None if scales is None else Scheme.of(group_size, bits, mode)
+    return repack(arrays, *read(arrays, scheme, given, transpose))
+
+
+def fuse(*weights: Weights) -> Weights:
+    """Matrices of one format and K, such as Q, K and V, as one whose product has theirs side by side.
+
+    That takes one launch. `widths` says where to cut the result.
+    """
+    if not weights or not all(isinstance(own, Weights) for own in weights):
+        raise TypeError("fuse takes one or more results of `prepare`")
+    arrays = weights[0]._arrays
+    if any(own._stack or len(own._parts) > 1 or own._arrays.gpu != arrays.gpu for own in weights):
+        raise ValueError(f"fuse takes single matrices on one device, not {weights}")
+    arrays.wait()
+    native = _native.Weights.fuse([own._native for own in weights], arrays.stream())
+    return Weights(native, arrays, [own._parts[0] for own in weights])

@@ -1,0 +1,75 @@
+//! Attention.
+
+use flatmul::{Attention, CacheLayout, DType, Mask, Precision, Sequences};
+use pyo3::prelude::*;
+
+use crate::Outcome;
+use crate::array::{Array, optional};
+use crate::device::{Device, Stream, bound};
+
+/// All that a plan depends on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key {
+    dtype: DType,
+    /// The heads of queries and of keys, and the sizes of keys and of values.
+    heads: [usize; 4],
+    /// Of the batch, the queries and the keys.
+    bounds: [usize; 3],
+    mask: Mask,
+    layout: CacheLayout,
+    window: Option<usize>,
+    cap_bits: Option<u32>,
+    precision: Option<Precision>,
+}
+
+impl Key {
+    fn operation(self) -> Attention {
+        let ([heads, kv_heads, size, value_size], [batch, queries, keys]) = (self.heads, self.bounds);
+        let plain = Attention::new(self.dtype, heads, kv_heads, size).value_size(value_size).mask(self.mask);
+        let operation = plain.cache_layout(self.layout).max_batch(batch).max_queries(queries).max_keys(keys);
+        let operation = self.window.into_iter().fold(operation, Attention::window);
+        let operation = self.cap_bits.map(f32::from_bits).into_iter().fold(operation, Attention::soft_cap);
+        self.precision.into_iter().fold(operation, Attention::precision)
+    }
+}
+
+/// The scale, the kind of mask, the window, the soft cap, the precision and the settled keys.
+type Options = (f32, String, Option<usize>, Option<f32>, Option<String>, usize);
+
+/// `others` are the mask, the sinks, the key counts, the query counts, the first positions and the page table.
+#[pyfunction]
+pub fn attention(
+    py: Python<'_>,
+    device: &Device,
+    qkv: [Array; 3],
+    mut out: Array,
+    others: [Option<Array>; 6],
+    options: Options,
+    stream: Stream<'_>,
+) -> Outcome {
+    let ((scale, mask, window, cap, precision, settled), [q, k, v], [.., table]) = (options, &qkv, &others);
+    let keys = k.size(2).saturating_mul(table.as_ref().map_or(1, |table| table.size(1)));
+    let key = Key {
+        dtype: q.dtype(),
+        heads: [q.size(1), k.size(1), q.size(3), v.size(3)],
+        bounds: [bound(q.size(0), 1), bound(q.size(2), 1), bound(keys, 1024)],
+        mask: mask.parse()?,
+        layout: if table.is_some() { CacheLayout::Paged } else { CacheLayout::Contiguous },
+        window,
+        cap_bits: cap.map(f32::to_bits),
+        precision: precision.map(|name| name.parse()).transpose()?,
+    };
+    let plan = device.attention.get(py, device, key, || key.operation())?;
+    let mut sequences = Sequences::new();
+    let setters =
+        [Sequences::key_counts, Sequences::query_counts, Sequences::first_positions, Sequences::page_table];
+    for (array, set) in others[2..].iter().zip(setters) {
+        sequences = optional(array, device)?.into_iter().fold(sequences, set);
+    }
+    let out = out.view_mut(device, qkv.iter().chain(others.iter().flatten()))?;
+    let call = plan.call(q.view(device)?, k.view(device)?, v.view(device)?, out);
+    let call = optional(&others[0], device)?.into_iter().fold(call, |call, mask| call.mask(mask));
+    let call = optional(&others[1], device)?.into_iter().fold(call, |call, sinks| call.sinks(sinks));
+    let indexed = others[2..].iter().any(Option::is_some);
+    device.run(py, &plan, call.scale(scale).sequences(sequences).settled_keys(settled), stream, indexed)
+}

@@ -1,0 +1,162 @@
+//! Devices, their plans, and running a call without the GIL.
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::hash::Hash;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use flatmul::{Attention, Call, DType, DeviceId, Layers, Operation, Plan};
+use pyo3::exceptions::PyIndexError;
+use pyo3::prelude::*;
+
+use crate::array::Array;
+use crate::{Outcome, attention};
+
+/// Calls that are working without the GIL.
+static WORKING: AtomicUsize = AtomicUsize::new(0);
+
+/// Runs `work` without the GIL. Only such work may hold a lock for long.
+pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> T {
+    struct Working;
+    impl Drop for Working {
+        fn drop(&mut self) {
+            WORKING.fetch_sub(1, SeqCst);
+        }
+    }
+    WORKING.fetch_add(1, SeqCst);
+    py.detach(|| {
+        let _working = Working;
+        work()
+    })
+}
+
+/// Waits for other threads' calls, so that a fork copies no lock that is held. It keeps the GIL, so none can start.
+#[pyfunction]
+pub fn finish_calls() {
+    while WORKING.load(SeqCst) > 0 {
+        std::thread::yield_now();
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Plans by what they are for.
+pub struct Plans<K, O: Operation>(Mutex<HashMap<K, Arc<Plan<O>>>>);
+
+impl<K, O: Operation> Default for Plans<K, O> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Hash + Eq, O: Operation> Plans<K, O> {
+    /// Beyond this many, all are made anew.
+    const KEPT: usize = 256;
+
+    pub fn get(
+        &self,
+        py: Python<'_>,
+        device: &Device,
+        key: K,
+        describe: impl FnOnce() -> O,
+    ) -> Outcome<Arc<Plan<O>>> {
+        if let Some(plan) = lock(&self.0).get(&key) {
+            return Ok(plan.clone());
+        }
+        let operation = describe();
+        let plan = Arc::new(released(py, || device.inner.plan(operation))?);
+        let mut plans = lock(&self.0);
+        if plans.len() >= Self::KEPT {
+            plans.clear();
+        }
+        plans.insert(key, plan.clone());
+        Ok(plan)
+    }
+}
+
+/// The bound of a plan for calls of this size: one of few, so that plans are reused.
+pub fn bound(size: usize, least: usize) -> usize {
+    size.checked_next_power_of_two().unwrap_or(size).max(least)
+}
+
+/// On CUDA: the caller's stream, and a function that allocates bytes on it.
+pub type Stream<'py> = Option<(usize, Bound<'py, PyAny>)>;
+
+#[pyclass(frozen, module = "flatmul._native")]
+pub struct Device {
+    pub inner: flatmul::Device,
+    /// The ordinal of a CUDA device.
+    pub gpu: Option<usize>,
+    pub attention: Plans<attention::Key, Attention>,
+    pub layers: Plans<DType, Layers>,
+    /// Held from a call on the CPU that takes indices until its status is read.
+    indexing: Mutex<()>,
+}
+
+#[pymethods]
+impl Device {
+    #[new]
+    fn new(py: Python<'_>, gpu: Option<usize>, threads: Option<usize>) -> Outcome<Self> {
+        let builder = flatmul::Device::builder(gpu.map_or(DeviceId::Cpu, DeviceId::Cuda));
+        let builder = threads.into_iter().fold(builder, |builder, threads| builder.threads(threads));
+        let inner = released(py, || builder.open())?;
+        // A fork's child must never drop it, which would wait for threads that only the parent has.
+        std::mem::forget(inner.clone());
+        Ok(Self {
+            inner,
+            gpu,
+            attention: Plans::default(),
+            layers: Plans::default(),
+            indexing: Mutex::default(),
+        })
+    }
+
+    fn check_indices(&self, py: Python<'_>) -> Outcome {
+        released(py, || self.check_status())
+    }
+}
+
+impl Device {
+    fn check_status(&self) -> Outcome {
+        match self.inner.take_status()?.bad_index() {
+            true => {
+                Err(PyIndexError::new_err("an index, a count, a position or a page number is out of range")
+                    .into())
+            }
+            false => Ok(()),
+        }
+    }
+
+    /// `indexed` says that the call takes indices, which the CPU then checks at once.
+    pub fn run<O: Operation>(
+        &self,
+        py: Python<'_>,
+        plan: &Plan<O>,
+        call: Call<'_, O>,
+        stream: Stream<'_>,
+        indexed: bool,
+    ) -> Outcome
+    where
+        for<'a> Call<'a, O>: Send,
+    {
+        let Some((stream, allocate)) = stream else {
+            return released(py, || {
+                let turn = indexed.then(|| lock(&self.indexing));
+                call.run()?;
+                turn.as_ref().map_or(Ok(()), |_| self.check_status())
+            });
+        };
+        let bytes = plan.scratch_bytes();
+        let mut scratch = (bytes > 0).then(|| allocate.call1((bytes,))?.extract::<Array>()).transpose()?;
+        let call = match &mut scratch {
+            Some(scratch) => call.scratch(scratch.view_mut(self, [])?),
+            None => call,
+        };
+        // SAFETY: the stream is the caller's current one, whose allocator orders the reuse of the operands and of the
+        // scratch after this work. The kernels stay loaded with the device, which is never closed.
+        Ok(released(py, || unsafe { call.run_on(std::ptr::with_exposed_provenance_mut::<c_void>(stream)) })?)
+    }
+}

@@ -1,0 +1,69 @@
+//! `flatmul._native`. The Python package gives it arrays that are ready for the kernels, and allocates every result.
+//!
+//! It still checks all that safety needs, so a mistake there is an exception.
+
+mod array;
+mod attention;
+mod convert;
+mod device;
+mod dlpack;
+mod layers;
+mod weights;
+
+use flatmul::ErrorKind;
+use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+
+/// An error of the library or of Python.
+pub struct Failure(PyErr);
+
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+impl Failure {
+    pub fn value(message: impl Into<String>) -> Self {
+        Self(PyValueError::new_err(message.into()))
+    }
+}
+
+impl From<flatmul::Error> for Failure {
+    fn from(error: flatmul::Error) -> Self {
+        let message = error.to_string();
+        Self(match error.kind() {
+            ErrorKind::Unsupported => PyNotImplementedError::new_err(message),
+            ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
+            ErrorKind::Unavailable | ErrorKind::Device => PyRuntimeError::new_err(message),
+            _ => PyValueError::new_err(message),
+        })
+    }
+}
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Self {
+        Self(error)
+    }
+}
+
+impl From<Failure> for PyErr {
+    fn from(failure: Failure) -> Self {
+        failure.0
+    }
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::attention::attention;
+    #[pymodule_export]
+    use crate::convert::{dequantize, fingerprint, quantize};
+    #[pymodule_export]
+    use crate::device::{Device, finish_calls};
+    #[pymodule_export]
+    use crate::dlpack::retag;
+    #[pymodule_export]
+    use crate::layers::{gate, requantize, rms_norm};
+    #[pymodule_export]
+    use crate::weights::Weights;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,119 @@
+//! Prepared weights and their products.
+
+use flatmul::{Buffer, DType, Format, Matmul, Precision, Stored, View};
+use pyo3::prelude::*;
+
+use crate::array::{Array, optional};
+use crate::convert::{hand_over, stored, views};
+use crate::device::{Device, Plans, Stream, bound, released};
+use crate::{Failure, Outcome};
+
+/// The types of x and y, the precision, the experts and the most rows.
+type Key = ([DType; 2], Option<Precision>, Option<usize>, usize);
+
+#[pyclass(frozen, module = "flatmul._native")]
+pub struct Weights {
+    plans: Plans<Key, Matmul>,
+    inner: flatmul::Weights,
+    device: Py<Device>,
+    /// On CUDA, the caller's allocation that holds them.
+    _memory: Option<Array>,
+}
+
+impl Weights {
+    fn of(py: Python<'_>, device: Py<Device>, siblings: &[Stored<'_>], stream: Stream<'_>) -> Outcome<Self> {
+        let (own, siblings) = (device.get(), Vec::from_iter(siblings));
+        let bytes = own.inner.prepared_bytes(&siblings)?;
+        let allocate = stream.filter(|_| bytes > 0).map(|(_, allocate)| allocate);
+        let mut memory = allocate.map(|allocate| allocate.call1((bytes,))?.extract::<Array>()).transpose()?;
+        let buffer = match &mut memory {
+            None => own.inner.zeros(DType::U8, &[bytes])?,
+            Some(memory) => {
+                let address =
+                    memory.view_mut(own, [])?.reshape(&[bytes])?.strided(0, &[bytes], &[1])?.address();
+                // SAFETY: those are `bytes` contiguous elements, which are kept beside the weights for them alone.
+                unsafe { Buffer::from_raw(&own.inner, address, DType::U8, &[bytes])? }
+            }
+        };
+        let inner = released(py, || own.inner.prepare_in(&siblings, buffer))?;
+        Ok(Self { plans: Plans::default(), inner, device, _memory: memory })
+    }
+}
+
+/// One matrix of a stack.
+fn matrix<'a>(stack: &View<'a>, index: usize) -> flatmul::Result<View<'a>> {
+    stack.narrow(0, index..index + 1)?.reshape(&stack.shape()[1..])
+}
+
+#[pymethods]
+impl Weights {
+    /// Each of `arrays` is a stack, with a matrix for each of `global_scales`. The matrices become siblings.
+    #[new]
+    fn new(
+        py: Python<'_>,
+        device: Py<Device>,
+        format: &str,
+        arrays: Vec<Array>,
+        global_scales: Vec<Option<f32>>,
+        transposed: bool,
+        stream: Stream<'_>,
+    ) -> Outcome<Self> {
+        let (format, stacks): (Format, _) = (format.parse()?, views(device.get(), &arrays)?);
+        let sibling = |(index, &global_scale)| -> Outcome<_> {
+            let matrices = stacks.iter().map(|stack| matrix(stack, index)).collect::<Result<Vec<_>, _>>()?;
+            let stored = stored(format, &matrices, global_scale)?;
+            Ok(if transposed { stored.transposed()? } else { stored })
+        };
+        let siblings =
+            released(py, || global_scales.iter().enumerate().map(sibling).collect::<Outcome<Vec<_>>>())?;
+        Self::of(py, device.clone_ref(py), &siblings, stream)
+    }
+
+    /// Each of `parts` must be one matrix.
+    #[staticmethod]
+    fn fuse(py: Python<'_>, parts: Vec<Py<Self>>, stream: Stream<'_>) -> Outcome<Self> {
+        let first = parts.first().ok_or_else(|| Failure::value("there are no weights to fuse"))?;
+        let siblings = released(py, || {
+            parts.iter().map(|part| part.get().inner.export()).collect::<Result<Vec<_>, _>>()
+        })?;
+        Self::of(py, first.get().device.clone_ref(py), &siblings, stream)
+    }
+
+    fn export(&self, py: Python<'_>, sibling: usize, mut outputs: Vec<Array>) -> Outcome {
+        released(py, || hand_over(self.device.get(), &self.inner.sibling(sibling)?.export()?, &mut outputs))
+    }
+
+    /// `routing` is the count of experts, their ids, and those of the inputs.
+    #[expect(clippy::too_many_arguments, reason = "the call's operands")]
+    fn matmul(
+        &self,
+        py: Python<'_>,
+        x: Array,
+        mut y: Array,
+        bias: Option<Array>,
+        precision: Option<&str>,
+        routing: Option<(usize, Array, Option<Array>)>,
+        stream: Stream<'_>,
+    ) -> Outcome {
+        let (device, precision) = (self.device.get(), precision.map(str::parse).transpose()?);
+        let (experts, expert_ids, input_ids) = match routing {
+            Some((count, experts, inputs)) => {
+                (Some(count), Some(experts.unsigned()), inputs.map(Array::unsigned))
+            }
+            None => (None, None, None),
+        };
+        let rows = bound(y.size(0).saturating_mul(experts.map_or(1, |_| y.size(1))), 64);
+        let plan = self.plans.get(py, device, ([x.dtype(), y.dtype()], precision, experts, rows), || {
+            let operation = Matmul::new(&self.inner, x.dtype()).output(y.dtype()).max_rows(rows);
+            experts
+                .into_iter()
+                .fold(precision.into_iter().fold(operation, Matmul::precision), Matmul::experts)
+        })?;
+        let inputs = [&bias, &expert_ids, &input_ids].into_iter().flatten().chain([&x]);
+        let call = plan.call(x.view(device)?, y.view_mut(device, inputs)?);
+        let call = optional(&bias, device)?.into_iter().fold(call, |call, bias| call.bias(bias));
+        let call = optional(&expert_ids, device)?.into_iter().fold(call, |call, ids| call.expert_ids(ids));
+        let call = optional(&input_ids, device)?.into_iter().fold(call, |call, ids| call.input_ids(ids));
+        device.run(py, &plan, call, stream, experts.is_some())
+    }
+}
