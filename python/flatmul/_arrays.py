@@ -140,7 +140,8 @@ class _Torch(Arrays):
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         # Sizes one by one are parsed faster than a tuple.
-        return self.torch.empty(*shape or [()], dtype=getattr(self.torch, dtype), device=self.place)
+        sizes: Any = shape or [()]
+        return self.torch.empty(*sizes, dtype=getattr(self.torch, dtype), device=self.place)
 
     def count(self, count: int) -> Array:
         return self.torch.arange(count, dtype=self.torch.int32, device=self.place)

@@ -30,8 +30,8 @@ type Operands<O> = <<O as sealed::Describe>::Problem as Problem>::Operands;
 
 /// An operation with its kernels chosen and compiled, for all sizes up to its bounds.
 ///
-/// Running a plan does not allocate, compile or wait for the device, so a CUDA graph can capture it. Threads
-/// may share a plan.
+/// Running a plan does not allocate, compile or wait for the device, so a CUDA graph can capture it. Only on
+/// wgpu does it allocate. Threads may share a plan.
 pub struct Plan<O: Operation> {
     pub(crate) operation: O,
     pub(crate) device: Device,

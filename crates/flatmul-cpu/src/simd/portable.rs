@@ -21,9 +21,11 @@ fn halves(values: [u16; LANES]) -> [u8; 32] {
     from_fn(|i| values[i / 2].to_le_bytes()[i % 2])
 }
 
+/// Inlining these into the unrolled kernels takes minutes, which only a release build spends.
 macro_rules! methods {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
-        #[inline]
+        #[cfg_attr(debug_assertions, inline(never))]
+        #[cfg_attr(not(debug_assertions), inline)]
         fn $name(self, $($argument: $type),*) -> $result $body
     )*};
 }
@@ -88,7 +90,8 @@ impl Simd for Portable {
         fn zip(a: Line, b: Line) -> [Line; 2] { from_fn(|half| from_fn(|i| [a, b][i % 2][8 * half + i / 2])) }
     }
 
-    #[inline]
+    #[cfg_attr(debug_assertions, inline(never))]
+    #[cfg_attr(not(debug_assertions), inline)]
     fn dot<const BITS: usize>(self, mut sums: Line, codes: Line, x: u32) -> Line {
         let x = x.to_le_bytes().map(|byte| i32::from(byte as i8));
         for (sum, codes) in sums.iter_mut().zip(codes) {

@@ -42,10 +42,13 @@ impl List {
     }
 }
 
-/// Every kernel with the usual format, and a share of the kernels with each other one: one in `3 * step`.
+/// A share of the kernels with each problem. A `step` of 32 takes all with the usual ones, and one in 96 with other formats.
 fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>> {
     let (mut list, usual) = (List::default(), Encoding::new(Format::affine(4, 64)?, DType::BF16));
-    list.add(backend, [matmul(usual, DType::BF16, 2), matmul(usual, DType::F32, 2)], 1);
+    // Hopper's many tiles are one source.
+    let tiles = if backend.matmul_kernels().len() > 64 { step.div_ceil(32) | 1 } else { 1 };
+    list.add(backend, [matmul(usual, DType::BF16, 2)], tiles);
+    list.add(backend, [matmul(usual, DType::F32, 2)], 1);
     // The size of a matrix decides how many blocks share a multiprocessor, and so their registers.
     let sized = [(14336, 1), (28672, 1), (8192, 2), (3072, 4), (512, 8)].map(|(rows, segments)| {
         let weights = Part::whole(Packing { rows, columns: 4096, ..weights(usual, segments).packing });
@@ -75,7 +78,7 @@ fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>>
         })
     };
     let masks = [Mask::Causal, Mask::Boolean, Mask::Additive, Mask::Tree];
-    list.add(backend, masks.map(|mask| Attention { mask, ..usual }), 1);
+    list.add(backend, masks.map(|mask| Attention { mask, ..usual }), step.div_ceil(64));
     let mut attention = [64, 80, 96, 256].map(|size| base(DType::F16, size)).to_vec();
     attention.extend([base(DType::F32, 128), Attention { capped: true, ..usual }]);
     attention.extend([quantized(usual, 8, 64)?, quantized(usual, 4, 32)?]);

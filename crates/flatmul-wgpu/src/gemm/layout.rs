@@ -94,8 +94,8 @@ impl Layout {
                 visit(0, first..lengths[0].min(first + piece), start + (index * TILE_ROWS + own) * piece);
             }
             let sides = start + TILE_ROWS * self.steps[0] + string;
-            for plane in 1..3 {
-                for (byte, first) in ((plane - 1) * self.steps[1]..).zip(range(plane)).step_by(2) {
+            for (plane, before) in [(1, 0), (2, self.steps[1])] {
+                for (byte, first) in (before..).zip(range(plane)).step_by(2) {
                     visit(plane, first..lengths[plane].min(first + 2), sides + byte / 4 * stride + byte % 4);
                 }
             }

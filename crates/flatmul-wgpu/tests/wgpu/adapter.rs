@@ -4,7 +4,7 @@ use flatmul::{Device, DeviceId};
 use flatmul_cuda::compiler::Cache;
 use flatmul_harness::check::{self, Depth, Options};
 use flatmul_runtime::inspect;
-use flatmul_wgpu::{Adapter, Class, Hardware};
+use flatmul_wgpu::{Adapter, Class, Hardware, Matrices};
 use libtest_mimic::Failed;
 
 use crate::Outcome;
@@ -36,9 +36,16 @@ pub fn the_harness_passes_without_optional_features() -> Outcome {
     passes(&device, "matmul-rows,matmul-experts,attention-queries,argmax,top-k,chain", Depth::Light)
 }
 
-/// The programs and the segments that a real GPU gets.
-pub fn the_harness_passes_with_unrolled_loops() -> Outcome {
-    passes(&open(|hardware| Hardware { class: Class::Discrete, ..hardware })?, "chain", Depth::Light)
+/// They have their loops unrolled, and are for subgroups of 32, which may be wider than the adapter's.
+pub fn the_harness_passes_with_apples_programs() -> Outcome {
+    let apple = Hardware::apple();
+    let fits =
+        |own: Matrices| apple.matrices.is_some_and(|its| own.side == its.side && own.width <= its.width);
+    let like_apple = |own: Hardware| {
+        let matrices = if own.matrices.is_some_and(fits) { apple.matrices } else { own.matrices };
+        Hardware { class: apple.class, matrices, ..own }
+    };
+    passes(&open(like_apple)?, "chain", Depth::Light)
 }
 
 pub fn auto_takes_no_software_adapter() -> Outcome {

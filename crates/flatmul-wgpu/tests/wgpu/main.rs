@@ -23,11 +23,12 @@ fn main() -> std::process::ExitCode {
         planner::all_kernels_that_accept_a_problem_share_one_arithmetic,
         metal::sources_match_their_snapshots,
         metal::every_kernel_translates,
+        metal::programs_for_matrices_of_16_are_valid,
     ];
     let on_an_adapter = trials![
         adapter::the_harness_passes,
         adapter::the_harness_passes_without_optional_features,
-        adapter::the_harness_passes_with_unrolled_loops,
+        adapter::the_harness_passes_with_apples_programs,
         adapter::auto_takes_no_software_adapter,
         adapter::a_passed_self_check_is_remembered,
         limits::weights_and_rows_may_exceed_a_binding,

@@ -12,7 +12,7 @@ use flatmul_core::{DType, Encoding, Format};
 use flatmul_wgpu::{Hardware, described, msl};
 
 use crate::Outcome;
-use crate::planner::{product, usual};
+use crate::planner::{nvidia, product, usual};
 
 /// Set `FLATMUL_UPDATE_SNAPSHOTS` to write them anew.
 pub fn sources_match_their_snapshots() -> Outcome {
@@ -35,13 +35,25 @@ pub fn sources_match_their_snapshots() -> Outcome {
     Ok(())
 }
 
+/// Of every kernel that accepts the problem.
+fn all<P: Problem>(backend: &dyn Backend, problem: P) -> Vec<Source> {
+    let kernels = P::kernels(backend).iter().filter(|kernel| kernel.cost(&problem).is_ok());
+    kernels.flat_map(|kernel| kernel.sources(&problem)).collect()
+}
+
+/// Metal has no such matrices, but translating a program validates it.
+pub fn programs_for_matrices_of_16_are_valid() -> Outcome {
+    let backend = &*described(nvidia());
+    let attention = all(backend, Attention::plain(DType::BF16, 24, 4, 128));
+    let sources = [all(backend, product(backend, usual(), [1, 512, 512])), attention].concat();
+    let texts = sources.iter().map(msl).collect::<Result<Vec<_>, _>>()?;
+    assert_eq!(texts.iter().filter(|text| text.contains("half16x16")).count(), 5);
+    Ok(())
+}
+
 /// Every kernel, with and without optional features. Formats take the precisions in turn, and each value of each of
 /// their properties occurs.
 pub fn every_kernel_translates() -> Outcome {
-    fn all<P: Problem>(backend: &dyn Backend, problem: P) -> Vec<Source> {
-        let kernels = P::kernels(backend).iter().filter(|kernel| kernel.cost(&problem).is_ok());
-        kernels.flat_map(|kernel| kernel.sources(&problem)).collect()
-    }
     let (mut sources, [apple, plain]) =
         (HashSet::new(), [Hardware::apple(), Hardware::apple().plain()].map(described));
     let (apple, mut seen) = (&*apple, HashSet::new());

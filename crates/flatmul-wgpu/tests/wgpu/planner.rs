@@ -17,6 +17,12 @@ pub fn usual() -> Encoding {
     Encoding::new(Format::affine(4, 64).unwrap(), DType::BF16)
 }
 
+/// What an H100 offers through Vulkan.
+pub fn nvidia() -> Hardware {
+    let matrices = Some(Matrices { side: 16, width: 32 });
+    Hardware { class: Class::Discrete, matrices, shared_bytes: 48 << 10, ..Hardware::apple() }
+}
+
 pub fn product(backend: &dyn Backend, encoding: Encoding, [m, n, k]: [usize; 3]) -> Matmul {
     let segments = backend.segments(encoding, n, k);
     let packing = Packing { encoding, rows: n, columns: k, magnitudes: Magnitudes::TYPICAL, segments };
@@ -58,9 +64,7 @@ pub fn all_kernels_that_accept_a_problem_share_one_arithmetic() -> Outcome {
             P::kernels(backend).iter().filter(|kernel| counted.iter().any(|p| kernel.cost(p).is_ok()));
         HashSet::<_>::from_iter(kernels.map(|kernel| kernel.name().contains("matrix"))).len()
     }
-    let matrices = Some(Matrices { side: 16, width: 32 });
-    let nvidia = Hardware { class: Class::Discrete, matrices, shared_bytes: 48 << 10, ..Hardware::apple() };
-    for backend in [Hardware::apple(), Hardware::apple().plain(), nvidia].map(described) {
+    for backend in [Hardware::apple(), Hardware::apple().plain(), nvidia()].map(described) {
         for precision in PRECISIONS {
             for smallest_scale in [-9, -60] {
                 let mut problem = Matmul { precision, ..product(&*backend, usual(), [1, 4096, 4096]) };

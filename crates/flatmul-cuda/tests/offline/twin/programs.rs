@@ -32,7 +32,6 @@ type Once<T> = OnceLock<Result<T>>;
 /// The programs that have been compiled. They stay loaded.
 pub struct Programs {
     folder: TempDir,
-    runtime: Once<PathBuf>,
     loaded: Mutex<HashMap<Source, Arc<Once<Arc<Library>>>>>,
     /// A fault to plant: a text of the kernels, and what replaces it.
     edit: Option<[&'static str; 2]>,
@@ -41,7 +40,7 @@ pub struct Programs {
 impl Programs {
     pub fn new(edit: Option<[&'static str; 2]>) -> std::io::Result<Arc<Self>> {
         let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR"))?;
-        Ok(Arc::new(Self { folder, runtime: OnceLock::new(), loaded: Mutex::default(), edit }))
+        Ok(Arc::new(Self { folder, loaded: Mutex::default(), edit }))
     }
 
     fn build(&self, text: &str, optimization: &str, runtime: Option<&Path>) -> Result<PathBuf> {
@@ -60,10 +59,21 @@ impl Programs {
         Ok(library)
     }
 
+    /// No fault is planted in it, so it is built once, and moved out of the folder of its first user.
+    fn runtime(&self) -> Result<PathBuf> {
+        static BUILT: Once<PathBuf> = OnceLock::new();
+        let build = || {
+            let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("twin-runtime.so");
+            let moved = std::fs::rename(self.build(&RUNTIME.concat(), "-O2", None)?, &path);
+            moved.map(|()| path).map_err(|cause| error!(Device, "{cause}"))
+        };
+        BUILT.get_or_init(build).clone()
+    }
+
     pub fn load(&self, source: &Source) -> Result<Arc<Library>> {
         let once = self.loaded.lock().unwrap().entry(source.clone()).or_default().clone();
         let load = || {
-            let runtime = self.runtime.get_or_init(|| self.build(&RUNTIME.concat(), "-O2", None)).clone()?;
+            let runtime = self.runtime()?;
             let text = format!("{}{PTX}{}", source.settings, source.files[1..].concat());
             let text = self.edit.map_or(text.clone(), |[old, new]| text.replace(old, new));
             let path = self.build(&text, "-Og", Some(&runtime))?;
