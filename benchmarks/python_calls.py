@@ -25,8 +25,8 @@ COPIES = 20
 
 def overhead() -> None:
     """A product so small that all its time is the call's."""
-    weights, x = flatmul.prepare(*flatmul.quantize(np.ones((16, 64), "float32"))), np.ones((1, 64), "float32")
-    for name, rows in ("NumPy", x), ("torch", torch.from_numpy(x)):
+    for name, ones in ("NumPy", partial(np.ones, dtype="float32")), ("torch", torch.ones):
+        weights, rows = flatmul.prepare(*flatmul.quantize(ones((16, 64)))), ones((1, 64))
         for label, out in ("", None), (", with out", weights.matmul(rows)):
             seconds = statistics.median(
                 timeit.repeat(partial(weights.matmul, rows, out), number=2000, repeat=15)

@@ -40,9 +40,10 @@ fn every_vector_runs() -> Result<(), Failed> {
 fn main() -> std::process::ExitCode {
     let mut trials = vec![Trial::test("every_vector_runs", every_vector_runs)];
     for &set in flatmul_cpu::INSTRUCTION_SETS {
-        let trial = Trial::test(format!("cpu_{set}"), move || {
-            passes(&cpu(set)?, &cpu_filter(), Depth::Pairwise).map(drop)
-        });
+        // The portable vectors are slow in a debug build, and their kernels are those of every other set.
+        let depth = if set == "portable" && cfg!(debug_assertions) { Depth::Light } else { Depth::Pairwise };
+        let trial =
+            Trial::test(format!("cpu_{set}"), move || passes(&cpu(set)?, &cpu_filter(), depth).map(drop));
         trials.push(trial.with_ignored_flag(skips(set, cpu(set).is_ok())));
     }
     let stress = |id| move || passes(&Device::open(id)?, "stress", Depth::Pairwise).map(drop);

@@ -78,7 +78,7 @@ fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>>
         })
     };
     let masks = [Mask::Causal, Mask::Boolean, Mask::Additive, Mask::Tree];
-    list.add(backend, masks.map(|mask| Attention { mask, ..usual }), step.div_ceil(64));
+    list.add(backend, masks.map(|mask| Attention { mask, ..usual }), step.div_ceil(64).min(masks.len()));
     let mut attention = [64, 80, 96, 256].map(|size| base(DType::F16, size)).to_vec();
     attention.extend([base(DType::F32, 128), Attention { capped: true, ..usual }]);
     attention.extend([quantized(usual, 8, 64)?, quantized(usual, 4, 32)?]);

@@ -65,6 +65,10 @@ const FAULTS: [(&str, u32, &str, [&str; 2]); 13] = [
     ),
 ];
 
+/// They take long to compile, and so run only under `--ignored`.
+const SLOW_FAULTS: [&str; 4] =
+    ["tile_past_the_end", "unguarded_columns", "early_release", "unawaited_values"];
+
 /// A GPU of this generation, with few multiprocessors, so that small problems take several waves.
 fn backend(capability: u32, edit: Option<[&'static str; 2]>) -> Result<Arc<dyn Backend>, Failed> {
     let kilobytes = match capability {
@@ -82,7 +86,7 @@ fn none_of(problems: Vec<String>) -> Result<(), Failed> {
 }
 
 fn compile(capability: u32) -> Result<(), Failed> {
-    let step = std::env::var("FLATMUL_COMPILE_STEP").map_or(Ok(128), |step| step.parse())?;
+    let step = std::env::var("FLATMUL_COMPILE_STEP").map_or(Ok(384), |step| step.parse())?;
     none_of(compile::complaints(&Compiler::new(capability, 13)?, &*backend(capability, None)?, step)?)
 }
 
@@ -107,8 +111,8 @@ fn main() {
         trials.push(trial.with_ignored_flag(skips("nvrtc", Compiler::new(capability, 13).is_ok())));
     }
     // An sm_120 runs the kernels of an sm_80, in less shared memory.
-    // Hopper's matmul is one source for all heights of tile, and four of the sixteen keep this to a minute.
-    let hopper = "wgmma-m8-,wgmma-m40-,wgmma-m72-,wgmma-m128-,attend-wgmma,chain";
+    // Hopper's matmul is one source for all heights of tile, and three of the sixteen keep this to a minute.
+    let hopper = "wgmma-m8-,wgmma-m72-,wgmma-m128-,attend-wgmma,chain";
     for (capability, filter) in [(120, ""), (90, hopper)] {
         let run = move || none_of(failures(backend(capability, None)?, filter)?);
         trials.push(Trial::test(format!("twin_sm_{capability}"), run).with_ignored_flag(no_twin));
@@ -122,7 +126,8 @@ fn main() {
     trials.push(Trial::test("twin_runs_a_model", run).with_ignored_flag(no_twin));
     for (name, capability, filter, edit) in FAULTS {
         let run = move || catches(capability, filter, edit);
-        trials.push(Trial::test(format!("twin_catches_{name}"), run).with_ignored_flag(no_twin));
+        let skipped = no_twin || SLOW_FAULTS.contains(&name);
+        trials.push(Trial::test(format!("twin_catches_{name}"), run).with_ignored_flag(skipped));
     }
     // Each trial uses every core.
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials).exit();

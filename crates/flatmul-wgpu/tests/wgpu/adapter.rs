@@ -1,6 +1,6 @@
 //! The harness and the self-check, on the adapter as it is and as lesser ones.
 
-use flatmul::{Device, DeviceId};
+use flatmul::{DType, Device, DeviceId, Layers, View};
 use flatmul_cuda::compiler::Cache;
 use flatmul_harness::check::{self, Depth, Options};
 use flatmul_runtime::inspect;
@@ -91,5 +91,18 @@ pub fn a_faulty_driver_fails_the_self_check() -> Outcome {
         assert!(message.contains("failed its self-check") && message.contains(complaint), "{message}");
     }
     assert_eq!(cache.path().read_dir()?.count(), 0, "a failure was remembered");
+    Ok(())
+}
+
+/// There are more calls than one submission takes.
+pub fn timing_runs_the_calls_once_to_warm_up_and_once_for_each_replay() -> Outcome {
+    let device = Device::open(DeviceId::Wgpu)?;
+    let (plan, one) =
+        (device.plan(Layers::new(DType::F32))?, device.upload(View::from_slice(&[1f32], &[1, 1])?)?);
+    let mut count = device.zeros(DType::F32, &[1, 1])?;
+    let mut calls = || (0..100).try_for_each(|_| plan.add(one.view(), count.view_mut()).run());
+    let micros = inspect::backend(&device).time(2, &mut calls)?;
+    assert!(micros.len() == 2 && micros.iter().all(|&micros| micros > 0.0), "{micros:?}");
+    assert_eq!(count.view().to_vec::<f32>()?, [300.0]);
     Ok(())
 }

@@ -31,6 +31,7 @@ fn main() -> std::process::ExitCode {
         adapter::the_harness_passes_with_apples_programs,
         adapter::auto_takes_no_software_adapter,
         adapter::a_passed_self_check_is_remembered,
+        adapter::timing_runs_the_calls_once_to_warm_up_and_once_for_each_replay,
         limits::weights_and_rows_may_exceed_a_binding,
         limits::a_page_pool_past_a_binding_is_refused,
         limits::a_failed_allocation_is_an_error,
