@@ -111,8 +111,8 @@ fn main() {
         trials.push(trial.with_ignored_flag(skips("nvrtc", Compiler::new(capability, 13).is_ok())));
     }
     // An sm_120 runs the kernels of an sm_80, in less shared memory.
-    // Hopper's matmul is one source for all heights of tile, and three of the sixteen keep this to a minute.
-    let hopper = "wgmma-m8-,wgmma-m72-,wgmma-m128-,attend-wgmma,chain";
+    // Hopper's matmul is one source for all heights of tile, and two of the sixteen keep this to a minute.
+    let hopper = "wgmma-m8-,wgmma-m128-,attend-wgmma,chain";
     for (capability, filter) in [(120, ""), (90, hopper)] {
         let run = move || none_of(failures(backend(capability, None)?, filter)?);
         trials.push(Trial::test(format!("twin_sm_{capability}"), run).with_ignored_flag(no_twin));

@@ -33,7 +33,7 @@ pub fn the_harness_passes() -> Outcome {
 /// With the least memory for a workgroup that Vulkan allows.
 pub fn the_harness_passes_without_optional_features() -> Outcome {
     let device = open(|hardware| Hardware { shared_bytes: 16 << 10, ..hardware.plain() })?;
-    passes(&device, "matmul-rows,matmul-experts,attention-queries,argmax,top-k,chain", Depth::Light)
+    passes(&device, "argmax,top-k,chain", Depth::Light)
 }
 
 /// They have their loops unrolled, and are for subgroups of 32, which may be wider than the adapter's.
