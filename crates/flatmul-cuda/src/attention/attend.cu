@@ -163,7 +163,7 @@ DEVICE void work(const Attention& p, const Shared& shared, const Tile& tile, int
   Masks masks(p, shared, sequence, tile, lane);
   if constexpr (MAY_MERGE)
     if (p.merges) cluster_wait();  // the other blocks have their barriers
-  copy_to(shared.queries(), 16 * warp, p.head_size * SIZE, false).scattered<16, 8, SIZE>(p.aligned, query, true, [&] {
+  copy_to(shared.queries(), 16 * warp, p.head_size * SIZE, false).scattered<16, 8, SIZE>(p.aligned, query, [&] {
     wait_for_previous_launch();
   });
   publish_rows(p, shared.queries_arrived());

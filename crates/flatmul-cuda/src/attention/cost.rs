@@ -5,7 +5,7 @@ use flatmul_core::planner::{Cost, Declined, require};
 use flatmul_core::problem::Attention;
 
 use super::shape::Shape;
-use super::spread::{Spread, bands};
+use super::spread::{Positions, Spread, bands};
 use super::{Constants, Engine, Tile, Way};
 use crate::Hardware;
 use crate::hardware::soft_max;
@@ -13,7 +13,7 @@ use crate::hardware::soft_max;
 impl Tile {
     pub fn cost(&self, problem: &Attention, hardware: &Hardware, c: &Constants) -> Result<Cost, Declined> {
         let shape = self.shape(problem, hardware)?;
-        let spread = self.spread(problem, hardware, &shape, false);
+        let spread = self.spread(problem, hardware, &shape, Positions::FromZero);
         require(spread.merges == (self.way == Way::Merge), "its lanes do not fit one wave of clusters")?;
         let Spread { seats, takers, tile_rows, steps, grid, .. } = spread;
         let (waves, all_steps) =

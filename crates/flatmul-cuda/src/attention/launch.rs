@@ -10,7 +10,7 @@ use flatmul_core::{MAX_EXTENT, Mask, Operand, Result};
 use super::Tile;
 use super::cache::{Batch, Divisor, Heads, Planes};
 use super::shape::Shape;
-use super::spread::{BAND_WEIGHT_BYTES, PATCH_BYTES, Spread, bands};
+use super::spread::{BAND_WEIGHT_BYTES, PATCH_BYTES, Positions, Spread, bands};
 use crate::machine::{Function, Reporting};
 use crate::settings::type_code;
 
@@ -136,9 +136,9 @@ impl Ready {
 
 impl Launch<Attention> for Ready {
     unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
-        let (problem, shifted) = (self.bounds.sized(operands), operands.sequences.first_positions.is_some());
+        let (problem, positions) = (self.bounds.sized(operands), Positions::of(&operands.sequences));
         let hardware = self.device.machine.hardware();
-        let spread = self.tile.spread(&problem, hardware, &self.shape, shifted);
+        let spread = self.tile.spread(&problem, hardware, &self.shape, positions);
         let parameters = self.parameters(&problem, operands, &spread, context.scratch);
         let parameters = ptr::from_ref(&parameters).cast();
         let rows = spread.fold_grid(&problem, hardware, &self.shape);

@@ -44,16 +44,15 @@ struct Copy {
     });
   }
 
-  // SHARE rows, of which lane i gives the address of row i and whether it is wanted. Addresses are exchanged for BATCH
+  // SHARE rows, of which lane i gives the address of row i. Addresses are exchanged for BATCH
   // instructions at a time, and `ready` runs between that and the copies.
   template <int SHARE, u32 BATCH, int ELEMENT, class Ready>
-  DEVICE void scattered(bool aligned, u64 address, bool is_wanted, Ready ready) const {
-    const u32 wanted = lanes_with(is_wanted);
+  DEVICE void scattered(bool aligned, u64 address, Ready ready) const {
     if (!aligned) {
       ready();
       ROLLED for (int row = 0; row < SHARE; row++) {
         const u64 from = address_from_lane(address, row);
-        ROLLED for (int byte = lane * ELEMENT; byte < BYTES && wanted >> row & 1; byte += 32 * ELEMENT)
+        ROLLED for (int byte = lane * ELEMENT; byte < BYTES; byte += 32 * ELEMENT)
             store_shared<ELEMENT>(to.at(first_row + row, byte),
                                   from != ZEROS && byte < bytes ? load_global<ELEMENT>(from + byte) : 0);
       }
@@ -62,12 +61,10 @@ struct Copy {
     passes<SHARE>([&](int byte, auto copy) {
       constexpr u32 AT_ONCE = least(divide_up(SHARE, DOWN), BATCH);
       ROLLED for (u32 row = 0; row < SHARE; row += AT_ONCE * DOWN) {
-        if ((wanted >> row) % (u64(1) << AT_ONCE * DOWN) == 0) continue;
         u64 from[AT_ONCE];
         UNROLL for (u32 i = 0; i < AT_ONCE; i++) from[i] = address_from_lane(address, row + i * DOWN + down);
         ready();
-        UNROLL for (u32 i = 0; i < AT_ONCE; i++)
-          if (wanted >> (row + i * DOWN + down) & 1) copy(row + i * DOWN, from[i] + byte, from[i] != ZEROS);
+        UNROLL for (u32 i = 0; i < AT_ONCE; i++) copy(row + i * DOWN, from[i] + byte, from[i] != ZEROS);
       }
     });
   }
@@ -183,7 +180,7 @@ struct Loader {
   }
 
   // Once for each block. A row that no query sees is not read.
-  DEVICE Places find(bool together) {
+  DEVICE Places find() {
     const u32 page = next_page;
     u32 pages[CHUNKS] = {};
     if (p.batch.page_table) {
@@ -192,7 +189,7 @@ struct Loader {
       next.advance(), next_page = own_page(next);
     }
     Places places;
-    places.in_line = together && p.aligned && first_key() >= deal.start && first_key() + WARP_KEYS <= end;
+    places.in_line = p.aligned && first_key() >= deal.start && first_key() + WARP_KEYS <= end;
     if (places.in_line) {
       bool whole = true;
       UNROLL for (int i = 0; i < CHUNKS; i++) places.at[i] = sequence.place(p.batch, first_key() + i * CHUNK, pages[i]);
@@ -210,8 +207,7 @@ struct Loader {
 
   // The columns from `first` up to `width`.
   template <class Target>
-  DEVICE void copy(Target to, const Heads& array, const Places& places, int first, int width,
-                   bool wanted = true) const {
+  DEVICE void copy(Target to, const Heads& array, const Places& places, int first, int width) const {
     constexpr int WIDTH = BITS ? BITS : 8 * SIZE;
     const auto from = [&](Place place) { return array.row(place.outer, head, place.slot) + first * WIDTH / 8; };
     const auto rows = [&](int row) { return copy_to(to, row, (width - first) * WIDTH / 8, !WALK && p.read_once); };
@@ -219,7 +215,7 @@ struct Loader {
       UNROLL for (int i = 0; i < CHUNKS; i++) rows(first_row + i * CHUNK).in_line(from(places.at[i]), array.stride);
     else
       rows(first_row).template scattered<WARP_KEYS, WALK ? 2 : 4, BITS ? 4 : SIZE>(
-          p.aligned, places.at[0].found ? from(places.at[0]) : ZEROS, wanted, [] {});
+          p.aligned, places.at[0].found ? from(places.at[0]) : ZEROS, [] {});
   }
 
   DEVICE bool must_wait() const {
@@ -229,21 +225,14 @@ struct Loader {
 
   DEVICE void load_floats() {
     ROLLED for (; deal.goes_on(); deal.advance(), ring.advance(p.stages)) {
-      // Rows of which few must wait take two passes, one on each side of the wait. That pays only for a block that
-      // starts well ahead of the wait, which those of several tiles find no room to do.
-      const bool few = first_key() < p.settled_keys && end - p.settled_keys <= 16;
-      const bool twice = !WALK && p.read_once && must_wait() && (few || first_key() + WARP_KEYS > end);
-      const Places places = find(!twice);
-      ROLLED for (int last = !twice; last < 2; last++) {
-        if (last && must_wait()) wait();
-        const bool now = !twice || (first_key() + in_warp() < p.settled_keys || !places.at[0].found) != bool(last);
-        barrier_wait(shared.empty(ring.stage, 0), ring.parity);
-        copy(shared.keys(ring.stage), p.k.elements, places, 0, p.head_size, now);
-        if (last) publish_rows(p, shared.full(ring.stage, 0));
-        barrier_wait(shared.empty(ring.stage, 1), ring.parity);
-        copy(shared.values(ring.stage), p.v.elements, places, first_column, p.value_size, now);
-        if (last) publish_rows(p, shared.full(ring.stage, 1));
-      }
+      const Places places = find();
+      if (must_wait()) wait();
+      barrier_wait(shared.empty(ring.stage, 0), ring.parity);
+      copy(shared.keys(ring.stage), p.k.elements, places, 0, p.head_size);
+      publish_rows(p, shared.full(ring.stage, 0));
+      barrier_wait(shared.empty(ring.stage, 1), ring.parity);
+      copy(shared.values(ring.stage), p.v.elements, places, first_column, p.value_size);
+      publish_rows(p, shared.full(ring.stage, 1));
     }
   }
 
@@ -269,7 +258,7 @@ struct Loader {
         }
         if (deal.goes_on()) {
           if (must_wait()) wait();
-          const Places places = find(true);
+          const Places places = find();
           copy(shared.key_codes(stage), p.k.elements, places, 0, HEAD);
           copy(shared.value_codes(stage), p.v.elements, places, first_column, p.value_size);
           Place own = places.in_line && in_warp() >= CHUNK ? places.at[CHUNKS - 1] : places.at[0];

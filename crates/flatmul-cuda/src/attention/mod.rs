@@ -16,6 +16,7 @@ use self::cache::CACHE;
 pub use self::constants::Constants;
 use self::launch::{Ready, seat_bytes};
 use self::shape::Shape;
+use self::spread::Positions;
 use crate::Hardware;
 use crate::machine::Reporting;
 use crate::settings::{NUMBERS, PTX, Settings};
@@ -127,7 +128,11 @@ impl Kernel<Attention> for Attend {
     }
 
     fn scratch_bytes(&self, problem: &Attention) -> usize {
-        let seats = if self.tile.walks() { 0 } else { spread::seats(problem, self.tile.rows, true).max(2) };
+        let seats = if self.tile.walks() {
+            0
+        } else {
+            spread::seats(problem, self.tile.rows, Positions::Anywhere).max(2)
+        };
         seat_bytes(problem, &self.shape(problem), seats).iter().sum()
     }
 

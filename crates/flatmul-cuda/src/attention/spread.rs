@@ -1,6 +1,6 @@
 //! How one call's rows and lanes are spread over blocks.
 
-use flatmul_core::problem::Attention;
+use flatmul_core::problem::{Attention, Sequences};
 
 use super::shape::Shape;
 use super::{LANES, RUN, Tile, Way};
@@ -35,18 +35,46 @@ pub fn bands(problem: &Attention) -> usize {
     problem.batch * problem.kv_heads * (problem.ratio() * problem.queries).div_ceil(BAND)
 }
 
-/// The most runs that a tile's keys can lie in. Unless they are `shifted`, sequences start at position 0.
-fn runs(problem: &Attention, tile_rows: usize, shifted: bool) -> usize {
+/// What the host knows of where the keys lie.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Positions {
+    Anywhere,
+    /// Sequences start at position 0.
+    FromZero,
+    /// They also have all the problem's keys and queries.
+    Known,
+}
+
+impl Positions {
+    pub fn of(sequences: &Sequences) -> Self {
+        match (sequences.first_positions, sequences.key_counts.or(sequences.query_counts)) {
+            (Some(_), _) => Self::Anywhere,
+            (None, Some(_)) => Self::FromZero,
+            (None, None) => Self::Known,
+        }
+    }
+}
+
+/// The most runs that a tile's keys can lie in.
+fn runs(problem: &Attention, tile_rows: usize, positions: Positions) -> usize {
     let span = problem.span((tile_rows.div_ceil(problem.ratio()) + 1).min(problem.queries));
-    let anywhere = span.saturating_sub(1).div_ceil(RUN) + 1;
-    if shifted { anywhere } else { anywhere.min(problem.keys.div_ceil(RUN)) }.max(1)
+    let unseen =
+        problem.window.map_or(0, |window| (problem.keys + 1).saturating_sub(problem.queries + window));
+    let all = match positions {
+        Positions::Anywhere => usize::MAX,
+        Positions::FromZero => problem.keys.div_ceil(RUN),
+        Positions::Known => problem.keys.div_ceil(RUN) - unseen / RUN,
+    };
+    (span.saturating_sub(1).div_ceil(RUN) + 1).min(all).max(1)
 }
 
 /// The most lanes that those runs can go to.
-pub fn seats(problem: &Attention, tile_rows: usize, shifted: bool) -> usize {
-    let opened =
-        if shifted { LANES } else { problem.keys.div_ceil(RUN).saturating_sub(ROUND).clamp(ROUND, LANES) };
-    runs(problem, tile_rows, shifted).min(opened)
+pub fn seats(problem: &Attention, tile_rows: usize, positions: Positions) -> usize {
+    let opened = match positions {
+        Positions::Anywhere => LANES,
+        _ => problem.keys.div_ceil(RUN).saturating_sub(ROUND).clamp(ROUND, LANES),
+    };
+    runs(problem, tile_rows, positions).min(opened)
 }
 
 impl Tile {
@@ -55,13 +83,13 @@ impl Tile {
         problem: &Attention,
         hardware: &Hardware,
         shape: &Shape,
-        shifted: bool,
+        positions: Positions,
     ) -> Spread {
-        let (rows, runs) = (problem.ratio() * problem.queries, runs(problem, self.rows, shifted));
+        let (rows, runs) = (problem.ratio() * problem.queries, runs(problem, self.rows, positions));
         let (seats, own_runs) = match self.way {
             Way::Walk => (1, runs),
             _ => (
-                seats(problem, self.rows, shifted),
+                seats(problem, self.rows, positions),
                 runs / (4 * ROUND) * 2 + (runs % (4 * ROUND)).div_ceil(ROUND).min(2),
             ),
         };
