@@ -68,6 +68,8 @@ impl Tile {
             Form::Offset => 3.65,
             _ => odd,
         };
+        // Blocks that leave room for the next launch do not spread evenly, which shows once decoding is the limit.
+        let decoding = if fitted.overlaps() && fitted.load > 1 { 2.0 * decoding } else { decoding };
         let tokens = self.tokens as f64;
         let shared = (c.shared_step + decoding + c.shared_token * tokens).max(c.tensor_token * tokens);
         let issue = match blocks * self.workers() {
