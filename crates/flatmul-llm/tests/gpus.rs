@@ -1,12 +1,15 @@
 //! The runner on each kind of GPU, with a seeded random checkpoint. It needs no file and no network.
 //!
-//! Without a device the tests are reported as ignored, unless `FLATMUL_REQUIRE` names it: `cuda` or `wgpu`.
+//! Without a device the tests are reported as ignored, unless `FLATMUL_REQUIRE` names it: `cuda` or `wgpu`. The wgpu
+//! device is often a software one, so there the long ones run only under `--ignored`.
 
 mod common;
 
+use common::architectures::{feeds_and_drafts_change_no_bit, logits_are_those_of_transformers};
+use common::gguf::Gguf;
 use common::{assert_close, assert_draft_changes_no_bit, assert_same_bits, cpu, load, logits, tiny, tokens};
 use flatmul::{Device, DeviceId, Precision};
-use flatmul_llm::Draft;
+use flatmul_llm::{Checkpoint, Draft};
 use libtest_mimic::{Arguments, Trial};
 
 const FORMAT: &str = "affine4-g64";
@@ -37,6 +40,22 @@ fn high_logits_agree_with_the_cpu(gpu: &Device) {
     logits_agree(gpu, Precision::High, common::BF16_BOUND);
 }
 
+fn a_gguf_agrees_with_the_cpu(gpu: &Device) {
+    let (mut gguf, file) =
+        (Gguf::of("llama", &tiny()), tempfile::NamedTempFile::with_suffix(".gguf").unwrap());
+    gguf.tensors
+        .values_mut()
+        .filter(|tensor| tensor.shape.len() == 2)
+        .for_each(|tensor| drop(tensor.quantize()));
+    std::fs::write(&file, gguf.bytes().0).unwrap();
+    let (checkpoint, tokens) = (Checkpoint::open(file.path()).unwrap(), tokens(24));
+    let truth = logits(&load(&checkpoint, &cpu(1), FORMAT, Precision::Exact), &tokens, 24);
+    let model = load(&checkpoint, gpu, FORMAT, Precision::High);
+    let ours = logits(&model, &tokens, 24);
+    assert_close(&ours, &truth, common::BF16_BOUND, "the GPU against the CPU");
+    assert_same_bits(&logits(&model, &tokens, 1), &ours, "one token at a time");
+}
+
 fn an_ngram_draft_changes_no_bit(gpu: &Device) {
     assert_draft_changes_no_bit(&load(&tiny(), gpu, FORMAT, Precision::High), Draft::Ngram, lengths(gpu));
 }
@@ -52,23 +71,28 @@ fn main() -> std::process::ExitCode {
         let device = Device::open(id);
         let ignored = !required.contains(name) && device.is_err();
         macro_rules! add {
-            ($($test:ident),*) => {$(
+            ($ignored:expr; $($test:ident),*) => {$(
                 let own = device.clone();
                 let trial = Trial::test(format!("{name}::{}", stringify!($test)), move || {
                     $test(&own?);
                     Ok(())
                 });
-                trials.push(trial.with_ignored_flag(ignored));
+                trials.push(trial.with_ignored_flag($ignored));
             )*};
         }
         add!(
+            ignored;
             exact_logits_agree_with_the_cpu,
             high_logits_agree_with_the_cpu,
             a_draft_at_another_bit_width_changes_no_bit
         );
-        if id != DeviceId::Wgpu {
-            add!(an_ngram_draft_changes_no_bit);
-        }
+        add!(
+            ignored || id == DeviceId::Wgpu;
+            an_ngram_draft_changes_no_bit,
+            logits_are_those_of_transformers,
+            feeds_and_drafts_change_no_bit,
+            a_gguf_agrees_with_the_cpu
+        );
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }

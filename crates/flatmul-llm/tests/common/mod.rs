@@ -1,6 +1,7 @@
 //! What the runner's tests share. Each test program uses a part of it.
 #![allow(dead_code)]
 
+pub mod architectures;
 pub mod gguf;
 
 use flatmul::{Device, DeviceId, Precision};

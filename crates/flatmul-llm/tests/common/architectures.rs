@@ -1,0 +1,51 @@
+//! Each architecture against transformers, whose logits tools/compare_transformers.py has put in architectures.jsonl.
+
+use std::collections::BTreeMap;
+
+use flatmul::{Device, Precision};
+use flatmul_llm::checkpoint::random;
+use flatmul_llm::{Checkpoint, Draft, Settings};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{SEED, assert_close, assert_same_answer, assert_same_bits, config, generate, load, logits};
+use super::{samplings, settings, tokens};
+
+#[derive(Deserialize)]
+struct Case {
+    name: String,
+    /// What differs from the tiny model's.
+    config: Value,
+    /// At some positions, the first logits.
+    logits: BTreeMap<usize, Vec<f32>>,
+}
+
+fn cases() -> impl Iterator<Item = (Case, Checkpoint)> {
+    include_str!("../architectures.jsonl").lines().map(|line| {
+        let case: Case = serde_json::from_str(line).unwrap();
+        let checkpoint = random::checkpoint(&config(case.config.clone()), SEED).unwrap();
+        (case, checkpoint)
+    })
+}
+
+pub fn logits_are_those_of_transformers(device: &Device) {
+    for (case, checkpoint) in cases() {
+        assert!(!case.logits.is_empty(), "{}", case.name);
+        let all = logits(&load(&checkpoint, device, "bf16", Precision::Exact), &tokens(48), 20);
+        let (ours, theirs): (Vec<_>, Vec<_>) =
+            case.logits.into_iter().map(|(position, row)| (all[position][..row.len()].to_vec(), row)).unzip();
+        assert_close(&ours, &theirs, 1e-3, &case.name);
+    }
+}
+
+pub fn feeds_and_drafts_change_no_bit(device: &Device) {
+    for ((Case { name, .. }, checkpoint), sampling) in cases().zip(samplings().into_iter().cycle()) {
+        let [model, draft] =
+            ["affine4-g64", "affine5-g32"].map(|format| load(&checkpoint, device, format, Precision::High));
+        assert_same_bits(&logits(&model, &tokens(40), 40), &logits(&model, &tokens(40), 1), &name);
+        let settings = Settings { max_tokens: 40, ..settings(sampling, Some(4)) };
+        let drafted = generate(&model, Some(Draft::Model(&draft)), settings);
+        assert_same_answer(&drafted, &generate(&model, None, settings), &name);
+        assert!(drafted.accepted() > 0, "{name}");
+    }
+}
