@@ -12,6 +12,7 @@ import argparse
 import json
 import math
 import subprocess
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -41,10 +42,16 @@ def time_peer(peer: str, mask: str, keys: int, queries: int) -> float | None:
     if mask == "causal" and (square or peer == "flash"):
         bias = None if square else causal_lower_right(queries, keys)
     attend = partial(scaled_dot_product_attention, q, attn_mask=bias, is_causal=square, enable_gqa=True)
+    if peer not in PEERS:
+        import flatmul
+
+        own = mask if mask == "causal" else bias
+        options = {"scale": HEAD**-0.5, "mask": own, "settled_keys": max(0, keys - queries)}
+        attend = partial(flatmul.scaled_dot_product_attention, q, **options)
     # Enough copies that each has left the L2 by its next turn.
     count = max(2, math.ceil(2 * torch.cuda.get_device_properties(0).L2_cache_size / k.nbytes))
     out: Tensor
-    with sdpa_kernel(PEERS[peer]):
+    with sdpa_kernel(PEERS[peer]) if peer in PEERS else nullcontext():
         micros, out = time_calls([partial(attend, k.clone(), v.clone()) for _ in range(count)])
     error = ((out.float() - reference).norm() / reference.norm()).item()
     if not error < TOLERANCE:
@@ -58,6 +65,7 @@ def main() -> None:
     parser.add_argument("--mask", default="causal", choices=["none", "causal", "additive"])
     parser.add_argument("--keys", type=int, nargs="+", default=[1024, 4096, 16384, 65536])
     parser.add_argument("--queries", type=int, nargs="+", default=[1, 9, 16, 17, 64])
+    parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=[*PEERS, "flatmul-python"])
     args = parser.parse_args()
     for keys in args.keys:
         command = [args.flatmul, "bench", "attention", "--device", "cuda", "--json", "--mask", args.mask]
@@ -65,7 +73,7 @@ def main() -> None:
         for line in subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines():
             ours = json.loads(line)
             with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
-                times = {peer: time_peer(peer, args.mask, keys, ours["ql"]) for peer in PEERS}
+                times = {peer: time_peer(peer, args.mask, keys, ours["ql"]) for peer in args.peers}
             cell = {"mask": args.mask, "kl": keys, "ql": ours["ql"], "flatmul": ours["us"], **times}
             print(json.dumps(cell), flush=True)
 

@@ -1,8 +1,9 @@
-"""Other libraries' CUDA matmul on affine weights with groups of 64, timed as `flatmul bench` times ours."""
+"""Other libraries' CUDA matmul on quantized weights, timed as `flatmul bench` times ours."""
 
 import itertools
 import json
 import math
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,31 +13,41 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-GROUP = 64
 # On |y - reference| / |reference|. bf16 arithmetic lands between 1e-3 and 1e-2.
 TOLERANCE = 2e-2
 
 
 @dataclass
 class Weights:
-    """The [N, K] matrix `scale * (code - zero)`."""
+    """The [N, K] matrix `scale * (code - zero)`, or without `zero` the scales times E2M1 codes."""
 
     bits: int
+    group: int
     codes: Tensor
     scale: Tensor
-    zero: Tensor
+    zero: Tensor | None
 
     @staticmethod
-    def random(bits: int, k: int, n: int) -> "Weights":
-        noise = torch.rand(2, n, k // GROUP, device="cuda")
+    def random(format: str, k: int, n: int) -> "Weights":
+        affine = re.fullmatch(r"affine(\d)-g(\d+)", format)
+        bits, group = map(int, affine.groups()) if affine else {"mxfp4": (4, 32), "nvfp4": (4, 16)}[format]
+        noise = torch.rand(2, n, k // group, device="cuda")
         codes = torch.randint(0, 1 << bits, (n, k), dtype=torch.int32, device="cuda")
+        if format == "mxfp4":
+            powers = (118 + 4 * noise[0]).to(torch.uint8)
+            return Weights(bits, group, codes, powers.view(torch.float8_e8m0fnu), None)
+        if format == "nvfp4":
+            return Weights(bits, group, codes, (0.5 + noise[0]).to(torch.float8_e4m3fn), None)
         scale = (0.5 + noise[0]) * 0.1 / (1 << bits)
         zero = (0.35 + 0.3 * noise[1]) * ((1 << bits) - 1)
-        return Weights(bits, codes, scale.bfloat16(), zero.bfloat16())
+        return Weights(bits, group, codes, scale.bfloat16(), zero.bfloat16())
 
     def dense(self) -> Tensor:
-        scale, zero = (values.float().repeat_interleave(GROUP, 1) for values in (self.scale, self.zero))
-        return scale * (self.codes - zero)
+        scale = self.scale.float().repeat_interleave(self.group, 1)
+        if self.zero is None:
+            sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device="cuda")
+            return scale * torch.cat([sizes, -sizes])[self.codes]
+        return scale * (self.codes - self.zero.float().repeat_interleave(self.group, 1))
 
 
 # From weights and the row counts to come: the tensors that hold the weights, and `run(x, *tensors) -> y`.
@@ -48,11 +59,13 @@ def cublas(weights: Weights, _: Sequence[int]) -> Prepared:
 
 
 def tinygemm(weights: Weights, _: Sequence[int]) -> Prepared:
+    if weights.zero is None or weights.bits != 4:
+        raise ValueError("tinygemm has only affine weights of 4 bits")
     nibbles = (weights.codes[:, ::2] << 4 | weights.codes[:, 1::2]).to(torch.uint8)
     midpoint = (weights.scale.float() * (8 - weights.zero.float())).bfloat16()
     affine = torch.stack([weights.scale.T, midpoint.T], dim=2).contiguous()
     tensors = [torch._convert_weight_to_int4pack(nibbles, 8), affine]
-    return tensors, lambda x, codes, affine: torch._weight_int4pack_mm(x, codes, GROUP, affine)
+    return tensors, lambda x, codes, affine: torch._weight_int4pack_mm(x, codes, weights.group, affine)
 
 
 def humming(weights: Weights, rows: Sequence[int], dependent: bool) -> Prepared:
@@ -62,11 +75,19 @@ def humming(weights: Weights, rows: Sequence[int], dependent: bool) -> Prepared:
     from humming.tune import get_heuristics_config
 
     (n, k), bits = weights.codes.shape, weights.bits
-    schema = {"group_size": GROUP, "dtype": f"uint{bits}", "has_zero_point": True, "is_fp_zero_point": True}
+    schema: dict[str, object] = {"group_size": weights.group}
+    stored = {"weight": ops.pack_weight(weights.codes, bits), "weight_scale": weights.scale}
+    if weights.zero is None:
+        schema |= {
+            "dtype": "float4e2m1",
+            "scale_dtype": "float8e4m3" if weights.group == 16 else "float8e8m0",
+        }
+    else:
+        schema |= {"dtype": f"uint{bits}", "has_zero_point": True, "is_fp_zero_point": True}
+        stored["zero_point"] = weights.zero
     with torch.device("cuda"):
         layer = HummingLayer(shape_n=n, shape_k=k, weight_config=schema, torch_dtype=torch.bfloat16)
-    packed = ops.pack_weight(weights.codes, bits)
-    layer.load_from_tensors({"weight": packed, "weight_scale": weights.scale, "zero_point": weights.zero})
+    layer.load_from_tensors(stored)
     layer.transform()
     # The library's own schedule, less the ranges of M that would be compiled and never run.
     schedule = [
@@ -79,7 +100,8 @@ def humming(weights: Weights, rows: Sequence[int], dependent: bool) -> Prepared:
         "compute_config": json.dumps({"use_batch_invariant": False}),
         "tuning_config": json.dumps(schedule),
     }
-    names = ["weight", "weight_scale", "zero_point"]
+    names = ["weight", "weight_scale", "zero_point", "weight_scale_2"]
+    names = [name for name in names if getattr(layer, name, None) is not None]
 
     def run(x: Tensor, *tensors: Tensor) -> Tensor:
         return humming_forward(layer.humming_config, x, **dict(zip(names, tensors, strict=True)), **options)
@@ -91,6 +113,8 @@ def flatmul_from_python(weights: Weights, _: Sequence[int]) -> Prepared:
     """Ours, to compare with `flatmul bench`. Each copy of the tensors is prepared at its first call."""
     import flatmul
 
+    if weights.zero is None:
+        raise ValueError("flatmul-python is raced only with affine weights")
     (n, k), bits = weights.codes.shape, weights.bits
     runs = weights.codes.reshape(n, k // 32, 32)
     words = runs.new_zeros((n, k // 32, bits + 1), dtype=torch.int64)
@@ -99,7 +123,7 @@ def flatmul_from_python(weights: Weights, _: Sequence[int]) -> Prepared:
         words[..., word] |= placed & 0xFFFFFFFF
         words[..., word + 1] |= placed >> 32
     codes = words[..., :bits].reshape(n, -1).to(torch.uint32)
-    prepare = cache(partial(flatmul.prepare, bits=bits))
+    prepare = cache(partial(flatmul.prepare, group_size=weights.group, bits=bits))
     return [codes, weights.scale, -weights.scale * weights.zero], lambda x, *own: prepare(*own).matmul(x)
 
 
@@ -146,11 +170,11 @@ def time_calls(calls: Sequence[Callable[[], Tensor]]) -> tuple[float, Tensor]:
     return statistics.median(micros) / len(sequence), y
 
 
-def time_peer(peer: str, bits: int, k: int, n: int, rows: Sequence[int]) -> Iterator[tuple[int, float]]:
+def time_peer(peer: str, format: str, k: int, n: int, rows: Sequence[int]) -> Iterator[tuple[int, float]]:
     """Each row count with its microseconds. A wrong result is an error."""
     with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
         torch.manual_seed(0)
-        weights, x = Weights.random(bits, k, n), torch.randn(max(rows), k, device="cuda").bfloat16()
+        weights, x = Weights.random(format, k, n), torch.randn(max(rows), k, device="cuda").bfloat16()
         tensors, run = PEERS[peer](weights, rows)
         reference = x.float() @ weights.dense().T
         # Enough copies that each has left the L2 by its next turn.

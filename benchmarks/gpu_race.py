@@ -6,7 +6,7 @@
     python benchmarks/gpu_race.py time > race.jsonl
     python benchmarks/gpu_race.py report race.jsonl --plot race.svg
 
-Weights are affine with groups of 64, and activations are bf16. docs/cuda.md has the method.
+Activations are bf16. docs/cuda.md has the method.
 """
 
 import argparse
@@ -19,13 +19,14 @@ from pathlib import Path
 SHAPES = "4096x4096,4096x8192,6656x6656,8192x8192,4096x14336,14336x4096,8192x28672"
 OURS = {"flatmul": [], "flatmul-serial": ["--no-dependent-launch"]}
 
-# Microseconds by (bits, K, N), then by contestant, then by rows.
-Times = dict[tuple[int, int, int], dict[str, dict[int, float]]]
+# Microseconds by (format, K, N), then by contestant, then by rows.
+Times = dict[tuple[str, int, int], dict[str, dict[int, float]]]
 
 
-def emit(name: str, bits: int, k: int, n: int, m: int, micros: float) -> None:
+def emit(name: str, format: str, k: int, n: int, m: int, micros: float) -> None:
     print(
-        json.dumps({"name": name, "bits": bits, "k": k, "n": n, "m": m, "us": round(micros, 3)}), flush=True
+        json.dumps({"name": name, "format": format, "k": k, "n": n, "m": m, "us": round(micros, 3)}),
+        flush=True,
     )
 
 
@@ -36,22 +37,22 @@ def time(args: argparse.Namespace) -> None:
         k, n = map(int, shape.split("x"))
         for name in args.contestants:
             if name not in OURS:
-                for m, micros in time_peer(name, args.bits, k, n, args.rows):
-                    emit(name, args.bits, k, n, m, micros)
+                for m, micros in time_peer(name, args.format, k, n, args.rows):
+                    emit(name, args.format, k, n, m, micros)
                 continue
             command = [args.flatmul, "bench", "matmul", "--device", "cuda", "--json", *OURS[name]]
-            command += ["--format", f"affine{args.bits}-g64", "--shapes", shape]
+            command += ["--format", args.format, "--shapes", shape]
             command += ["--rows", ",".join(map(str, args.rows))]
             for line in subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines():
                 cell = json.loads(line)
-                emit(name, args.bits, k, n, cell["m"], cell["us"])
+                emit(name, args.format, k, n, cell["m"], cell["us"])
 
 
 def read(path: Path) -> Times:
     """A cell that was timed more than once gets its median."""
     samples = defaultdict(list)
     for cell in map(json.loads, path.read_text().splitlines()):
-        samples[(cell["bits"], cell["k"], cell["n"]), cell["name"], cell["m"]].append(cell["us"])
+        samples[(cell["format"], cell["k"], cell["n"]), cell["name"], cell["m"]].append(cell["us"])
     times: Times = defaultdict(lambda: defaultdict(dict))
     for (shape, name, m), micros in samples.items():
         times[shape][name][m] = statistics.median(micros)
@@ -99,9 +100,9 @@ def report(args: argparse.Namespace) -> None:
         print(f"{label:<44}" + "".join(f"{value:9.2f}" if value else f"{'-':>9}" for value in values))
 
     print(f"{'microseconds at M =':<44}" + "".join(f"{m:9}" for m in rows))
-    for (bits, k, n), contestants in times.items():
+    for (format, k, n), contestants in times.items():
         for name, cells in contestants.items():
-            line(f"{bits}-bit {k}x{n} {name}", [cells.get(m) for m in rows])
+            line(f"{format} {k}x{n} {name}", [cells.get(m) for m in rows])
     for name in OURS:
         ratios = [speedups(times, name, m) for m in rows]
         line(f"{name} over the best peer, mean", [r and statistics.geometric_mean(r) or None for r in ratios])
@@ -118,9 +119,11 @@ def main() -> None:
     timer.add_argument("--flatmul", default="target/release/flatmul", help="the command to race")
     timer.add_argument("--shapes", default=SHAPES, help="K x N, with commas between")
     timer.add_argument("--rows", type=int, nargs="+", default=[1, 8, 16, 17, 32, 64, 128, 512, 4096])
-    timer.add_argument("--bits", type=int, default=4, help="tinygemm has 4 only")
+    timer.add_argument("--format", default="affine4-g64", help="an affine one, mxfp4 or nvfp4")
     usual = [*OURS, "humming", "humming-pdl", "cublas-bf16"]
-    timer.add_argument("--contestants", nargs="+", default=usual, choices=[*usual, "tinygemm"])
+    timer.add_argument(
+        "--contestants", nargs="+", default=usual, choices=[*usual, "tinygemm", "flatmul-python"]
+    )
     reporter = commands.add_parser("report", help="tabulate those lines")
     reporter.set_defaults(run=report)
     reporter.add_argument("file", type=Path)
