@@ -91,6 +91,14 @@ fn add_products(cases: &mut Cases<'_>) -> Result<()> {
 fn add_attention(cases: &mut Cases<'_>) {
     use DType::{BF16, F16};
     let large = cases.depth > Depth::Light;
+    // Under the window, some queries see only tiny values.
+    for window in [None, Some(5)] {
+        let (problem, twists) = (
+            Attention { window, ..causal(BF16, [2, 2], 128, 16, 300) },
+            Twists { uneven: true, ..Twists::default() },
+        );
+        attention::add_planned(cases, [SUITE, "values beyond f16's range"], problem, twists, &[5..6, 0..16]);
+    }
     let mut add = |title, problem: Attention| {
         let all = 0..problem.queries;
         attention::add_planned(cases, [SUITE, title], problem, Twists::default(), &[all.clone(), all]);

@@ -78,6 +78,7 @@ fn edge_case(
     let twists = Twists {
         scores: Scores::ALL[free[5]],
         sinks: free[6] == 1,
+        uneven: false,
         ragged: free[7] == 1,
         origin: ORIGINS[free[8]],
         broadcast: [0b0000, 0b0011, 0b0110, 0b0101, 0b0111, 0b1000]

@@ -44,6 +44,8 @@ impl Scores {
 pub struct Twists {
     pub scores: Scores,
     pub sinks: bool,
+    /// Whether stretches of keys and values are far smaller or larger than the rest, and later scores spread wider.
+    pub uneven: bool,
     /// Whether the sequences before the last have fewer keys and queries.
     pub ragged: bool,
     /// The position of each sequence's key 0.
@@ -106,8 +108,17 @@ impl Scene {
         let mut random = Random::new((keys as u64) << 32 ^ (queries * heads + head_size) as u64);
         let mut draw = |count| normals(&mut random, dtype, count, 1.0);
         let (rows, entries) = (batch * heads * queries, batch * kv_heads * keys);
-        let (q, mut k, v) = (draw(rows * head_size), draw(entries * head_size), draw(entries * value_size));
+        let (q, mut k, mut v) =
+            (draw(rows * head_size), draw(entries * head_size), draw(entries * value_size));
         let sinks = draw(heads * usize::from(twists.sinks)).iter().map(|sink| 2.0 * sink).collect();
+        for entry in (0..entries).filter(|_| twists.uneven) {
+            let own =
+                if entry % 70 == 3 { 2f32.powi(-12) } else { 2f32.powi((3 * (entry % keys) / keys) as i32) };
+            k[entry * head_size..][..head_size].iter_mut().for_each(|element| *element *= own);
+            let own =
+                2f32.powi([0, -60, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 40][(keys - 1 - entry % keys) / 7 % 13]);
+            v[entry * value_size..][..value_size].iter_mut().for_each(|element| *element *= own);
+        }
         let pointed = twists.scores == Scores::Pointed;
         k.iter_mut().filter(|_| pointed).for_each(|value| *value = value.signum());
         let parent = |node: usize| {
