@@ -94,7 +94,12 @@ impl Router {
             n: self.problem.n() as i32,
             output: type_code(self.problem.output),
         };
-        let grid = Grid { blocks: 1, threads: ROWS, cluster: 1, shared_bytes: 4 * ROWS + ROWS / 8 };
+        let grid = Grid {
+            blocks: 1,
+            threads: rows.next_multiple_of(32),
+            cluster: 1,
+            shared_bytes: 4 * ROWS + ROWS / 8,
+        };
         // SAFETY: the parameter mirrors the kernel's, and the caller vouches for the memory.
         unsafe { self.function.launch(grid, ptr::from_ref(&sorting).cast(), context.stream) }
     }
