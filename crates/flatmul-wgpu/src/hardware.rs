@@ -15,6 +15,8 @@ pub struct Matrices {
     pub side: usize,
     /// The widest subgroup. Kernels stay right if the driver picks a narrower one.
     pub width: usize,
+    /// Whether they can lie in an array of vectors, which threads write faster. Vulkan allows that, and Metal does not.
+    pub vectors: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -29,7 +31,8 @@ pub struct Hardware {
     pub binding_bytes: usize,
 }
 
-/// Round figures for a class, not measurements. They only rank the kernels of one adapter. Rates are per microsecond.
+/// Round figures for a class, of which only those of a discrete adapter come from one, an H100. They only rank kernels.
+/// Rates are per microsecond.
 pub(crate) struct Rates {
     /// Workgroups of 128 threads that run at once.
     pub(crate) workgroups: usize,
@@ -39,6 +42,8 @@ pub(crate) struct Rates {
     /// Multiply-adds in cooperative matrices.
     pub(crate) products: f64,
     pub(crate) dispatch_micros: f64,
+    /// What a workgroup of attention waits in one block of keys.
+    pub(crate) block_micros: f64,
 }
 
 impl Hardware {
@@ -48,7 +53,7 @@ impl Hardware {
             name: "a description of an Apple GPU".into(),
             class: Class::Integrated,
             subgroups: true,
-            matrices: Some(Matrices { side: 8, width: 32 }),
+            matrices: Some(Matrices { side: 8, width: 32, vectors: false }),
             shared_bytes: 32 << 10,
             binding_bytes: 1 << 31,
         }
@@ -61,11 +66,18 @@ impl Hardware {
 
     pub(crate) fn rates(&self) -> Rates {
         let (workgroups, [bytes, instructions, products, dispatch_micros]) = match self.class {
-            Class::Discrete => (1024, [1e6, 2e7, 1e8, 3.0]),
+            Class::Discrete => (1024, [3e6, 2e7, 2e8, 3.0]),
             Class::Integrated => (256, [2e5, 3e6, 3e6, 3.0]),
             Class::Software => (8, [1e4, 2e3, 2e3, 30.0]),
         };
-        Rates { workgroups, bytes, instructions, products, dispatch_micros }
+        Rates {
+            workgroups,
+            bytes,
+            instructions,
+            products,
+            dispatch_micros,
+            block_micros: dispatch_micros / 3.0,
+        }
     }
 
     /// Scratch for one pass over a call's rows. A call with more rows takes several.

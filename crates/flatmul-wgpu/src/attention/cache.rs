@@ -7,11 +7,20 @@ use crate::gpu::{Binding, Gpu};
 
 pub const CACHE: &str = include_str!("cache.wgsl");
 
-/// The room for keys and for queries, the pages, their slots, whether they are a ring, and the length of a group.
-pub fn cache_parameters(cache: Cache, sequences: &Sequences, planes: &Planes, queries: usize) -> [usize; 6] {
+/// `Cache` in numbers.wgsl, padded as a uniform must be.
+pub fn cache_parameters(cache: Cache, sequences: &Sequences, planes: &Planes, queries: usize) -> [usize; 8] {
     let ([pages, _, slots, _], (_, group)) =
         (planes.elements.shape(), cache.bits_and_group().unwrap_or((0, 1)));
-    [sequences.capacity(planes), queries, pages, slots, (cache.layout == CacheLayout::Ring).into(), group]
+    [
+        sequences.capacity(planes),
+        queries,
+        pages,
+        slots,
+        (cache.layout == CacheLayout::Ring).into(),
+        group,
+        0,
+        0,
+    ]
 }
 
 pub fn cache_bindings(gpu: &Gpu, sequences: &Sequences) -> Result<[Binding; 5]> {

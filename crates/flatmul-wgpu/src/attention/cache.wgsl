@@ -1,5 +1,5 @@
 
-// Where a sequence's keys lie in a cache. `Parameters` starts with what `cache_parameters` in cache.rs gives.
+// Where a sequence's keys lie in a cache.
 
 const MAX_EXTENT = 0x40000000i;
 
@@ -27,13 +27,13 @@ var<private> sequence: Sequence;
 
 // One whose numbers are out of range is reported, and has neither keys nor queries.
 fn open_sequence(index: u32) {
-  var counts = vec2(p.keys, p.queries);
+  var counts = vec2(p.cache.keys, p.cache.queries);
   var first = 0;
   if key_counts_kind() != 0 { counts.x = key_counts_word(key_counts_row(0, 0, 0) + index); }
   if query_counts_kind() != 0 { counts.y = query_counts_word(query_counts_row(0, 0, 0) + index); }
   if first_positions_kind() != 0 { first = bitcast<i32>(first_positions_word(first_positions_row(0, 0, 0) + index)); }
   sequence = Sequence(index, i32(counts.x), i32(counts.y), first);
-  if counts.x > p.keys || counts.y > p.queries || first < -MAX_EXTENT || first > MAX_EXTENT {
+  if counts.x > p.cache.keys || counts.y > p.cache.queries || first < -MAX_EXTENT || first > MAX_EXTENT {
     atomicOr(&status, BAD_INDEX);
     sequence = Sequence(index, 0, 0, 0);
   }
@@ -47,8 +47,8 @@ fn first_key() -> i32 { return max(0, -sequence.first); }
 
 // Of a key from `first_key` up to the last. It is not found if its page is outside the pool.
 fn place_of(key: i32) -> Place {
-  if p.ring == 1 { return Place(sequence.index, u32(sequence.first + key) % p.slots, true); }
+  if p.cache.ring == 1 { return Place(sequence.index, u32(sequence.first + key) % p.cache.slots, true); }
   if page_table_kind() == 0 { return Place(sequence.index, u32(key), true); }
-  let page = page_table_word(page_table_row(0, 0, sequence.index) + u32(key) / p.slots);
-  return Place(page, u32(key) % p.slots, page < p.pages);
+  let page = page_table_word(page_table_row(0, 0, sequence.index) + u32(key) / p.cache.slots);
+  return Place(page, u32(key) % p.cache.slots, page < p.cache.pages);
 }

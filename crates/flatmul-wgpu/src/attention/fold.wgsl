@@ -41,10 +41,14 @@ fn main(thread: Thread) {
 
   for (var quad = thread.index; quad < quads(); quad += LANES) {
     var sums = vec4(0.0);
-    for (var lane = 0u; lane < LANES; lane++) {
-      if magnitude(states[lane].y) == 0 { continue; }
-      let at = first + (lane - first_lane) % LANES * (1 + quads()) + 1 + quad;
-      sums = fma(lanes[at], vec4(factors[lane]), sums);
+    // Sixteen lanes are loaded at a time. One without keys has written no values.
+    for (var batch = 0u; batch < LANES; batch += 16) {
+#each i 16
+      let has_keys = magnitude(states[batch + $i].y) != 0;
+      let at = (batch + $i - first_lane) % LANES * (1 + quads()) + 1 + quad;
+      let values = select(vec4(0.0), lanes[first + select(0u, at, has_keys)], has_keys);
+      sums = fma(values, vec4(factors[batch + $i]), sums);
+#end
     }
     sums = select(sums / total, vec4(0.0), empty);
     for (var i = 0u; i < 4 && 4 * quad + i < p.widths.y; i += 2) {

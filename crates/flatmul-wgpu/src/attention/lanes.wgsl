@@ -8,12 +8,7 @@ const LANES = 64u;
 const RUN = 128u;
 
 struct Parameters {
-  keys: u32,
-  queries: u32,
-  pages: u32,
-  slots: u32,
-  ring: u32,
-  group: u32,
+  @size(32) cache: Cache,
   widths: vec2u,  // of keys and of values
   kv_heads: u32,
   ratio: u32,
@@ -25,6 +20,7 @@ struct Parameters {
   window: i32,
   scale: f32,
   cap: f32,  // 0 for none
+  aligned: u32,  // whether keys and values can be loaded 16 bytes at a time
 }
 
 struct Row {
@@ -40,7 +36,7 @@ fn row_of(tile: u32, in_tile: u32) -> Row {
   let plane = (p.first_tile + tile) / p.tiles;
   let row = (p.first_tile + tile) % p.tiles * p.height + in_tile;
   let kv_head = plane % p.kv_heads;
-  let exists = in_tile < p.height && row < p.queries * p.ratio;
+  let exists = in_tile < p.height && row < p.cache.queries * p.ratio;
   return Row(exists, plane / p.kv_heads, kv_head, kv_head * p.ratio + row % p.ratio, row / p.ratio);
 }
 

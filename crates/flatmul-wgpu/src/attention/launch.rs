@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use flatmul_core::backend::{Context, Launch};
 use flatmul_core::problem::{Attention, AttentionOperands};
-use flatmul_core::{MAX_EXTENT, Mask, Result};
+use flatmul_core::{MAX_EXTENT, Mask, Operand, Result};
 
 use super::{LANES, RUN, cache_bindings, cache_parameters, plane_bindings};
 use crate::gpu::{Dispatch, Gpu, Grid, MAX_GRID, Program};
@@ -24,11 +24,20 @@ pub struct Tiling {
 impl Tiling {
     pub fn new(problem: &Attention, rows: usize) -> Self {
         let all = problem.queries.max(1) * problem.ratio();
-        let (height, span) = (rows.min(all), problem.span(problem.queries.min(rows / problem.ratio() + 2)));
+        // Tiles are as even as whole strips of 16 rows allow.
+        let even = all.div_ceil(all.div_ceil(rows)).next_multiple_of(16);
+        let (height, span) = (even.min(all), problem.span(problem.queries.min(rows / problem.ratio() + 2)));
         let turns = (span.saturating_sub(1).div_ceil(RUN) + 1).min(LANES);
         let tile_bytes = height * turns * 16 * (1 + problem.value_size.div_ceil(4));
         Self { height, tiles: all.div_ceil(height), span, turns, tile_bytes }
     }
+}
+
+/// Whether each head is whole eights of elements, which start at multiples of 16 bytes.
+fn is_aligned(array: &Operand) -> bool {
+    let ([strides @ .., _], [.., width]) = (array.broadcast_strides::<4>(), array.shape::<4>());
+    let mut offsets = strides.map(|stride| stride * array.dtype.size()).into_iter().chain([array.address]);
+    array.layout.span() > 0 && width.is_multiple_of(8) && offsets.all(|bytes| bytes.is_multiple_of(16))
 }
 
 pub struct Ready {
@@ -51,8 +60,12 @@ impl Launch<Attention> for Ready {
             gpu.optional_input("attention: the mask", operands.mask)?,
             gpu.array("attention: q", &operands.q)?,
         ]);
-        inputs.extend(plane_bindings(gpu, "attention: k", &operands.k, &gpu.zeros)?);
-        inputs.extend(plane_bindings(gpu, "attention: v", &operands.v, &gpu.zeros)?);
+        let aligned = is_aligned(&operands.k.elements) && is_aligned(&operands.v.elements);
+        for (name, planes) in [("attention: k", &operands.k), ("attention: v", &operands.v)] {
+            let pieces = gpu.optional_input(name, aligned.then_some(planes.elements))?;
+            let count = if planes.groups.is_some() { 3 } else { 2 };
+            inputs.extend(plane_bindings(gpu, name, planes, &pieces)?.into_iter().take(count));
+        }
         inputs.extend([lanes.clone()].into_iter().chain(self.has_matrices.then(|| gpu.zeros.clone())));
         let outputs = [
             lanes,
@@ -86,7 +99,7 @@ impl Launch<Attention> for Ready {
                     first,
                     turns,
                 ],
-                &[mask, problem.window.unwrap_or(MAX_EXTENT), scale, cap],
+                &[mask, problem.window.unwrap_or(MAX_EXTENT), scale, cap, aligned.into()],
             ]
             .concat();
             dispatches.extend([

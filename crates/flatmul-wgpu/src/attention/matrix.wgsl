@@ -1,124 +1,256 @@
 
-// Attention's two products in cooperative matrices. Heads are padded to WIDTH_0 and WIDTH_1.
+// Attention's two products in cooperative matrices.
 //
-// Each query, key and value becomes f16 times a power of two of its own. A value's is undone in its share, relative to the
-// largest value that the row sees in the block. So no key that a row does not see can change its bits.
+// A thread has eight neighbouring keys of its row. A *strip* of SIDE rows belongs to SHARERS subgroups, which keep its queries
+// and its totals in matrices. Of every 32 keys or columns, each takes TILES matrices.
+//
+// Totals can be rescaled only through memory. So a row keeps its top and its unit until a share outgrows f16. A thread that sees
+// this, or the end of a range of keys, tells the workgroup, which then weighs the block again. A row that had no need of that
+// comes out as before.
 
-#read zeros array<f32>
+const SHARE_PITCH = BLOCK / 8 + 1;
+const TABLE_PITCH = BLOCK / 4 + 1;
 
-const PITCH = max(WIDTH_0, WIDTH_1) + 8;
-const QUERY_PITCH = WIDTH_0 + 8;
-const SHARE_PITCH = BLOCK + 8;
-const RESULT_PITCH = WIDTH_1 + 4;
+// `shared_bytes` in mod.rs counts all of this.
+const SHARES = VALUES + BLOCK * PITCH_1;
+const EIGHTS = SHARES + ROWS * SHARE_PITCH;
+// The end of the last block that must be weighed again.
+var<workgroup> doubted_at: atomic<u32>;
 
-// `shared_bytes` in mod.rs counts these.
-var<workgroup> queries: array<f16, ROWS * QUERY_PITCH>;
-var<workgroup> cached: array<f16, BLOCK * PITCH>;
-var<workgroup> shares_of_keys: array<f16, ROWS * SHARE_PITCH>;
-var<workgroup> results: array<f32, ROWS * RESULT_PITCH>;
-var<workgroup> largest: array<vec2u, ROWS * PARTS>;
-var<workgroup> shifts: array<vec2i, BLOCK>;
-
-var<private> query_shift: i32;
-
-fn value_shift(key: u32) -> i32 { return shifts[key].y; }
-
-// Over `count` neighbouring threads.
-fn shifts_among(thread: Thread, count: u32, own: vec2u) -> vec2i {
-  largest[thread.index] = own;
-  workgroupBarrier();
-  var all = own;
-  for (var i = 0u; i < unrolled(count); i++) { all = max(all, largest[thread.index / count * count + i]); }
-  return vec2(shift_for_f16(all.x), shift_for_f16(all.y));
-}
-
-fn take_queries(thread: Thread) {
-  var own = 0u;
-  for (var column = part; column < unrolled(WIDTH_0); column += PARTS) { own = max(own, magnitude(query_element(column))); }
-  query_shift = shifts_among(thread, PARTS, vec2(own)).x;
-  for (var column = part; column < unrolled(WIDTH_0); column += PARTS) {
-    queries[in_tile * QUERY_PITCH + column] = f16(query_element(column) * power_of_two(query_shift));
-  }
-  workgroupBarrier();
-}
-
-#for s 2
-const PAIRS_$s = WIDTH_$s / 2 / LOADERS;
-var<private> held_$s: array<vec2f, PAIRS_$s>;
-
-fn hold_$s(thread: Thread, place: Place) -> u32 {
-  var most = 0u;
-  for (var i = 0u; i < unrolled(PAIRS_$s); i++) {
-    let pair = pair_$s(place, row.kv_head, 2 * (i * LOADERS + thread.index % LOADERS));
-    held_$s[i] = pair;
-    most = max(most, max(magnitude(pair.x), magnitude(pair.y)));
-  }
-  return most;
-}
-
-fn put_$s(thread: Thread, shift: i32) {
-  for (var i = 0u; i < unrolled(PAIRS_$s); i++) {
-    let at = thread.index / LOADERS * PITCH + 2 * (i * LOADERS + thread.index % LOADERS);
-    let pair = vec2h(held_$s[i] * power_of_two(shift));
-    cached[at] = pair.x;
-    cached[at + 1] = pair.y;
-  }
+// 32 products or totals of each row, in quads.
+#if VECTORS
+const IN_QUAD = 1u;
+var<workgroup> table: array<vec4f, ROWS * TABLE_PITCH>;
+fn quad_at(at: u32) -> vec4f { return table[at]; }
+fn put_quad(at: u32, quad: vec4f) { table[at] = quad; }
+#else
+const IN_QUAD = 4u;
+var<workgroup> table: array<f32, ROWS * TABLE_PITCH * IN_QUAD>;
+fn quad_at(at: u32) -> vec4f { return vec4(table[4 * at], table[4 * at + 1], table[4 * at + 2], table[4 * at + 3]); }
+fn put_quad(at: u32, quad: vec4f) {
+  for (var i = 0u; i < 4; i++) { table[4 * at + i] = quad[i]; }
 }
 #end
 
-// In both products, subgroups take the matrices of the result in turn. Extra ones repeat the work of others.
-fn multiply_keys(thread: Thread, place: Place) -> vec4f {
-  let own = shifts_among(thread, LOADERS, vec2(hold_0(thread, place), hold_1(thread, place)));
-  shifts[thread.index / LOADERS] = own;
-  put_0(thread, own.x);
-  workgroupBarrier();
-  for (var tile = thread.subgroup % TEAMS; tile < ROWS / SIDE * BLOCK / SIDE; tile += TEAMS) {
-    let corner = vec2(tile / (BLOCK / SIDE), tile % (BLOCK / SIDE)) * SIDE;
-    if corner.x >= p.height { break; }
-    var sums = coopLoadT<Sums>(&zeros[0], SIDE);
-    for (var column = 0u; column < unrolled(WIDTH_0); column += SIDE) {
-      let at = vec2(corner.x * QUERY_PITCH, corner.y * PITCH) + column;
-      let left = coopLoadT<Left>(&queries[at.x], QUERY_PITCH);
-      let right = coopLoad<Right>(&cached[at.y], PITCH);
-      sums = coopMultiplyAdd(left, right, sums);
+const LEAST_UNIT = 0x1p-110f;
+
+// The subgroup's first row and first column, and whether it has any. If subgroups are narrower than was planned
+// for, the extra ones repeat the work of others.
+var<private> strip: u32;
+var<private> first_column: u32;
+var<private> multiplies: bool;
+var<private> query_size: f32;
+// A share times the size of its value, which counts as 256 in the matrices.
+var<private> unit = LEAST_UNIT;
+var<private> boost = 256 / LEAST_UNIT;
+var<private> first_block: u32;
+var<private> queries: array<Left, SIDES>;
+var<private> totals: array<Sums, CHUNKS * TILES>;
+
+fn own_key(i: u32) -> u32 { return part * OWN + i; }
+fn own_quad(i: u32) -> u32 { return in_tile * TABLE_PITCH + 2 * part + i; }
+fn corner(tile: u32) -> u32 { return (strip * TABLE_PITCH + (first_column + tile * SIDE) / 4) * IN_QUAD; }
+
+// The queries go through the keys' memory, 32 at a time.
+fn begin(thread: Thread, block: u32) {
+  request(block);
+  strip = thread.subgroup % TEAMS / SHARERS * SIDE;
+  first_column = thread.subgroup % SHARERS * TILES * SIDE;
+  // Without the branch, a tall tile is faster though some of its rows may be spare.
+  multiplies = (ROWS > 16 && ROWS / SIDE * SHARERS == TEAMS) || strip < p.height;
+  first_block = block;
+  if index == 0 {
+    atomicStore(&unusual_at, 0u);
+    atomicStore(&doubted_at, 0u);
+  }
+  var eights: array<Eight, QUERY_EIGHTS>;
+#each i QUERY_EIGHTS
+  eights[$i] = queries_at(8 * ($i * PARTS + part));
+#end
+  var most = 0.0;
+#each i QUERY_EIGHTS
+  most = max(most, largest_of(floats_of(eights[$i])));
+#end
+  let shift = shift_for_f16(bitcast<u32>(largest_among(PARTS, vec2(most)).x));
+  query_size = power_of_two(-shift) * p.scale;
+  var halves: array<vec4u, QUERY_EIGHTS>;
+#each i QUERY_EIGHTS
+  halves[$i] = halves_of(floats_of(eights[$i]) * power_of_two(shift));
+#end
+  for (var turn = 0u; turn * BLOCK < p.height; turn++) {
+    if in_tile / BLOCK == turn {
+#each i QUERY_EIGHTS
+      put_eight(in_tile % BLOCK * PITCH_0 + $i * PARTS + part, halves[$i]);
+#end
     }
-    let at = corner.x * RESULT_PITCH + corner.y;
-    coopStoreT(sums, &results[at], RESULT_PITCH);
+    workgroupBarrier();
+    if strip / BLOCK == turn {
+#each k SIDES
+      queries[$k] = left_at(strip % BLOCK * PITCH_0 + $k * STRIDE, PITCH_0);
+#end
+    }
+    workgroupBarrier();
   }
-  workgroupBarrier();
-  put_1(thread, own.y);
-  var products: vec4f;
-  for (var i = 0u; i < unrolled(4); i++) {
-    let key = part + PARTS * i;
-    products[i] = times_power_of_two(vec4(results[in_tile * RESULT_PITCH + key]), -query_shift - shifts[key].x).x;
-  }
-  return products;
+#each c CHUNKS
+#each t TILES
+  totals[$c * TILES + $t] = no_sums();
+#end
+#end
 }
 
-fn add_values(thread: Thread, place: Place, shares: vec4f, least_shift: i32, factors: vec2f) {
-  for (var i = 0u; i < unrolled(4); i++) {
-    let key = part + PARTS * i;
-    let factor = power_of_two(clamp(14 + least_shift - value_shift(key), -126, 14));
-    shares_of_keys[in_tile * SHARE_PITCH + key] = f16(shares[i] * factor);
+fn multiply_keys() {
+#each t TILES
+  var sums = no_sums();
+#each k SIDES
+  sums = coopMultiplyAdd(queries[$k], transposed_right_at((first_column + $t * SIDE) * PITCH_0 + $k * STRIDE, PITCH_0), sums);
+#end
+  let at = corner($t);
+  coopStoreT(sums, &table[at], TABLE_PITCH * IN_QUAD);
+#end
+}
+
+fn read_scores(unusual: bool) {
+#each i 2
+  let quad = quad_at(own_quad($i));
+#for j 4
+  scores[4 * $i + $j] = quad[$j];
+#end
+#end
+  // A bare product could be fused with what follows in one copy of this function, and not in the other.
+  let zero = from_bits(opaque(0u));
+  if unusual {
+#each i OWN
+    scores[$i] = fma(scores[$i], sizes[own_key($i)].x * query_size, zero);
+#end
+  } else {
+#each i OWN
+    scores[$i] = fma(scores[$i], sizes_of(USUAL_SHIFTS).x * query_size, zero);
+#end
+  }
+}
+
+// Returns the sum of the thread's shares, and the largest of them once each is times the size of its value.
+fn weigh_values(unusual: bool) -> vec2f {
+  let own = weigh();
+  if unusual {
+#each i OWN
+    shares[$i] *= sizes[own_key($i)].y;
+#end
+  } else {
+#each i OWN
+    shares[$i] *= sizes_of(USUAL_SHIFTS).y;
+#end
+  }
+  var most = 0.0;
+#each i OWN
+  most = max(most, shares[$i]);
+#end
+  return vec2(own, most);
+}
+
+fn has_outgrown(weighed: vec2f) -> bool { return (weighed.x > 256) | (weighed.y * 0x1p-7f > unit); }
+
+fn put_shares() {
+  var eight: mat2x4f;
+#for i 8
+  eight[$i / 4][$i % 4] = shares[$i] * boost;
+#end
+  put_eight(SHARES + in_tile * SHARE_PITCH + part, halves_of(eight));
+}
+
+// Brings 32 columns of the totals into the table.
+fn show(chunk: u32) {
+  workgroupBarrier();
+  if multiplies {
+#each t TILES
+    let at = corner($t);
+    coopStoreT(totals[chunk * TILES + $t], &table[at], TABLE_PITCH * IN_QUAD);
+#end
   }
   workgroupBarrier();
-  for (var tile = thread.subgroup % TEAMS; tile < ROWS / SIDE * WIDTH_1 / SIDE; tile += TEAMS) {
-    let corner = vec2(tile / (WIDTH_1 / SIDE), tile % (WIDTH_1 / SIDE)) * SIDE;
-    if corner.x >= p.height { break; }
-    var sums = coopLoadT<Sums>(&zeros[0], SIDE);
-    for (var key = 0u; key < unrolled(BLOCK); key += SIDE) {
-      let at = vec2(corner.x * SHARE_PITCH + key, key * PITCH + corner.y);
-      let left = coopLoadT<Left>(&shares_of_keys[at.x], SHARE_PITCH);
-      let right = coopLoadT<Right>(&cached[at.y], PITCH);
-      sums = coopMultiplyAdd(left, right, sums);
-    }
-    let at = corner.x * RESULT_PITCH + corner.y;
-    coopStoreT(sums, &results[at], RESULT_PITCH);
+}
+
+fn rescale(factor: f32) {
+#each c CHUNKS
+  show($c);
+  if row.exists {
+#each i 2
+    put_quad(own_quad($i), quad_at(own_quad($i)) * factor);
+#end
   }
   workgroupBarrier();
-  for (var i = 0u; row.exists && i < unrolled(QUADS); i++) {
-    let at = in_tile * RESULT_PITCH + 4 * (part + PARTS * i);
-    let sums = vec4(results[at], results[at + 1], results[at + 2], results[at + 3]);
-    totals[i] = fma(times_power_of_two(sums, -14 - least_shift), vec4(factors.y), totals[i] * factors.x);
+  if multiplies {
+#each t TILES
+    let at = corner($t);
+    totals[$c * TILES + $t] = coopLoadT<Sums>(&table[at], TABLE_PITCH * IN_QUAD);
+#end
   }
+#end
+}
+
+fn add_values() {
+#each k KEY_SIDES
+  let shares = left_at(SHARES + strip * SHARE_PITCH + $k * STRIDE, SHARE_PITCH);
+  let at = VALUES + $k * SIDE * PITCH_1 + first_column / 8;
+#each c CHUNKS
+#each t TILES
+  totals[$c * TILES + $t] = coopMultiplyAdd(shares, right_at(at + 4 * $c + $t * STRIDE, PITCH_1), totals[$c * TILES + $t]);
+#end
+#end
+#end
+}
+
+// Gives the rows that have outgrown them a new top and unit, and adds the thread's shares to its sum.
+fn weigh_again(block: u32, unusual: bool) {
+  if row.exists { read_scores(unusual); }
+  mask_scores(block);
+  let all = largest_among(PARTS, vec2(f32(has_outgrown(weigh_values(unusual)) && row.exists), own_peak()));
+  let keep = raise_top(select(top, all.y, all.x > 0));
+  let weighed = weigh_values(unusual);
+  sum = fma(sum, keep, weighed.x);
+  let heaviest = max(largest_among(PARTS, weighed).y, LEAST_UNIT);
+  var factor = 1.0;
+  if all.x > 0 {
+    let kept = unit * keep;
+    unit = max(kept, heaviest);
+    boost = 256 / unit;
+    factor = kept / unit;
+  }
+  if row.exists { put_shares(); }
+  if block != first_block { rescale(factor); }
+  workgroupBarrier();
+}
+
+fn take_block(block: u32, next: u32) {
+  let unusual = put_keys(block + BLOCK);
+  request(next);
+  if multiplies { multiply_keys(); }
+  workgroupBarrier();
+  put_1();
+  var weighed = vec2(0.0);
+  if sight.start < sight.end {
+    read_scores(false);
+    hidden = 0;
+    if INTRICATE == 1 { mask_scores(block); }
+    weighed = weigh_values(false);
+    if has_outgrown(weighed) | (INTRICATE == 0 && !sees_all(block)) { atomicStore(&doubted_at, block + BLOCK); }
+    put_shares();
+  }
+  workgroupBarrier();
+  if unusual || atomicLoad(&doubted_at) == block + BLOCK {
+    weigh_again(block, unusual);
+  } else {
+    sum += weighed.x;
+  }
+  if multiplies { add_values(); }
+}
+
+fn leave_totals(at: u32) {
+#each c CHUNKS
+  show($c);
+#each i 2
+  let quad = 8 * $c + 2 * part + $i;
+  if row.exists && quad < quads() { lanes[at + quad] = quad_at(own_quad($i)) * 0x1p-20f * unit; }
+#end
+#end
 }

@@ -6,33 +6,48 @@ mod launch;
 use flatmul_core::backend::{Kernel, Launch, Source};
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Attention, AttentionEdges};
-use flatmul_core::{Precision, Result};
+use flatmul_core::{CacheLayout, Mask, Precision, Result};
 
 pub use self::cache::{CACHE, cache_bindings, cache_parameters, plane_bindings};
 use self::launch::{Ready, Tiling};
-use crate::Matrices;
 use crate::backend::Target;
-use crate::shader::{NUMBERS, Settings, kind};
+use crate::shader::{MATRICES, NUMBERS, Settings, kind};
+use crate::{Class, Matrices};
 
 const SHARED: &str = include_str!("lanes.wgsl");
 const SIGHT: &str = include_str!("sight.wgsl");
+const HEADS: &str = include_str!("heads.wgsl");
 const ATTEND: &str = include_str!("attend.wgsl");
 
-static MATRIX: [&str; 6] = [NUMBERS, SHARED, CACHE, SIGHT, ATTEND, include_str!("matrix.wgsl")];
-static PLAIN: [&str; 6] = [NUMBERS, SHARED, CACHE, SIGHT, ATTEND, include_str!("plain.wgsl")];
+static MATRIX: [&str; 9] = [
+    NUMBERS,
+    SHARED,
+    CACHE,
+    SIGHT,
+    HEADS,
+    ATTEND,
+    MATRICES,
+    include_str!("narrow.wgsl"),
+    include_str!("matrix.wgsl"),
+];
+static PLAIN: [&str; 7] = [NUMBERS, SHARED, CACHE, SIGHT, HEADS, ATTEND, include_str!("plain.wgsl")];
 static FOLD: [&str; 3] = [NUMBERS, SHARED, include_str!("fold.wgsl")];
 
 /// As in lanes.wgsl and attend.wgsl.
 const LANES: usize = 64;
 const RUN: usize = 128;
 const BLOCK: usize = 32;
-const PARTS: usize = 8;
 
+/// The threads that share a row under matrix.wgsl.
+const PARTS: usize = 4;
 const FEWEST_ROWS: usize = 16;
 
 pub fn kernels(target: &Target) -> Vec<Box<dyn Kernel<Attention>>> {
-    let tiles =
-        target.hardware.matrices.into_iter().flat_map(|own| [FEWEST_ROWS, 32].map(|rows| (Some(own), rows)));
+    let tiles = target
+        .hardware
+        .matrices
+        .into_iter()
+        .flat_map(|own| [FEWEST_ROWS, 48, 96].map(|rows| (Some(own), rows)));
     let kernel = |(matrices, rows)| Box::new(Attend { target: target.clone(), matrices, rows }) as _;
     tiles.chain([(None, FEWEST_ROWS)]).map(kernel).collect()
 }
@@ -44,16 +59,46 @@ struct Attend {
     rows: usize,
 }
 
-/// The heads of keys and of values, as matrix.wgsl pads them.
+/// The heads of keys and of values, as narrow.wgsl pads them.
 fn widths(problem: &Attention) -> [usize; 2] {
-    [problem.head_size, problem.value_size].map(|size| size.next_multiple_of(4 * PARTS))
+    [problem.head_size, problem.value_size].map(|size| size.next_multiple_of(BLOCK))
+}
+
+/// The threads of a workgroup. Two of the smallest fit where one larger does.
+fn crew(rows: usize) -> usize {
+    if rows == FEWEST_ROWS { 128 } else { (PARTS * rows).max(256) }
+}
+
+/// The threads that share the loading of a key.
+fn loaders(rows: usize) -> usize {
+    crew(rows).min(256) / BLOCK
 }
 
 /// The workgroup's memory under matrix.wgsl.
 fn shared_bytes(problem: &Attention, rows: usize) -> usize {
     let [keys, values] = widths(problem);
-    let row = 2 * (keys + 8) + 2 * (BLOCK + 8) + 4 * (values + 4) + 16 * PARTS;
-    rows * row + BLOCK * (2 * (keys.max(values) + 8) + 12)
+    let (cells, table) = (BLOCK * (keys + values + 16) + rows * (BLOCK + 8), rows * (BLOCK + 4));
+    2 * cells + 4 * (table + 2 * BLOCK + 2 * crew(rows) + 16)
+}
+
+/// Adds those of matrix.wgsl.
+fn describe(settings: Settings, problem: &Attention, matrices: Matrices, rows: usize) -> Settings {
+    let ([keys, values], Matrices { side, width, .. }) = (widths(problem), matrices);
+    let sharers = (BLOCK / side).min(1 << (crew(rows) / width / (rows / side)).ilog2());
+    let counts = [
+        ("WIDTH_0", keys),
+        ("WIDTH_1", values),
+        ("HELD_0", keys.div_ceil(8 * loaders(rows))),
+        ("HELD_1", values.div_ceil(8 * loaders(rows))),
+        ("QUERY_EIGHTS", keys / 8 / PARTS),
+        ("SIDES", keys / side),
+        ("KEY_SIDES", BLOCK / side),
+        ("CHUNKS", values / BLOCK),
+        ("SHARERS", sharers),
+        ("TILES", BLOCK / side / sharers),
+    ];
+    let settings = settings.with_matrices(matrices, crew(rows));
+    counts.into_iter().fold(settings, |settings, (name, count)| settings.set(name, count))
 }
 
 impl Kernel<Attention> for Attend {
@@ -84,13 +129,17 @@ impl Kernel<Attention> for Attend {
             ((problem.batch * problem.kv_heads).max(1) as f64, tiling.span.next_multiple_of(BLOCK) as f64);
         let visits = planes * tiling.tiles as f64 * keys;
         let products = visits * (self.rows * width) as f64;
-        // For each key: loading and converting it, a score for each row, and the row's share of rescaling its sums.
-        let instructions = visits * (6 * width + self.rows * (40 + 5 * problem.value_size / BLOCK)) as f64;
+        // For each key: loading and converting it, and a share for each row.
+        let instructions = visits * (6 * width + 20 * self.rows) as f64;
         let multiplying = if self.matrices.is_some() { rates.products } else { rates.instructions / 2.0 };
         let arithmetic = instructions / rates.instructions + products / multiplying;
         let bytes = problem.work().bytes + 2.0 * planes * (tiling.tiles * tiling.tile_bytes) as f64;
-        let fill = rates.fill(planes * tiling.turns as f64);
-        let micros = 2.0 * rates.dispatch_micros + (bytes / rates.bytes).hypot(arithmetic) / fill;
+        // Few workgroups run at once, for want of registers, so the waits within a block of keys show.
+        let resident = (rates.workgroups / if self.rows == FEWEST_ROWS { 4 } else { 8 }) as f64;
+        let workgroups = planes * (tiling.tiles * tiling.turns) as f64;
+        let (waves, blocks) = ((workgroups / resident).ceil(), (keys / (tiling.turns * BLOCK) as f64).ceil());
+        let (fill, waiting) = (workgroups / (waves * resident), waves * blocks * rates.block_micros);
+        let micros = 2.0 * rates.dispatch_micros + (bytes / rates.bytes).max(waiting + arithmetic / fill);
         Ok(Cost { bytes, operations: 2.0 * products, fill, micros })
     }
 
@@ -101,18 +150,23 @@ impl Kernel<Attention> for Attend {
     }
 
     fn sources(&self, problem: &Attention) -> Vec<Source> {
-        let (settings, [keys, values]) = (Settings::on(&self.target.hardware), widths(problem));
-        let (settings, values, files) = match self.matrices {
-            Some(matrices) => {
-                let settings = settings.with_matrices(matrices, PARTS * self.rows);
-                (settings.set("WIDTH_0", keys).set("WIDTH_1", values), values, &MATRIX)
-            }
-            None => (settings, values.next_multiple_of(8 * PARTS), &PLAIN),
+        let (settings, rows) = (Settings::on(&self.target.hardware), self.rows);
+        let (settings, parts, files) = match self.matrices {
+            Some(matrices) => (describe(settings, problem, matrices, rows), PARTS, &MATRIX[..]),
+            None => (settings.set("SLICES", problem.value_size.div_ceil(64)), crew(rows) / rows, &PLAIN[..]),
         };
-        let settings =
-            settings.set("ROWS", self.rows).set("QUADS", values / 4 / PARTS).set("TYPE", kind(problem.dtype));
+        // One program serves every layout on a software driver, which takes seconds to compile each.
+        let scattered =
+            problem.cache.layout != CacheLayout::Contiguous || self.target.hardware.class == Class::Software;
         let (bits, _) = problem.cache.bits_and_group().unwrap_or_default();
-        vec![settings.set("BITS", bits).over(files), Settings::default().over(&FOLD)]
+        let settings = (settings.set("ROWS", rows).set("CREW", crew(rows)).set("PARTS", parts))
+            .set("OWN", BLOCK / parts)
+            .set("LOADERS", loaders(rows))
+            .set("TYPE", kind(problem.dtype))
+            .set("INTRICATE", (problem.capped || !matches!(problem.mask, Mask::None | Mask::Causal)).into())
+            .set("SCATTERED", scattered.into())
+            .set("BITS", bits);
+        vec![settings.over(files), Settings::on(&self.target.hardware).over(&FOLD)]
     }
 
     fn load(&self, problem: Accepted<'_, Attention>) -> Result<Box<dyn Launch<Attention>>> {

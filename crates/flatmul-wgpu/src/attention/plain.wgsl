@@ -1,5 +1,6 @@
 
-// Attention's two products in f32, with no optional feature. Heads go through the workgroup's memory in slices.
+// Attention's two products in f32, with no optional feature. Heads go through the workgroup's memory in SLICES. Of a row's
+// keys and of its quads of columns, a thread takes every eighth.
 
 const SLICE = 64u;
 const PITCH = SLICE / 4 + 1;
@@ -8,59 +9,82 @@ var<workgroup> cached: array<vec4f, BLOCK * PITCH>;
 // A slice of the queries, and later the shares.
 var<workgroup> left: array<vec4f, ROWS * PITCH>;
 
-fn take_queries(thread: Thread) {}
-fn value_shift(key: u32) -> i32 { return 0; }
+var<private> totals: array<vec4f, 2 * SLICES>;
+
+fn own_key(i: u32) -> u32 { return part + PARTS * i; }
+fn begin(thread: Thread, block: u32) {}
 
 #for s 2
-fn load_slice_$s(thread: Thread, place: Place, first: u32) {
-  for (var quad = thread.index % LOADERS; quad < unrolled(SLICE / 4); quad += LOADERS) {
-    let column = first + 4 * quad;
-    cached[thread.index / LOADERS * PITCH + quad] =
-      vec4(pair_$s(place, row.kv_head, column), pair_$s(place, row.kv_head, column + 2));
-  }
+fn load_slice_$s(place: Place, first: u32) {
+#each i 2
+  let eighth = $i * LOADERS + index % LOADERS;
+  var loaded = eight_$s(place, first + 8 * eighth);
+  if must_gather() { loaded = gathered_$s(place, first + 8 * eighth); }
+  let eight = widened(loaded);
+  cached[index / LOADERS * PITCH + 2 * eighth] = eight[0];
+  cached[index / LOADERS * PITCH + 2 * eighth + 1] = eight[1];
+#end
 }
 #end
 
-fn multiply_keys(thread: Thread, place: Place) -> vec4f {
-  var sums: array<vec4f, 4>;
+fn multiply_keys(place: Place) {
+  var sums: array<vec4f, OWN>;
   for (var first = 0u; first < p.widths.x; first += SLICE) {
-    load_slice_0(thread, place, first);
-    for (var i = part; i < unrolled(SLICE / 4); i += PARTS) {
-      let at = first + 4 * i;
-      left[in_tile * PITCH + i] = vec4(query_element(at), query_element(at + 1), query_element(at + 2), query_element(at + 3));
-    }
+    load_slice_0(place, first);
+    let eight = floats_of(queries_at(first + 8 * part));
+    left[in_tile * PITCH + 2 * part] = eight[0];
+    left[in_tile * PITCH + 2 * part + 1] = eight[1];
     workgroupBarrier();
-    for (var quad = 0u; row.exists && quad < unrolled(SLICE / 4); quad++) {
-      let query = left[in_tile * PITCH + quad];
-#for i 4
-      sums[$i] = fma(query, cached[(part + PARTS * $i) * PITCH + quad], sums[$i]);
+    if row.exists {
+#each quad 16
+      let query = left[in_tile * PITCH + $quad];
+#for i OWN
+      sums[$i] = fma(query, cached[own_key($iu) * PITCH + $quad], sums[$i]);
+#end
 #end
     }
     workgroupBarrier();
   }
-  let columns = transpose(mat4x4f(sums[0], sums[1], sums[2], sums[3]));
-  return (columns[0] + columns[1]) + (columns[2] + columns[3]);
+#for i OWN
+  scores[$i] = ((sums[$i].x + sums[$i].y) + (sums[$i].z + sums[$i].w)) * p.scale;
+#end
 }
 
-fn add_values(thread: Thread, place: Place, shares: vec4f, least_shift: i32, factors: vec2f) {
-  left[in_tile * PITCH + part] = shares;
-  for (var slice = 0u; slice < unrolled(QUADS / 2); slice++) {
-    load_slice_1(thread, place, slice * SLICE);
-    workgroupBarrier();
-    var sums: array<vec4f, 2>;
-    sums[0] = vec4(0.0);
-    sums[1] = vec4(0.0);
-    for (var owner = 0u; row.exists && owner < unrolled(PARTS); owner++) {
-      let theirs = left[in_tile * PITCH + owner];
-#for i 4
+fn add_values(place: Place, keep: f32) {
+  left[in_tile * PITCH + part] = vec4(shares[0], shares[1], shares[2], shares[3]);
+#each slice SLICES
+  load_slice_1(place, $slice * SLICE);
+  workgroupBarrier();
+  var sums = mat2x4f();
+  for (var owner = 0u; row.exists && owner < PARTS; owner++) {
+    let theirs = left[in_tile * PITCH + owner];
+#for i OWN
 #for h 2
-      sums[$h] = fma(vec4(theirs[$i]), cached[(owner + PARTS * $i) * PITCH + part + PARTS * $h], sums[$h]);
+    sums[$h] = fma(vec4(theirs[$i]), cached[(owner + PARTS * $i) * PITCH + part + PARTS * $h], sums[$h]);
 #end
 #end
-    }
-#for h 2
-    totals[2 * slice + $h] = fma(sums[$h], vec4(factors.y), totals[2 * slice + $h] * factors.x);
-#end
-    workgroupBarrier();
   }
+#for h 2
+  totals[2 * $slice + $h] = fma(totals[2 * $slice + $h], vec4(keep), sums[$h]);
+#end
+  workgroupBarrier();
+#end
+}
+
+fn take_block(block: u32, next: u32) {
+  let place = place_in(block);
+  multiply_keys(place);
+  mask_scores(block);
+  let keep = raise_top(largest_among(PARTS, vec2(own_peak())).x);
+  sum = fma(sum, keep, weigh());
+  add_values(place, keep);
+}
+
+fn leave_totals(at: u32) {
+#each slice SLICES
+#for h 2
+  let quad_$h = part + PARTS * (2 * $slice + $h);
+  if row.exists && quad_$h < quads() { lanes[at + quad_$h] = totals[2 * $slice + $h]; }
+#end
+#end
 }

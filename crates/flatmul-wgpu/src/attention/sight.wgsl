@@ -1,5 +1,6 @@
 
-// From a product to a score: the scale, a soft cap, and all that hides a key.
+// From a scaled product to a score: a soft cap, and all that hides a key. Without INTRICATE, a row sees one range
+// of keys and has no cap.
 
 const CAUSAL = 1u;
 const BOOLEAN = 2u;
@@ -27,7 +28,7 @@ fn sight_of(row: Row) -> Sight {
   var sight = Sight(0, 0, vec2(0u), mask_row(row.sequence, row.head, row.query));
   if !row.exists || query >= sequence.queries { return sight; }
   var depth = query;
-  if p.mask == TREE {
+  if INTRICATE == 1 && p.mask == TREE {
     depth = -1;
     for (var node = query; node >= 0;) {
       depth++;
@@ -60,16 +61,18 @@ struct Score {
 fn score_of(sight: Sight, key: i32, product: f32) -> Score {
   let hidden = Score(false, LOWEST);
   if key < sight.start || key >= sight.end { return hidden; }
+  if INTRICATE == 0 { return Score(true, product); }
   let at = sight.mask + u32(key) * mask_step();
   let node = key - key_of(0);
   if p.mask == TREE && node >= 0 && ((sight.path[node / 32] >> u32(node % 32)) & 1) == 0 { return hidden; }
   if p.mask == BOOLEAN && ((mask_word(at / 4) >> (at % 4 * 8)) & 0xFF) == 0 { return hidden; }
-  var value = product * p.scale;
+  var value = product;
   if p.cap > 0 { value = p.cap * hyperbolic_tangent(value / p.cap); }
   if p.mask == ADDITIVE {
     let bias = mask_load(at);
     if is_minus_infinity(bias) { return hidden; }
     value += bias;
+    value = select(value, LOWEST, is_minus_infinity(value));
   }
-  return Score(true, select(value, LOWEST, is_minus_infinity(value)));
+  return Score(true, value);
 }

@@ -14,19 +14,27 @@ const CODE_WORDS = TILE_ROWS * RUNS_IN_UNIT * BITS;
 #end
 #read sides array<u32>
 
+// The words that hold a group's scale and its bias, and those of the factors that nested ones have.
+struct Sides {
+  own: vec2u,
+  outer: vec2u,
+}
+
+// As it was loaded, so that nothing waits for it before `take`.
 struct Run {
   words: array<u32, BITS>,
+  column: u32,
 #if ACROSS
   at: u32,
-  column: u32,
 #else
-  // The scale and the bias of each half.
-  first: vec2f,
-  second: vec2f,
+  first: Sides,
+  second: Sides,
 #end
 }
 
 var<private> run: Run;
+// The scale and the bias of each half of the run.
+var<private> halves: array<vec2f, 2>;
 // A power of two by which all weights are multiplied.
 var<private> boost = 1.0f;
 
@@ -39,25 +47,40 @@ fn small_float(code: u32, bits: u32, mantissa: u32) -> f32 {
 
 fn e4m3(code: u32) -> f32 { return from_bits(select(bitcast<u32>(small_float(code, 8u, 3u)), NAN, (code & 0x7F) == 0x7F)); }
 
-#if PLANES
-// A row's string of scales and biases, from one byte on, as far as its word goes.
-fn side_bits(at: u32, byte: u32) -> u32 {
-#if ACROSS
-  return sides[at + byte / 4] >> (byte % 4 * 8);
+// In a row's string of scales and biases.
+fn side_byte(plane: u32, index: u32) -> u32 {
+#if NESTED
+  return plane * SCALE_BYTES + index + 2;
 #else
-  return sides[at + byte / 4 * TILE_ROWS] >> (byte % 4 * 8);
+  return plane * SCALE_BYTES + index * SCALE_SIZE;
 #end
 }
 
-fn side(at: u32, plane: u32, index: u32) -> f32 {
-  let byte = plane * SCALE_BYTES + index * SCALE_SIZE;
+fn fetch_sides(at: u32, index: u32) -> Sides {
+#if ACROSS
+  const STEP = 1u;
+#else
+  const STEP = TILE_ROWS;
+#end
+  var words: Sides;
+#for s PLANES
+  words.own[$s] = sides[at + side_byte($su, index) / 4 * STEP];
+#if NESTED
+  words.outer[$s] = sides[at + $s * SCALE_BYTES / 4 * STEP];
+#end
+#end
+  return words;
+}
+
+fn side(words: Sides, plane: u32, index: u32) -> f32 {
+  let bits = words.own[plane] >> (side_byte(plane, index) % 4 * 8);
 #if FLOAT_SCALES
-  return widen(FLOAT_SCALES, side_bits(at, byte));
+  return widen(FLOAT_SCALES, bits);
 #else
 #if NESTED
-  return widen(F16, side_bits(at, plane * SCALE_BYTES)) * f32(bitcast<i32>(side_bits(at, byte + 2) << 24) >> 24);
+  return widen(F16, words.outer[plane] >> (plane * SCALE_BYTES % 4 * 8)) * f32(bitcast<i32>(bits << 24) >> 24);
 #else
-  let code = side_bits(at, byte) & 0xFF;
+  let code = bits & 0xFF;
 #if E8M0_SCALES
   return from_bits((code << 23) | select(0u, 0x400000u, code == 0 || code == 255));
 #else
@@ -66,37 +89,48 @@ fn side(at: u32, plane: u32, index: u32) -> f32 {
 #end
 #end
 }
-#end
 
-fn scale_and_bias(at: u32, index: u32) -> vec2f {
+fn scale_and_bias(words: Sides, index: u32) -> vec2f {
   var both = vec2f(1, 0);
 #for s PLANES
-  both[$s] = side(at, $su, index);
+  both[$s] = side(words, $su, index);
 #end
   return both * boost;
 }
 
-// `row` counts from the start of the binding.
-fn fetch(row: u32, number: u32) -> Run {
-  let unit = (row / TILE_ROWS * p.units + number / RUNS_IN_UNIT) * UNIT_WORDS;
+// Run `within` of a unit. `row` counts from the start of the binding.
+fn fetch(row: u32, in_row: u32, within: u32) -> Run {
+  let unit = (row / TILE_ROWS * p.units + in_row) * UNIT_WORDS;
   let own = row % TILE_ROWS;
-  let column = number % RUNS_IN_UNIT * RUN;
+  let column = within * RUN;
   var fetched: Run;
 #for i PIECES
-  let piece_$i = pieces[unit / PIECE + (column / RUN * PIECES + $i) * TILE_ROWS + own];
+  let piece_$i = pieces[unit / PIECE + (within * PIECES + $i) * TILE_ROWS + own];
 #for j PIECE
   fetched.words[$i * PIECE + $j] = piece_$i[$j];
 #end
 #end
+  fetched.column = column;
 #if ACROSS
   fetched.at = unit + CODE_WORDS + own / GROUP * (PLANES * SCALE_BYTES / 4);
-  fetched.column = column;
 #else
-  fetched.first = scale_and_bias(unit + CODE_WORDS + own, column / GROUP);
-  fetched.second = fetched.first;
-  if GROUP < RUN { fetched.second = scale_and_bias(unit + CODE_WORDS + own, column / GROUP + 1); }
+  fetched.first = fetch_sides(unit + CODE_WORDS + own, column / GROUP);
+  if GROUP < RUN { fetched.second = fetch_sides(unit + CODE_WORDS + own, column / GROUP + 1); }
 #end
   return fetched;
+}
+
+fn fetch_run(row: u32, number: u32) -> Run { return fetch(row, number / RUNS_IN_UNIT, number % RUNS_IN_UNIT); }
+
+// Makes it the run that the functions below decode.
+fn take(fetched: Run) {
+  run = fetched;
+#if ACROSS
+#else
+  halves[0] = scale_and_bias(run.first, run.column / GROUP);
+  halves[1] = halves[0];
+  if GROUP < RUN { halves[1] = scale_and_bias(run.second, run.column / GROUP + 1); }
+#end
 }
 
 // The value of an element of `run`, before its scale.
@@ -112,7 +146,7 @@ fn element(i: u32) -> f32 {
 #if INTEGERS
   // In the mantissa of a power of two, a code needs no shift and no conversion.
   let base = (150 - place) << 23;
-  return from_bits(base | (bits & (((1u << BITS) - 1) << place))) - (from_bits(base) + f32(ZERO));
+  return from_bits(opaque(base) | (bits & (((1u << BITS) - 1) << place))) - (from_bits(base) + f32(ZERO));
 #end
 #if E4M3
   return e4m3(bits >> place);
@@ -127,9 +161,9 @@ fn element(i: u32) -> f32 {
 
 fn scale_and_bias_of(i: u32) -> vec2f {
 #if ACROSS
-  return scale_and_bias(run.at, run.column + i);
+  return scale_and_bias(fetch_sides(run.at, run.column + i), run.column + i);
 #else
-  return select(run.first, run.second, i >= RUN / 2);
+  return select(halves[0], halves[1], i >= RUN / 2);
 #end
 }
 

@@ -23,12 +23,21 @@ struct Parameters {
 #input bias
 #output y
 
-fn result(route: Route, column: u32) -> f32 {
-  if route.expert == BAD { return 0.0; }
-  var sum = 0.0;
-  for (var segment = 0u; segment < p.segments; segment++) {
-    sum += sums[(segment * p.slots + route.slot) * p.pitch + column];
+// Of two columns. Four segments are loaded at a time.
+fn sum_of_segments(slot: u32, column: u32) -> vec2f {
+  var sum = vec2(0.0);
+  for (var first = 0u; first < p.segments; first += 4) {
+#each i 4
+    let at = (min(first + $i, p.segments - 1) * p.slots + slot) * p.pitch;
+    let pair = vec2(sums[at + column], sums[at + min(column + 1, p.pitch - 1)]);
+    sum = select(sum, sum + pair, first + $i < p.segments);
+#end
   }
+  return sum;
+}
+
+fn result(route: Route, column: u32, total: f32) -> f32 {
+  var sum = total;
   let row = route.expert * p.n + column;
   var exponent = -shifts[route.slot] - p.weight_shift;
   if p.has_factors == 1 {
@@ -51,9 +60,12 @@ fn main(thread: Thread) {
   var route = Route(0, row, 0, y_row(0, 0, row));
   if p.routed == 1 { route = routes.rows[row]; }
   if route.expert == PAST { return; }
-  // One copy of the arithmetic serves both columns, so a column's bits cannot depend on its place.
   var pair = vec2(0.0);
   let count = min(2u, p.columns - column);
-  for (var i = 0u; i < count; i++) { pair[i] = result(route, p.first_column + column + i); }
+  if route.expert != BAD {
+    pair = sum_of_segments(route.slot, p.first_column + column);
+    // One copy of the arithmetic serves both columns, so a column's bits cannot depend on its place.
+    for (var i = 0u; i < count; i++) { pair[i] = result(route, p.first_column + column + i, pair[i]); }
+  }
   y_store_pair(route.y + column, pair, count == 2);
 }

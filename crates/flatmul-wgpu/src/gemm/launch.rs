@@ -4,12 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flatmul_core::backend::{ALIGNMENT, Context, Launch};
+use flatmul_core::format::CHUNK;
 use flatmul_core::problem::{Along, Matmul, MatmulOperands, Routes};
 use flatmul_core::{Operand, Result};
 
-use super::{Layout, RUN, TILE_ROWS};
+use super::{Layout, TILE_ROWS};
 use crate::Hardware;
 use crate::gpu::{Binding, Dispatch, Gpu, Grid, MAX_GRID, Program};
+use crate::shader::THREADS;
 
 /// As in routes.wgsl.
 const ROUTED_ROWS: usize = 512;
@@ -27,7 +29,7 @@ pub struct Passes {
 
 impl Passes {
     pub fn new(hardware: &Hardware, problem: &Matmul, height: usize, halves: bool) -> Self {
-        let staged = problem.k().next_multiple_of(RUN) * if halves { 2 } else { 4 };
+        let staged = problem.k().next_multiple_of(CHUNK) * if halves { 2 } else { 4 };
         let sums = 4 * problem.weights.packing.segments * problem.n().next_multiple_of(TILE_ROWS);
         let most = if problem.experts.is_some() { ROUTED_ROWS } else { MAX_GRID.div_ceil(2) };
         let mut passes = Self { rows: most, height, experts: problem.experts, slot_bytes: [staged, sums, 4] };
@@ -114,8 +116,9 @@ impl Ready {
 
         let bindings = [own("matmul: x", &operands.x)?, gpu.routes.clone(), staged.clone(), shifts.clone()];
         let parameters = [problem.k(), slots, shift.is_some().into(), routed.into()];
-        let mut dispatches =
-            vec![Dispatch::new(&programs[1], bindings, &parameters, Grid::Sized([m, 1, 1]))?];
+        // Each workgroup reads all of its row for the largest element, so only few rows are shared.
+        let grid = Grid::Sized([m, problem.k().div_ceil(8 * THREADS).min(128 / m).max(1), 1]);
+        let mut dispatches = vec![Dispatch::new(&programs[1], bindings, &parameters, grid)?];
 
         let boost = 2f32.powi(shift.unwrap_or(0)).to_bits() as usize;
         for window in layout.windows(gpu, operands.weights, part.first..part.first + part.rows)? {
@@ -129,20 +132,8 @@ impl Ready {
             };
             let bindings = [weights.clone(), weights, gpu.routes.clone(), sums.clone(), staged.clone()];
             let bindings = bindings.into_iter().chain(shift.map(|_| gpu.zeros.clone()));
-            let parameters = [
-                layout.units(),
-                layout.runs(),
-                m,
-                slots,
-                pitch,
-                routed.into(),
-                boost,
-                part.first,
-                n,
-                first,
-                start,
-                end,
-            ];
+            let parameters =
+                [layout.units(), m, slots, pitch, routed.into(), boost, part.first, n, first, start, end];
             dispatches.push(Dispatch::new(&programs[0], bindings, &parameters, grid)?);
         }
 

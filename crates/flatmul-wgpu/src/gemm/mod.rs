@@ -7,24 +7,26 @@ mod launch;
 mod layout;
 
 use flatmul_core::backend::{Kernel, Launch, Source};
+use flatmul_core::format::{Code, Scale};
+use flatmul_core::options::error_ceiling;
 use flatmul_core::packing::Magnitudes;
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Matmul, MatmulEdges};
-use flatmul_core::{Precision, Result};
+use flatmul_core::{DType, Precision, Result};
 
 pub use self::launch::ROUTES_BYTES;
 use self::launch::{Passes, Ready};
 pub use self::layout::{Layout, RUN, TILE_ROWS};
 use crate::backend::Target;
 use crate::gpu::MAX_GRID;
-use crate::shader::{NUMBERS, REDUCE, Settings};
-use crate::{Hardware, Matrices};
+use crate::shader::{MATRICES, NUMBERS, REDUCE, Settings};
+use crate::{Class, Hardware, Matrices};
 
 pub const DECODE: &str = include_str!("decode.wgsl");
 const ROUTES: &str = include_str!("routes.wgsl");
 const PRODUCT: &str = include_str!("product.wgsl");
 
-static MATRIX: [&str; 5] = [NUMBERS, DECODE, ROUTES, PRODUCT, include_str!("matrix.wgsl")];
+static MATRIX: [&str; 6] = [NUMBERS, DECODE, ROUTES, PRODUCT, MATRICES, include_str!("matrix.wgsl")];
 static PLAIN: [&str; 5] = [NUMBERS, DECODE, ROUTES, PRODUCT, include_str!("plain.wgsl")];
 static STAGE: [&str; 4] = [NUMBERS, REDUCE, ROUTES, include_str!("stage.wgsl")];
 static FINISH: [&str; 3] = [NUMBERS, ROUTES, include_str!("finish.wgsl")];
@@ -32,15 +34,25 @@ static ROUTE: [&str; 3] = [NUMBERS, ROUTES, include_str!("route.wgsl")];
 
 const MAX_SEGMENTS: usize = 16;
 
-/// The fewest that fill three quarters of the adapter, as long as each keeps eight runs.
+/// The fewest that fill three quarters of the adapter, as long as each keeps sixteen runs.
 pub fn segments(hardware: &Hardware, rows: usize, columns: usize) -> usize {
     let wanted = (hardware.rates().workgroups * 3 / 4).div_ceil(rows.div_ceil(TILE_ROWS).max(1));
-    wanted.next_power_of_two().min(1 << (columns / (8 * RUN)).clamp(1, MAX_SEGMENTS).ilog2())
+    wanted.next_power_of_two().min(1 << (columns / (16 * RUN)).clamp(1, MAX_SEGMENTS).ilog2())
 }
 
-/// The power of two that brings the weights just below 2^15, if f16 then holds those of every group in full.
+/// The power of two that brings the weights just below 2^14, if f16 then holds those of every group in full.
 fn weight_shift(Magnitudes { weights, smallest_scale, .. }: Magnitudes) -> Option<i32> {
-    ((-100..=120).contains(&weights) && weights - smallest_scale <= 26).then_some(15 - weights)
+    ((-100..=120).contains(&weights) && weights - smallest_scale <= 25).then_some(14 - weights)
+}
+
+/// Whether weights are decoded in f16. A driver need not fuse a multiply-add, and the tightest ceiling has no room for a
+/// second rounding.
+fn decodes_in_pairs(problem: &Matmul) -> bool {
+    let encoding = problem.weights.packing.encoding;
+    matches!(encoding.code, Code::Unsigned(_))
+        && matches!(encoding.scale, Some(Scale::Float(DType::F16 | DType::BF16) | Scale::E8M0))
+        && !encoding.across()
+        && error_ceiling(problem.precision, problem.dtype) > 1e-3
 }
 
 pub fn kernels(target: &Target) -> Vec<Box<dyn Kernel<Matmul>>> {
@@ -48,7 +60,7 @@ pub fn kernels(target: &Target) -> Vec<Box<dyn Kernel<Matmul>>> {
         .hardware
         .matrices
         .into_iter()
-        .flat_map(|matrices| [16, 32, 64].map(|rows| (Some(matrices), rows)));
+        .flat_map(|matrices| [16, 32, 48, 64].map(|rows| (Some(matrices), rows)));
     let kernel = |(matrices, height)| Box::new(Product { target: target.clone(), matrices, height }) as _;
     tiles.chain([(None, 16)]).map(kernel).collect()
 }
@@ -63,6 +75,12 @@ struct Product {
 impl Product {
     fn passes(&self, problem: &Matmul) -> Passes {
         Passes::new(&self.target.hardware, problem, self.height, self.matrices.is_some())
+    }
+
+    /// The runs that a thread loads at a time: as many as it can hold twice over. A software driver has no waits to hide.
+    fn depth(&self, problem: &Matmul) -> usize {
+        let most = if self.target.hardware.class == Class::Software { 1 } else { 4 };
+        1 << (16 / problem.weights.packing.encoding.bits()).min(128 / self.height).clamp(1, most).ilog2()
     }
 
     /// The arithmetic follows from the weights and the precision, and never from the rows.
@@ -119,7 +137,7 @@ impl Kernel<Matmul> for Product {
         let arithmetic = weights * (5.0 * tiles / rates.instructions + rows / multiplying);
         // The sums of a taller tile take registers, so fewer workgroups hide each other's waits.
         let crowding = 1.0 + self.height as f64 / 256.0;
-        // More tiles would fill the adapter better, but no measurement says that they pay for their decoding.
+        // More tiles would fill the adapter better, but on an H100 they do not pay for their decoding.
         let fill = rates.fill(experts * blocks * segments);
         let dispatches = 3.0 + f64::from(problem.experts.is_some());
         let micros =
@@ -134,15 +152,21 @@ impl Kernel<Matmul> for Product {
     fn sources(&self, problem: &Matmul) -> Vec<Source> {
         let hardware = &self.target.hardware;
         let (settings, files) = match self.matrices {
-            Some(matrices @ Matrices { side, width }) => {
+            Some(matrices @ Matrices { side, width, .. }) => {
                 let settings = Settings::on(hardware).with_matrices(matrices, TILE_ROWS);
-                (settings.set("STRIPS", width / side).set("STEPS", self.height / side), &MATRIX)
+                let depth = self.depth(problem);
+                let settings = (settings.set("STRIPS", width / side).set("STEPS", self.height / side))
+                    .set("SIDES", RUN / side)
+                    .set("DEPTH", depth)
+                    .set("COPIES", (depth * self.height * RUN / 8).div_ceil(TILE_ROWS))
+                    .flag("PAIRED", decodes_in_pairs(problem));
+                (settings, &MATRIX[..])
             }
-            None => (Settings::default(), &PLAIN),
+            None => (Settings::default(), &PLAIN[..]),
         };
         let product =
             Layout::of(&problem.weights.packing).describe(settings.set("HEIGHT", self.height)).over(files);
-        let always = [product, Settings::on(hardware).over(&STAGE), Settings::default().over(&FINISH)];
+        let always = [product, Settings::on(hardware).over(&STAGE), Settings::on(hardware).over(&FINISH)];
         always.into_iter().chain(problem.experts.map(|_| Settings::default().over(&ROUTE))).collect()
     }
 

@@ -1,8 +1,6 @@
 
 // The product in f32, with no optional feature. Every row of x goes through the same instructions.
 
-#write staged array<vec4f>
-
 // Registers cannot be indexed by a row. No thread reads another's.
 var<workgroup> totals: array<f32, HEIGHT * TILE_ROWS>;
 
@@ -11,10 +9,10 @@ fn main(thread: Thread) {
   let task = task_of(thread);
   if !task.wanted { return; }
   for (var row = 0u; row < task.rows; row++) { totals[row * TILE_ROWS + thread.index] = 0.0; }
-  var next = fetch(task.row, task.first_run);
+  var next = fetch_run(task.row, task.first_run);
   for (var number = task.first_run; number < task.end_run; number++) {
-    run = next;
-    next = fetch(task.row, min(number + 1, task.end_run - 1));
+    take(next);
+    next = fetch_run(task.row, min(number + 1, task.end_run - 1));
 #for i 8
     let weights_$i = vec4(weight(4 * $iu), weight(4 * $iu + 1), weight(4 * $iu + 2), weight(4 * $iu + 3));
 #end
@@ -22,7 +20,7 @@ fn main(thread: Thread) {
       let at = (number * p.slots + task.slot + row) * (RUN / 4);
       var four = vec4(0.0);
 #for i 8
-      four = fma(weights_$i, staged[at + $i], four);
+      four = fma(weights_$i, bitcast<vec4f>(staged[at + $i]), four);
 #end
       totals[row * TILE_ROWS + thread.index] += (four.x + four.y) + (four.z + four.w);
     }

@@ -4,7 +4,6 @@
 
 struct Parameters {
   units: u32,
-  runs: u32,
   rows: u32,
   slots: u32,
   pitch: u32,
@@ -20,6 +19,7 @@ struct Parameters {
 
 #read routes Routes
 #write sums array<f32>
+#write staged array<vec4u>
 
 struct Task {
   wanted: bool,
@@ -44,8 +44,8 @@ fn task_of(thread: Thread) -> Task {
     first + min(column + thread.index, p.n - 1) - p.window_start,
     slot,
     piece.rows,
-    segment * p.runs / thread.groups.z,
-    (segment + 1) * p.runs / thread.groups.z,
+    segment * p.units / thread.groups.z * RUNS_IN_UNIT,
+    (segment + 1) * p.units / thread.groups.z * RUNS_IN_UNIT,
     (segment * p.slots + slot) * p.pitch + column,
   );
 }

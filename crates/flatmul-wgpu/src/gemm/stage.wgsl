@@ -1,7 +1,8 @@
 
-// Copies the rows of x into the scratch as [run, slot, 32], padded with zeros. A workgroup takes a row.
+// Copies the rows of x into the scratch as [run, slot, 32], padded with zeros to whole units. A line of workgroups takes a row.
 //
 // For cooperative matrices they become f16, each times a power of two that brings its largest element just below 2^15.
+// Each element is then paired with the one four further on, which is how codes of 4 bits fall into the halves of a word.
 
 struct Parameters {
   columns: u32,
@@ -12,12 +13,16 @@ struct Parameters {
 
 #input x
 #read routes Routes
-#write staged array<u32>
+#write staged array<vec4u>
 #write shifts array<i32>
 
-fn column_of(start: u32, column: u32) -> f32 {
-  if column >= p.columns { return 0.0; }
-  return x_load(start + column);
+// Zeros past the end. No load stands behind a branch, so all are under way together.
+fn eight_at(start: u32, column: u32) -> mat2x4f {
+  var eight: mat2x4f;
+#for i 8
+  eight[$i / 4][$i % 4] = select(0.0, x_load(start + min(column + $i, p.columns - 1)), column + $i < p.columns);
+#end
+  return eight;
 }
 
 @compute @workgroup_size(THREADS)
@@ -29,20 +34,27 @@ fn main(thread: Thread) {
   var shift = 0;
   if p.halves == 1 {
     var largest = 0u;
-    for (var column = thread.index; column < p.columns; column += THREADS) {
-      largest = max(largest, magnitude(x_load(route.x + column)));
+    for (var column = thread.index; column < p.columns; column += 32 * THREADS) {
+#each i 32
+      largest = max(largest, magnitude(x_load(route.x + min(column + $i * THREADS, p.columns - 1))));
+#end
     }
     shift = shift_for_f16(largest_of_all(thread, largest));
   }
-  if thread.index == 0 { shifts[route.slot] = shift; }
-  for (var column = 2 * thread.index; column < (p.columns + 31) / 32 * 32; column += 2 * THREADS) {
-    let pair = vec2(column_of(route.x, column), column_of(route.x, column + 1)) * power_of_two(shift);
-    let at = (column / 32 * p.slots + route.slot) * 32 + column % 32;
+  let first = thread.group.y * THREADS + thread.index;
+  if first == 0 { shifts[route.slot] = shift; }
+  for (var eighth = first; eighth < (p.columns + 127) / 128 * 16; eighth += thread.groups.y * THREADS) {
+    let eight = eight_at(route.x, 8 * eighth) * power_of_two(shift);
+    let at = (eighth / 4 * p.slots + route.slot) * 4 + eighth % 4;
     if p.halves == 1 {
-      staged[at / 2] = narrow(F16, pair.x) | (narrow(F16, pair.y) << 16);
+      var words: vec4u;
+#each i 4
+      words[$i] = narrow(F16, eight[0][$i]) | (narrow(F16, eight[1][$i]) << 16);
+#end
+      staged[at] = words;
     } else {
-      staged[at] = bitcast<u32>(pair.x);
-      staged[at + 1] = bitcast<u32>(pair.y);
+      staged[2 * at] = bitcast<vec4u>(eight[0]);
+      staged[2 * at + 1] = bitcast<vec4u>(eight[1]);
     }
   }
 }

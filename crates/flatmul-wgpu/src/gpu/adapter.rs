@@ -31,9 +31,10 @@ fn describe(adapter: &wgpu::Adapter) -> Hardware {
     let sides = adapter.cooperative_matrix_properties().into_iter().filter_map(|shape| {
         let square = shape.m_size == shape.n_size && shape.n_size == shape.k_size;
         let fits = square && (shape.ab_type, shape.cr_type) == (Scalar::F16, Scalar::F32);
-        Some(shape.m_size as usize).filter(|&side| fits && (side..=64).contains(&width))
+        Some(shape.m_size as usize).filter(|&side| fits && (side..=4 * side).contains(&width))
     });
-    let side = sides.max().filter(|_| subgroups && features.contains(MATRICES));
+    let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+    let side = sides.max().filter(|_| subgroups && features.contains(MATRICES) && threads >= 512);
     let binding = limits.max_storage_buffer_binding_size.min(1 << 31) as usize;
     Hardware {
         name: format!("{} through {:?}", info.name, info.backend),
@@ -43,7 +44,7 @@ fn describe(adapter: &wgpu::Adapter) -> Hardware {
             _ => Class::Integrated,
         },
         subgroups,
-        matrices: side.map(|side| Matrices { side, width }),
+        matrices: side.map(|side| Matrices { side, width, vectors: info.backend == wgpu::Backend::Vulkan }),
         shared_bytes: limits.max_compute_workgroup_storage_size as usize,
         binding_bytes: binding / ALIGNMENT * ALIGNMENT,
     }

@@ -54,7 +54,13 @@ impl Gpu {
     }
 
     fn build(&self, source: &Source) -> Result<Program> {
-        let (Expansion { mut text, writable, .. }, device) = (Expansion::of(source), &self.driver.device);
+        let (expansion, device) = (Expansion::of(source), &self.driver.device);
+        // A counter in each loop would keep the driver from unrolling it, and a clamp on each index from joining the
+        // stores that feed cooperative matrices.
+        let bounds_checks = !expansion.is_on("SIDE");
+        let checks =
+            wgpu::ShaderRuntimeChecks { force_loop_bounding: false, bounds_checks, ..Default::default() };
+        let Expansion { mut text, writable, .. } = expansion;
         if let Some([old, new]) = self.programs.edit {
             text = text.replace(old, new);
         }
@@ -70,9 +76,8 @@ impl Gpu {
         self.driver.attempt("compile a kernel", || {
             let descriptor =
                 wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(text.into()) };
-            // A counter in each loop would keep the driver from unrolling it.
-            let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..Default::default() };
-            // SAFETY: every loop of our kernels ends.
+            // SAFETY: every loop of our kernels ends. Their indices follow from sizes that the runtime has checked,
+            // or from counts, pages and parents that they check themselves.
             let module = unsafe { device.create_shader_module_trusted(descriptor, checks) };
             let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
                 label: None,

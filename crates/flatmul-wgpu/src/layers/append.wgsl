@@ -2,12 +2,7 @@
 // New keys or values into a cache. A thread takes eight elements.
 
 struct Parameters {
-  keys: u32,
-  queries: u32,
-  pages: u32,
-  slots: u32,
-  ring: u32,
-  group: u32,
+  @size(32) cache: Cache,
   batch: u32,
   heads: u32,
   width: u32,
@@ -23,7 +18,7 @@ struct Parameters {
 fn grid_of(start: u32, levels: f32) -> vec2f {
   var low = x_load(start);
   var high = low;
-  for (var i = 1u; i < p.group; i++) {
+  for (var i = 1u; i < p.cache.group; i++) {
     low = min(low, x_load(start + i));
     high = max(high, x_load(start + i));
   }
@@ -39,9 +34,9 @@ fn grid_of(start: u32, levels: f32) -> vec2f {
 fn main(thread: Thread) {
   let column = thread_number(thread) % ((p.width + 7) / 8) * 8;
   let line = thread_number(thread) / ((p.width + 7) / 8);
-  let query = line % p.queries;
-  let head = line / p.queries % p.heads;
-  let index = line / p.queries / p.heads;
+  let query = line % p.cache.queries;
+  let head = line / p.cache.queries % p.heads;
+  let index = line / p.cache.queries / p.heads;
   if index >= p.batch { return; }
   open_sequence(index);
   let key = key_of(i32(query));
@@ -63,7 +58,7 @@ fn main(thread: Thread) {
     return;
   }
   let levels = f32((1u << p.bits) - 1);
-  let grid = grid_of(source + column / p.group * p.group, levels);
+  let grid = grid_of(source + column / p.cache.group * p.cache.group, levels);
   var word = 0u;
   for (var i = column; i < column + 8; i++) {
     let level = quotient(x_load(source + i) - grid.y, grid.x);
@@ -73,8 +68,8 @@ fn main(thread: Thread) {
       word = 0;
     }
   }
-  if column % p.group == 0 {
-    scales_store(scales_row(place.outer, head, place.slot) + column / p.group, grid.x);
-    biases_store(biases_row(place.outer, head, place.slot) + column / p.group, grid.y);
+  if column % p.cache.group == 0 {
+    scales_store(scales_row(place.outer, head, place.slot) + column / p.cache.group, grid.x);
+    biases_store(biases_row(place.outer, head, place.slot) + column / p.cache.group, grid.y);
   }
 }

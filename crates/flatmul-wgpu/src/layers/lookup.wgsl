@@ -30,7 +30,7 @@ fn main(thread: Thread) {
     atomicOr(&status, BAD_INDEX);
   } else {
     if row < p.window_start || row >= p.window_end { return; }
-    run = fetch(row - p.window_start, number);
+    take(fetch_run(row - p.window_start, number));
     if p.has_factors == 1 { factor = factors[row]; }
   }
   for (var i = 0u; i < min(RUN, p.columns - number * RUN); i++) {

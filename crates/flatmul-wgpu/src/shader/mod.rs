@@ -13,6 +13,7 @@ use crate::{Class, Hardware, Matrices};
 /// The first file of every program.
 pub const NUMBERS: &str = include_str!("numbers.wgsl");
 pub const EXACT: &str = include_str!("exact.wgsl");
+pub const MATRICES: &str = include_str!("matrices.wgsl");
 pub const REDUCE: &str = include_str!("reduce.wgsl");
 
 /// In a workgroup of a kernel that does not say otherwise. As in numbers.wgsl.
@@ -31,14 +32,14 @@ impl Settings {
     }
 
     /// For a program that uses cooperative matrices in workgroups of `threads`.
-    pub fn with_matrices(self, Matrices { side, width }: Matrices, threads: usize) -> Self {
+    pub fn with_matrices(self, Matrices { side, width, vectors }: Matrices, threads: usize) -> Self {
         let mut text = String::from("enable f16;\nenable wgpu_cooperative_matrix;\n");
         // naga takes all of a structure of built-in values as varying between threads, the workgroup's number included.
         text += "diagnostic(off, derivative_uniformity);\n";
         for (name, scalar, role) in [("Left", "f16", "A"), ("Right", "f16", "B"), ("Sums", "f32", "C")] {
             text += &format!("alias {name} = coop_mat{side}x{side}<{scalar}, {role}>;\n");
         }
-        Self(text + &self.0).set("SIDE", side).set("TEAMS", threads / width)
+        Self(text + &self.0).set("SIDE", side).set("TEAMS", threads / width).flag("VECTORS", vectors)
     }
 
     pub fn set(mut self, name: &str, value: usize) -> Self {

@@ -27,6 +27,16 @@ struct Array {
   kind: u32,  // 0 for an array that the call lacks
 }
 
+// A KV cache, as `cache_parameters` in cache.rs gives it. `keys` and `queries` are the room of a sequence.
+struct Cache {
+  keys: u32,
+  queries: u32,
+  pages: u32,
+  slots: u32,
+  ring: u32,
+  group: u32,
+}
+
 @group(0) @binding(0) var<uniform> arrays: array<Array, 16>;
 @group(0) @binding(1) var<uniform> p: Parameters;
 
@@ -44,15 +54,9 @@ struct Thread {
 fn group_number(thread: Thread) -> u32 { return thread.group.y * thread.groups.x + thread.group.x; }
 fn thread_number(thread: Thread) -> u32 { return group_number(thread) * THREADS + thread.index; }
 
-// The bound of a loop that should be unrolled. A software driver takes seconds to compile the result, so there the bound
-// is hidden behind the last of `arrays`, which is always absent.
-fn unrolled(count: u32) -> u32 {
-#if SOFTWARE
-  return count + arrays[15].kind;
-#else
-  return count;
-#end
-}
+// A constant that the compiler cannot see through, since the last of `arrays` is always absent. An instruction takes only one
+// constant, so this saves one where a mask and a base meet. It also keeps a loop from being unrolled.
+fn opaque(value: u32) -> u32 { return value + arrays[15].kind; }
 
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
 fn magnitude(value: f32) -> u32 { return bitcast<u32>(value) & ~SIGN; }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `#if NAME`, `#else`, `#end` | keeps the first part if the setting is there and is not 0 |
 //! | `#for i COUNT`, `#end` | repeats its lines with a number for `$i`; the count is a number or a setting |
+//! | `#each i COUNT`, `#end` | the same in blocks, with a `u32`; a loop if `SOFTWARE` is set, whose driver would compile for seconds |
 //! | `#read name TYPE`, `#write name TYPE` | declares the next binding |
 //! | `#input name`, `#output name` | declares the next binding as a strided array, with the functions of array.wgsl |
 
@@ -28,7 +29,7 @@ fn parts<'l, 't>(lines: &'l [&'t str]) -> [&'l [&'t str]; 3] {
     let (mut depth, mut otherwise) = (0, None);
     for (index, line) in lines.iter().enumerate() {
         match (line.split_whitespace().next(), depth) {
-            (Some("#if" | "#for"), _) => depth += 1,
+            (Some("#if" | "#for" | "#each"), _) => depth += 1,
             (Some("#else"), 0) => otherwise = Some(index),
             (Some("#end"), 0) => {
                 let second = otherwise.map_or(index, |line| line + 1);
@@ -53,6 +54,10 @@ impl Expansion {
         expansion
     }
 
+    pub fn is_on(&self, name: &str) -> bool {
+        self.settings.get(name).is_some_and(|&value| value > 0)
+    }
+
     fn add_text(&mut self, text: &str) {
         self.add(&Vec::from_iter(text.lines()));
     }
@@ -67,19 +72,24 @@ impl Expansion {
             match Vec::from_iter(directive.splitn(3, ' '))[..] {
                 ["if", name] => {
                     let [first, second, after] = parts(rest);
-                    self.add(if self.settings.get(name).is_some_and(|&value| value > 0) {
-                        first
-                    } else {
-                        second
-                    });
+                    self.add(if self.is_on(name) { first } else { second });
                     lines = after;
                 }
-                ["for", name, count] => {
+                [kind @ ("for" | "each"), name, count] => {
                     let [body, _, after] = parts(rest);
-                    let (body, name) = (body.join("\n"), format!("${name}"));
-                    for number in 0..count.parse().unwrap_or_else(|_| self.settings[count]) {
-                        self.add_text(&body.replace(&name, &number.to_string()));
-                    }
+                    let copy = |value: &str| body.join("\n").replace(&format!("${name}"), value) + "\n";
+                    let count = count.parse().unwrap_or_else(|_| self.settings[count]);
+                    let text: String = match kind {
+                        "for" => (0..count).map(|number| copy(&number.to_string())).collect(),
+                        _ if self.is_on("SOFTWARE") => format!(
+                            "for (var {name} = 0u; {name} < opaque({count}u); {name}++) {{\n{}}}",
+                            copy(name)
+                        ),
+                        _ => (0..count)
+                            .map(|number| format!("{{\n{}}}\n", copy(&format!("{number}u"))))
+                            .collect(),
+                    };
+                    self.add_text(&text);
                     lines = after;
                 }
                 [access @ ("read" | "write"), name, content] => {

@@ -16,6 +16,14 @@ struct Array {
     uint offset;
     uint kind;
 };
+struct Cache {
+    uint keys;
+    uint queries;
+    uint pages;
+    uint slots;
+    uint ring;
+    uint group;
+};
 struct type_4 {
     Array inner[16];
 };
@@ -66,10 +74,12 @@ uint thread_number(
     return (_e1 * THREADS) + thread_2.index;
 }
 
-uint unrolled(
-    uint count
+uint opaque(
+    uint value,
+    constant type_4& arrays
 ) {
-    return count;
+    uint _e4 = arrays.inner[15].kind;
+    return value + _e4;
 }
 
 float from_bits(
@@ -79,15 +89,15 @@ float from_bits(
 }
 
 uint magnitude(
-    float value
+    float value_1
 ) {
-    return as_type<uint>(value) & 2147483647u;
+    return as_type<uint>(value_1) & 2147483647u;
 }
 
 bool is_minus_infinity(
-    float value_1
+    float value_2
 ) {
-    return as_type<uint>(value_1) == 4286578688u;
+    return as_type<uint>(value_2) == 4286578688u;
 }
 
 float power_of_two(
@@ -98,13 +108,13 @@ float power_of_two(
 }
 
 metal::float4 times_power_of_two(
-    metal::float4 value_2,
+    metal::float4 value_3,
     int exponent_1
 ) {
     int half_ = metal::clamp(exponent_1 >> 1u, -126, 126);
     float _e7 = power_of_two(half_);
     float _e12 = power_of_two(as_type<int>(as_type<uint>(half_) + as_type<uint>(exponent_1 & 1)));
-    return (value_2 * _e7) * _e12;
+    return (value_3 * _e7) * _e12;
 }
 
 int shift_for_f16_(
@@ -114,10 +124,10 @@ int shift_for_f16_(
 }
 
 float share(
-    float value_3,
+    float value_4,
     float top
 ) {
-    return (value_3 == top) ? 1.0 : metal::exp2(metal::max(value_3 - top, -200.0) * LOG2_E);
+    return (value_4 == top) ? 1.0 : metal::exp2(metal::max(value_4 - top, -200.0) * LOG2_E);
 }
 
 uint shift_to_even(
@@ -140,12 +150,12 @@ float widen(
 
 uint narrow(
     uint kind_1,
-    float value_4
+    float value_5
 ) {
-    uint _e2 = magnitude(value_4);
-    uint sign = (as_type<uint>(value_4) >> 16u) & 32768u;
+    uint _e2 = magnitude(value_5);
+    uint sign = (as_type<uint>(value_5) >> 16u) & 32768u;
     if (kind_1 == F32_) {
-        return as_type<uint>(value_4);
+        return as_type<uint>(value_5);
     }
     if (_e2 > INFINITY_) {
         return 32767u;
@@ -161,9 +171,9 @@ uint narrow(
 
 float rounded(
     uint kind_2,
-    float value_5
+    float value_6
 ) {
-    uint _e2 = narrow(kind_2, value_5);
+    uint _e2 = narrow(kind_2, value_6);
     float _e3 = widen(kind_2, _e2);
     return _e3;
 }
@@ -424,13 +434,13 @@ uint naga_div(uint lhs, uint rhs) {
 
 void y_store(
     uint at_8,
-    float value_6,
+    float value_7,
     constant type_4& arrays,
     device type_12& y_words,
     constant _mslBufferSizes& _buffer_sizes
 ) {
     uint _e2 = y_kind(arrays);
-    uint _e3 = narrow(_e2, value_6);
+    uint _e3 = narrow(_e2, value_7);
     uint _e4 = y_kind(arrays);
     if (_e4 == F32_) {
         y_store_word(at_8, _e3, y_words, _buffer_sizes);
@@ -653,7 +663,7 @@ struct main_Input {
             pair = metal::float2(0.0);
             uint _e58 = p.columns;
             uint _e59 = column_1;
-            uint count_1 = metal::min(2u, _e58 - _e59);
+            uint count = metal::min(2u, _e58 - _e59);
             i = 0u;
             bool loop_init_4 = true;
             while(true) {
@@ -663,7 +673,7 @@ struct main_Input {
                 }
                 loop_init_4 = false;
                 uint _e64 = i;
-                if (_e64 < count_1) {
+                if (_e64 < count) {
                 } else {
                     break;
                 }
@@ -682,7 +692,7 @@ struct main_Input {
             uint _e86 = y_row(0u, token_1, head_1, arrays);
             uint _e87 = column_1;
             metal::float2 _e89 = pair;
-            y_store_pair(_e86 + _e87, _e89, count_1 == 2u, arrays, y_words, _buffer_sizes);
+            y_store_pair(_e86 + _e87, _e89, count == 2u, arrays, y_words, _buffer_sizes);
         }
     }
     return;

@@ -36,16 +36,22 @@ pub fn the_harness_passes_without_optional_features() -> Outcome {
     passes(&device, "argmax,top-k,chain", Depth::Light)
 }
 
-/// They have their loops unrolled, and are for subgroups of 32, which may be wider than the adapter's.
+/// They store single halves, and are for subgroups of 32, which may be wider than the adapter's.
+fn with_apples_matrices(own: Hardware) -> Hardware {
+    let apple = Hardware::apple().matrices;
+    let fits = |own: Matrices| apple.is_some_and(|its| own.side == its.side && own.width <= its.width);
+    let scalars = own.matrices.map(|own| Matrices { vectors: false, ..own });
+    Hardware { matrices: if own.matrices.is_some_and(fits) { apple } else { scalars }, ..own }
+}
+
+pub fn the_harness_passes_with_apples_matrices() -> Outcome {
+    passes(&open(with_apples_matrices)?, "chain", Depth::Light)
+}
+
+/// They also have their loops unrolled, which takes a software driver a minute.
 pub fn the_harness_passes_with_apples_programs() -> Outcome {
-    let apple = Hardware::apple();
-    let fits =
-        |own: Matrices| apple.matrices.is_some_and(|its| own.side == its.side && own.width <= its.width);
-    let like_apple = |own: Hardware| {
-        let matrices = if own.matrices.is_some_and(fits) { apple.matrices } else { own.matrices };
-        Hardware { class: apple.class, matrices, ..own }
-    };
-    passes(&open(like_apple)?, "chain", Depth::Light)
+    let class = Hardware::apple().class;
+    passes(&open(|own| Hardware { class, ..with_apples_matrices(own) })?, "chain", Depth::Light)
 }
 
 pub fn auto_takes_no_software_adapter() -> Outcome {
@@ -85,7 +91,7 @@ pub fn a_faulty_driver_fails_the_self_check() -> Outcome {
     for (edit, complaint) in [
         (["coopLoad<Right>", "coopLoadT<Right>"], "a product in bf16 is off by"),
         (["enable f16;", "enable nothing;"], "failed to compile a kernel"),
-        (["var sum = 0.0;", "var sum = f32(p.rows) * 8e3;"], "other bits alone than in a batch"),
+        (["var sum = total;", "var sum = total + f32(p.rows) * 4e3;"], "other bits alone than in a batch"),
     ] {
         let message = checked(Some(edit), &cache).expect_err(complaint).to_string();
         assert!(message.contains("failed its self-check") && message.contains(complaint), "{message}");

@@ -28,7 +28,7 @@ fn main() -> std::process::ExitCode {
     let on_an_adapter = trials![
         adapter::the_harness_passes,
         adapter::the_harness_passes_without_optional_features,
-        adapter::the_harness_passes_with_apples_programs,
+        adapter::the_harness_passes_with_apples_matrices,
         adapter::auto_takes_no_software_adapter,
         adapter::a_passed_self_check_is_remembered,
         adapter::timing_runs_the_calls_once_to_warm_up_and_once_for_each_replay,
@@ -48,5 +48,7 @@ fn main() -> std::process::ExitCode {
         trials![adapter::a_faulty_driver_fails_the_self_check]
             .map(|trial| trial.with_ignored_flag(no_matrices)),
     );
+    let slow = trials![adapter::the_harness_passes_with_apples_programs];
+    trials.extend(slow.map(|trial| trial.with_ignored_flag(true)));
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }

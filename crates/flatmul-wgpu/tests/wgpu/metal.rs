@@ -9,7 +9,7 @@ use flatmul_core::options::PRECISIONS;
 use flatmul_core::planner::Choice;
 use flatmul_core::problem::{Attention, Cache, Layers, Lookup, Matmul, Problem};
 use flatmul_core::{DType, Encoding, Format};
-use flatmul_wgpu::{Hardware, described, msl};
+use flatmul_wgpu::{Hardware, Matrices, described, msl};
 
 use crate::Outcome;
 use crate::planner::{nvidia, product, usual};
@@ -43,11 +43,12 @@ fn all<P: Problem>(backend: &dyn Backend, problem: P) -> Vec<Source> {
 
 /// Metal has no such matrices, but translating a program validates it.
 pub fn programs_for_matrices_of_16_are_valid() -> Outcome {
-    let backend = &*described(nvidia());
+    let scalars = Some(Matrices { vectors: false, ..nvidia().matrices.unwrap() });
+    let backend = &*described(Hardware { matrices: scalars, ..nvidia() });
     let attention = all(backend, Attention::plain(DType::BF16, 24, 4, 128));
     let sources = [all(backend, product(backend, usual(), [1, 512, 512])), attention].concat();
     let texts = sources.iter().map(msl).collect::<Result<Vec<_>, _>>()?;
-    assert_eq!(texts.iter().filter(|text| text.contains("half16x16")).count(), 5);
+    assert_eq!(texts.iter().filter(|text| text.contains("half16x16")).count(), 7);
     Ok(())
 }
 

@@ -19,7 +19,7 @@ pub fn usual() -> Encoding {
 
 /// What an H100 offers through Vulkan.
 pub fn nvidia() -> Hardware {
-    let matrices = Some(Matrices { side: 16, width: 32 });
+    let matrices = Some(Matrices { side: 16, width: 32, vectors: true });
     Hardware { class: Class::Discrete, matrices, shared_bytes: 48 << 10, ..Hardware::apple() }
 }
 
