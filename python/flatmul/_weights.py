@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import _native
 from ._arrays import Array, Arrays, enter, leave, promote, type_name
+from ._native import Weights as NativeWeights
 from ._scheme import Layout, Scheme, as_matrix, as_stack
 
 _SHORT_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -55,10 +55,10 @@ def repack(arrays: Arrays, form: Form, planes: Sequence[Array]) -> "Weights":
     name = form.scheme.format if form.scheme else _SHORT_NAMES[form.layout[0][1]]
     stacks = [arrays.lend(as_stack(plane)) for plane in planes]
     arrays.wait()
-    native = _native.Weights(
+    native = NativeWeights(
         arrays.device, name, stacks, form.global_scales, not form.transpose, arrays.stream()
     )
-    return Weights(native, arrays, [form])
+    return _wrap(native, arrays, [form])
 
 
 class Weights:
@@ -67,9 +67,15 @@ class Weights:
     A row of a product depends on its row of x and on these weights alone, whatever the batch.
     """
 
-    def __init__(self, native: _native.Weights, arrays: Arrays, parts: list[Form]) -> None:
-        self._native, self._arrays, self._parts = native, arrays, parts
-        self._stack, self._n, self._k = parts[0].stack, sum(part.n for part in parts), parts[0].k
+    _native: NativeWeights
+    _arrays: Arrays
+    _parts: list[Form]
+    _stack: tuple[int, ...]
+    _n: int
+    _k: int
+
+    def __init__(self, *_: object) -> None:
+        raise TypeError("Weights come from `prepare` or `fuse`")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -165,6 +171,13 @@ class Weights:
         return tuple(planes)
 
 
+def _wrap(native: NativeWeights, arrays: Arrays, parts: list[Form]) -> Weights:
+    own = Weights.__new__(Weights)
+    own._native, own._arrays, own._parts = native, arrays, parts
+    own._stack, own._n, own._k = parts[0].stack, sum(part.n for part in parts), parts[0].k
+    return own
+
+
 def prepare(
     w: Array,
     /,
@@ -198,5 +211,5 @@ def fuse(*weights: Weights) -> Weights:
     if any(own._stack or len(own._parts) > 1 or own._arrays.gpu != arrays.gpu for own in weights):
         raise ValueError(f"fuse takes single matrices on one device, not {weights}")
     arrays.wait()
-    native = _native.Weights.fuse([own._native for own in weights], arrays.stream())
-    return Weights(native, arrays, [own._parts[0] for own in weights])
+    native = NativeWeights.fuse([own._native for own in weights], arrays.stream())
+    return _wrap(native, arrays, [own._parts[0] for own in weights])

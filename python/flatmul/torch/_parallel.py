@@ -11,7 +11,7 @@ from ._linear import QuantizedLinear
 
 
 class _Parallel(nn.Module):
-    """Rank r holds `borders[r]` to `borders[r + 1]` of one axis.
+    """Each rank holds the range `features` of one axis, as the layer `shard`.
 
     Borders are multiples of the group size, so a column-parallel layer's output fits a row-parallel one's input.
     """
@@ -24,9 +24,9 @@ class _Parallel(nn.Module):
             raise ValueError(
                 f"{size} features are {units} groups of {unit}, which is too few for {ranks} ranks"
             )
-        self.borders = [min(size, rank * units // ranks * unit) for rank in range(ranks + 1)]
-        self.group, rank = group, dist.get_rank(group)
-        self.start, self.end = self.borders[rank : rank + 2]
+        self._borders = [min(size, rank * units // ranks * unit) for rank in range(ranks + 1)]
+        self._group, rank = group, dist.get_rank(group)
+        self.features = range(*self._borders[rank : rank + 2])
 
     def _keep(self, layer: QuantizedLinear, planes: list[Tensor], bias: Tensor | None) -> None:
         settings: dict[str, Any] = {
@@ -37,8 +37,8 @@ class _Parallel(nn.Module):
         self.shard = QuantizedLinear(weight, scales, biases, bias, **settings)
 
     def _from_all(self, own: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(own) for _ in self.borders[1:]]
-        dist.all_gather(parts, own, self.group)
+        parts = [torch.empty_like(own) for _ in self._borders[1:]]
+        dist.all_gather(parts, own, self._group)
         return parts
 
 
@@ -52,7 +52,7 @@ class ColumnParallelLinear(_Parallel):
         self, layer: QuantizedLinear, *, gather_output: bool = True, group: dist.ProcessGroup | None = None
     ) -> None:
         super().__init__(layer, layer.out_features, group)
-        own, self.gather_output = slice(self.start, self.end), gather_output
+        own, self.gather_output = slice(self.features.start, self.features.stop), gather_output
         bias = None if layer.bias is None else layer.bias[own]
         self._keep(layer, [plane[own] for plane in layer._weights.export()], bias)
 
@@ -60,7 +60,7 @@ class ColumnParallelLinear(_Parallel):
         y = self.shard(x)
         if not self.gather_output:
             return y
-        widths = [end - start for start, end in zip(self.borders, self.borders[1:], strict=False)]
+        widths = [end - start for start, end in zip(self._borders, self._borders[1:], strict=False)]
         parts = self._from_all(nn.functional.pad(y, (0, max(widths) - y.shape[-1])))
         return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
 
@@ -85,16 +85,19 @@ class RowParallelLinear(_Parallel):
         self.input_is_parallel, size = input_is_parallel, layer.in_features
         planes = layer._weights.export()
         shards = [
-            own[:, self.start * own.shape[1] // size : self.end * own.shape[1] // size] for own in planes
+            own[:, self.features.start * own.shape[1] // size : self.features.stop * own.shape[1] // size]
+            for own in planes
         ]
         self._keep(layer, shards, None)
         self.register_buffer("bias", None if layer.bias is None else layer.bias.clone())
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.input_is_parallel:
-            if x.shape[-1] != self.borders[-1]:
-                raise ValueError(f"x has shape {tuple(x.shape)}, and the layer has {self.borders[-1]} inputs")
-            x = x[..., self.start : self.end]
+            if x.shape[-1] != self._borders[-1]:
+                raise ValueError(
+                    f"x has shape {tuple(x.shape)}, and the layer has {self._borders[-1]} inputs"
+                )
+            x = x[..., self.features.start : self.features.stop]
         shard = self.shard
         total, *others = self._from_all(
             _ops.linear(x, shard._handle, shard.out_features, None, torch.float32, shard.precision)
