@@ -41,7 +41,9 @@ fn main() -> std::process::ExitCode {
     let mut trials = vec![Trial::test("every_vector_runs", every_vector_runs)];
     for &set in flatmul_cpu::INSTRUCTION_SETS {
         // The portable vectors are slow in a debug build, and their kernels are those of every other set.
-        let depth = if set == "portable" && cfg!(debug_assertions) { Depth::Light } else { Depth::Pairwise };
+        // Without bf16, AVX-512 repeats most of the kernels that it has with it.
+        let repeats = set == "portable" || (set == "avx512-no-bf16" && cpu("avx512").is_ok());
+        let depth = if repeats && cfg!(debug_assertions) { Depth::Light } else { Depth::Pairwise };
         let trial =
             Trial::test(format!("cpu_{set}"), move || passes(&cpu(set)?, &cpu_filter(), depth).map(drop));
         trials.push(trial.with_ignored_flag(skips(set, cpu(set).is_ok())));

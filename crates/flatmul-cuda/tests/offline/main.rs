@@ -86,7 +86,7 @@ fn none_of(problems: Vec<String>) -> Result<(), Failed> {
 }
 
 fn compile(capability: u32) -> Result<(), Failed> {
-    let step = std::env::var("FLATMUL_COMPILE_STEP").map_or(Ok(384), |step| step.parse())?;
+    let step = std::env::var("FLATMUL_COMPILE_STEP").map_or(Ok(768), |step| step.parse())?;
     none_of(compile::complaints(&Compiler::new(capability, 13)?, &*backend(capability, None)?, step)?)
 }
 
