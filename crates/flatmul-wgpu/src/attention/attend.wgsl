@@ -24,10 +24,10 @@ var<private> top = LOWEST;
 var<private> sum: f32;
 
 var<workgroup> lost_page: atomic<u32>;
-var<workgroup> exchanged: array<vec2f, CREW>;
+var<workgroup> exchanged: array<f32, CREW>;
 
 // Over `count` neighbouring threads. NVIDIA's subgroup shuffles take longer than this where control flow may diverge.
-fn largest_among(count: u32, own: vec2f) -> vec2f {
+fn largest_among(count: u32, own: f32) -> f32 {
   workgroupBarrier();
   exchanged[index] = own;
   workgroupBarrier();
@@ -52,6 +52,9 @@ fn place_in(block: u32) -> Place {
   if !place.found { atomicStore(&lost_page, 1u); }
   return place;
 }
+
+// The lane's next block.
+fn after(block: u32) -> u32 { return block + BLOCK + select(0u, (LANES - 1) * RUN, (block + BLOCK) % RUN == 0); }
 
 fn sees_all(block: u32) -> bool {
   let key = i32(block) - sequence.first;
@@ -130,19 +133,15 @@ fn main(thread: Thread) {
 
   var block = max(first_run * RUN, span.x / BLOCK * BLOCK);
   begin(thread, block);
-  while block < span.y {
-    let next = block + BLOCK + select(0u, (LANES - 1) * RUN, (block + BLOCK) % RUN == 0);
-    take_block(block, next);
-    block = next;
-  }
+  while block < span.y { block = after(take_blocks(block)); }
   leave_totals(own_entry + 1);
 
   workgroupBarrier();
-  exchanged[index].x = sum;
+  exchanged[index] = sum;
   workgroupBarrier();
   if row.exists && part == 0 {
     var all = 0.0;
-    for (var i = 0u; i < PARTS; i++) { all += exchanged[index + i].x; }
+    for (var i = 0u; i < PARTS; i++) { all += exchanged[index + i]; }
     let lost = atomicLoad(&lost_page) != 0;
     if lost { atomicOr(&status, BAD_INDEX); }
     lanes[own_entry] = vec4(top, select(all, -1.0, lost), first_lane, 0);

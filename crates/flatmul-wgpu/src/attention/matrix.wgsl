@@ -71,7 +71,7 @@ fn begin(thread: Thread, block: u32) {
 #each i QUERY_EIGHTS
   most = max(most, largest_of(floats_of(eights[$i])));
 #end
-  let shift = shift_for_f16(bitcast<u32>(largest_among(PARTS, vec2(most)).x));
+  let shift = shift_for_f16(bitcast<u32>(largest_among(PARTS, most)));
   query_size = power_of_two(-shift) * p.scale;
   var halves: array<vec4u, QUERY_EIGHTS>;
 #each i QUERY_EIGHTS
@@ -204,13 +204,13 @@ fn add_values() {
 fn weigh_again(block: u32, unusual: bool) {
   if row.exists { read_scores(unusual); }
   mask_scores(block);
-  let all = largest_among(PARTS, vec2(f32(has_outgrown(weigh_values(unusual)) && row.exists), own_peak()));
-  let keep = raise_top(select(top, all.y, all.x > 0));
+  let outgrown = largest_among(PARTS, f32(has_outgrown(weigh_values(unusual)) && row.exists)) > 0;
+  let keep = raise_top(select(top, largest_among(PARTS, own_peak()), outgrown));
   let weighed = weigh_values(unusual);
   sum = fma(sum, keep, weighed.x);
-  let heaviest = max(largest_among(PARTS, weighed).y, LEAST_UNIT);
+  let heaviest = max(largest_among(PARTS, weighed.y), LEAST_UNIT);
   var factor = 1.0;
-  if all.x > 0 {
+  if outgrown {
     let kept = unit * keep;
     unit = max(kept, heaviest);
     boost = 256 / unit;
@@ -221,28 +221,42 @@ fn weigh_again(block: u32, unusual: bool) {
   workgroupBarrier();
 }
 
-fn take_block(block: u32, next: u32) {
-  let unusual = put_keys(block + BLOCK);
-  request(next);
-  if multiplies { multiply_keys(); }
-  workgroupBarrier();
-  put_1();
-  var weighed = vec2(0.0);
-  if sight.start < sight.end {
-    read_scores(false);
-    hidden = 0;
-    if INTRICATE == 1 { mask_scores(block); }
-    weighed = weigh_values(false);
-    if has_outgrown(weighed) | (INTRICATE == 0 && !sees_all(block)) { atomicStore(&doubted_at, block + BLOCK); }
-    put_shares();
+// Puts the shares of a block as if nothing were unusual, and returns their sum.
+fn weigh_first(block: u32) -> f32 {
+  if sight.start >= sight.end { return 0; }
+  read_scores(false);
+  hidden = 0;
+  if INTRICATE == 1 { mask_scores(block); }
+  let weighed = weigh_values(false);
+  if has_outgrown(weighed) | (INTRICATE == 0 && !sees_all(block)) { atomicStore(&doubted_at, block + BLOCK); }
+  put_shares();
+  return weighed.x;
+}
+
+// Goes on to a block that must be weighed again, or to the last, and returns it. With the rescaling inside its loop, NVIDIA's
+// driver copies all totals twice in each turn.
+fn take_blocks(first: u32) -> u32 {
+  var block = first;
+  var unusual: bool;
+  var again: bool;
+  loop {
+    let next = after(block);
+    unusual = put_keys(block + BLOCK);
+    request(next);
+    if multiplies { multiply_keys(); }
+    workgroupBarrier();
+    put_1();
+    let own = weigh_first(block);
+    workgroupBarrier();
+    again = unusual | (atomicLoad(&doubted_at) == block + BLOCK);
+    if !again { sum += own; }
+    if again | (next >= span.y) { break; }
+    if multiplies { add_values(); }
+    block = next;
   }
-  workgroupBarrier();
-  if unusual || atomicLoad(&doubted_at) == block + BLOCK {
-    weigh_again(block, unusual);
-  } else {
-    sum += weighed.x;
-  }
+  if again { weigh_again(block, unusual); }
   if multiplies { add_values(); }
+  return block;
 }
 
 fn leave_totals(at: u32) {

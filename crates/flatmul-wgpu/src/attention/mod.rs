@@ -43,11 +43,16 @@ const PARTS: usize = 4;
 const FEWEST_ROWS: usize = 16;
 
 pub fn kernels(target: &Target) -> Vec<Box<dyn Kernel<Attention>>> {
+    // Beside heads of 128, 32 KiB hold 48 rows, and 48 KiB hold 128.
+    let heights: &[usize] = match target.hardware.shared_bytes {
+        ..49152 => &[FEWEST_ROWS, 48, 96],
+        _ => &[FEWEST_ROWS, 64, 96, 128],
+    };
     let tiles = target
         .hardware
         .matrices
         .into_iter()
-        .flat_map(|own| [FEWEST_ROWS, 48, 96].map(|rows| (Some(own), rows)));
+        .flat_map(|own| heights.iter().map(move |&rows| (Some(own), rows)));
     let kernel = |(matrices, rows)| Box::new(Attend { target: target.clone(), matrices, rows }) as _;
     tiles.chain([(None, FEWEST_ROWS)]).map(kernel).collect()
 }
@@ -71,14 +76,14 @@ fn crew(rows: usize) -> usize {
 
 /// The threads that share the loading of a key.
 fn loaders(rows: usize) -> usize {
-    crew(rows).min(256) / BLOCK
+    (1 << crew(rows).ilog2()) / BLOCK
 }
 
 /// The workgroup's memory under matrix.wgsl.
 fn shared_bytes(problem: &Attention, rows: usize) -> usize {
     let [keys, values] = widths(problem);
     let (cells, table) = (BLOCK * (keys + values + 16) + rows * (BLOCK + 8), rows * (BLOCK + 4));
-    2 * cells + 4 * (table + 2 * BLOCK + 2 * crew(rows) + 16)
+    2 * cells + 4 * (table + 2 * BLOCK + crew(rows) + 16)
 }
 
 /// Adds those of matrix.wgsl.

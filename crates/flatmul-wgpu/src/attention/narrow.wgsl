@@ -85,7 +85,7 @@ fn put_keys(end: u32) -> bool {
   }
   workgroupBarrier();
   if atomicLoad(&unusual_at) != end { return false; }
-  most = largest_among(LOADERS, most);
+  most = vec2(largest_among(LOADERS, most.x), largest_among(LOADERS, most.y));
   if index < BLOCK * LOADERS {
     let shifts = select(vec2(shift_for_f16(magnitude(most.x)), shift_for_f16(magnitude(most.y))), USUAL_SHIFTS, are_usual(most));
     _ = vec2(narrow_0(shifts.x), narrow_1(shifts.y));

@@ -71,13 +71,14 @@ fn add_values(place: Place, keep: f32) {
 #end
 }
 
-fn take_block(block: u32, next: u32) {
+fn take_blocks(block: u32) -> u32 {
   let place = place_in(block);
   multiply_keys(place);
   mask_scores(block);
-  let keep = raise_top(largest_among(PARTS, vec2(own_peak())).x);
+  let keep = raise_top(largest_among(PARTS, own_peak()));
   sum = fma(sum, keep, weigh());
   add_values(place, keep);
+  return block;
 }
 
 fn leave_totals(at: u32) {

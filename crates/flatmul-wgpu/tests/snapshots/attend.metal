@@ -107,23 +107,23 @@ typedef metal::float4 type_15[1];
 struct type_16 {
     float inner[8];
 };
-struct type_18 {
-    metal::float2 inner[128];
+struct type_17 {
+    float inner[128];
 };
-struct type_19 {
+struct type_18 {
     Eight inner[4];
 };
-struct type_20 {
+struct type_19 {
     half inner[9344];
 };
-struct type_22 {
+struct type_21 {
     Left inner[16];
 };
-struct type_23 {
+struct type_22 {
     Sums inner[8];
 };
-typedef float type_24[1];
-struct type_25 {
+typedef float type_23[1];
+struct type_24 {
     metal::uint4 inner[4];
 };
 struct type_27 {
@@ -1608,13 +1608,13 @@ metal::float2x4 widened(
     return _e1;
 }
 
-metal::float2 largest_among(
+float largest_among(
     uint count,
-    metal::float2 own,
+    float own,
     thread uint& index_1,
-    threadgroup type_18& exchanged
+    threadgroup type_17& exchanged
 ) {
-    metal::float2 all_1 = {};
+    float all_1 = {};
     uint i_5 = 0u;
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
     uint _e4 = index_1;
@@ -1634,14 +1634,14 @@ metal::float2 largest_among(
             break;
         }
         {
-            metal::float2 _e11 = all_1;
+            float _e11 = all_1;
             uint _e14 = index_1;
             uint _e17 = i_5;
-            metal::float2 _e20 = exchanged.inner[(naga_div(_e14, count) * count) + _e17];
+            float _e20 = exchanged.inner[(naga_div(_e14, count) * count) + _e17];
             all_1 = metal::max(_e11, _e20);
         }
     }
-    metal::float2 _e25 = all_1;
+    float _e25 = all_1;
     return _e25;
 }
 
@@ -1653,14 +1653,14 @@ metal::uint2 hull(
     bool local_27 = {};
     Row _e2 = row_of(tile_2, 0u, p);
     uint _e7 = p.mask;
-    int first_2 = (_e7 == TREE) ? 0 : static_cast<int>(_e2.query);
+    int first_3 = (_e7 == TREE) ? 0 : static_cast<int>(_e2.query);
     uint _e14 = p.height;
     Row _e17 = row_of(tile_2, _e14 - 1u, p);
     int _e22 = sequence.queries;
     int last_1 = metal::min(static_cast<int>(_e17.query), as_type<int>(as_type<uint>(_e22) - as_type<uint>(1)));
-    metal::int2 _e26 = keys_seen(first_2, last_1, p, sequence);
+    metal::int2 _e26 = keys_seen(first_3, last_1, p, sequence);
     int _e31 = sequence.first;
-    if (first_2 <= last_1) {
+    if (first_3 <= last_1) {
         local_27 = _e26.x < _e26.y;
     } else {
         local_27 = false;
@@ -1715,13 +1715,19 @@ Place place_in(
     return _e48;
 }
 
+uint after(
+    uint block_2
+) {
+    return (block_2 + BLOCK) + ((naga_mod(block_2 + BLOCK, RUN) == 0u) ? 8064u : 0u);
+}
+
 bool sees_all(
-    uint block_2,
+    uint block_3,
     thread Sequence& sequence,
     thread Sight& sight_2
 ) {
     int _e4 = sequence.first;
-    int key_2 = as_type<int>(as_type<uint>(static_cast<int>(block_2)) - as_type<uint>(_e4));
+    int key_2 = as_type<int>(as_type<uint>(static_cast<int>(block_3)) - as_type<uint>(_e4));
     int _e8 = sight_2.start;
     int _e14 = sight_2.end;
     return (key_2 >= _e8) & (as_type<int>(as_type<uint>(key_2) + as_type<uint>(32)) <= _e14);
@@ -1736,7 +1742,7 @@ uint own_key(
 }
 
 void mask_scores(
-    uint block_3,
+    uint block_4,
     constant type_5& arrays,
     constant Parameters& p,
     thread Sequence& sequence,
@@ -1750,7 +1756,7 @@ void mask_scores(
     bool local_30 = {};
     hidden = 0u;
     if (true) {
-        bool _e6 = sees_all(block_3, sequence, sight_2);
+        bool _e6 = sees_all(block_4, sequence, sight_2);
         local_30 = !(_e6);
     } else {
         local_30 = true;
@@ -1762,7 +1768,7 @@ void mask_scores(
             uint _e13 = own_key(0u, part);
             int _e18 = sequence.first;
             float _e22 = scores.inner[0];
-            Score _e23 = score_of(_e11, as_type<int>(as_type<uint>(static_cast<int>(block_3 + _e13)) - as_type<uint>(_e18)), _e22, arrays, p, sequence, mask_words, _buffer_sizes);
+            Score _e23 = score_of(_e11, as_type<int>(as_type<uint>(static_cast<int>(block_4 + _e13)) - as_type<uint>(_e18)), _e22, arrays, p, sequence, mask_words, _buffer_sizes);
             scores.inner[0] = _e23.value;
             uint _e28 = hidden;
             hidden = _e28 | (static_cast<uint>(!(_e23.seen)) << 0u);
@@ -1772,7 +1778,7 @@ void mask_scores(
             uint _e38 = own_key(1u, part);
             int _e43 = sequence.first;
             float _e47 = scores.inner[1];
-            Score _e48 = score_of(_e36, as_type<int>(as_type<uint>(static_cast<int>(block_3 + _e38)) - as_type<uint>(_e43)), _e47, arrays, p, sequence, mask_words, _buffer_sizes);
+            Score _e48 = score_of(_e36, as_type<int>(as_type<uint>(static_cast<int>(block_4 + _e38)) - as_type<uint>(_e43)), _e47, arrays, p, sequence, mask_words, _buffer_sizes);
             scores.inner[1] = _e48.value;
             uint _e53 = hidden;
             hidden = _e53 | (static_cast<uint>(!(_e48.seen)) << 1u);
@@ -1782,7 +1788,7 @@ void mask_scores(
             uint _e63 = own_key(2u, part);
             int _e68 = sequence.first;
             float _e72 = scores.inner[2];
-            Score _e73 = score_of(_e61, as_type<int>(as_type<uint>(static_cast<int>(block_3 + _e63)) - as_type<uint>(_e68)), _e72, arrays, p, sequence, mask_words, _buffer_sizes);
+            Score _e73 = score_of(_e61, as_type<int>(as_type<uint>(static_cast<int>(block_4 + _e63)) - as_type<uint>(_e68)), _e72, arrays, p, sequence, mask_words, _buffer_sizes);
             scores.inner[2] = _e73.value;
             uint _e78 = hidden;
             hidden = _e78 | (static_cast<uint>(!(_e73.seen)) << 2u);
@@ -1792,7 +1798,7 @@ void mask_scores(
             uint _e88 = own_key(3u, part);
             int _e93 = sequence.first;
             float _e97 = scores.inner[3];
-            Score _e98 = score_of(_e86, as_type<int>(as_type<uint>(static_cast<int>(block_3 + _e88)) - as_type<uint>(_e93)), _e97, arrays, p, sequence, mask_words, _buffer_sizes);
+            Score _e98 = score_of(_e86, as_type<int>(as_type<uint>(static_cast<int>(block_4 + _e88)) - as_type<uint>(_e93)), _e97, arrays, p, sequence, mask_words, _buffer_sizes);
             scores.inner[3] = _e98.value;
             uint _e103 = hidden;
             hidden = _e103 | (static_cast<uint>(!(_e98.seen)) << 3u);
@@ -1802,7 +1808,7 @@ void mask_scores(
             uint _e113 = own_key(4u, part);
             int _e118 = sequence.first;
             float _e122 = scores.inner[4];
-            Score _e123 = score_of(_e111, as_type<int>(as_type<uint>(static_cast<int>(block_3 + _e113)) - as_type<uint>(_e118)), _e122, arrays, p, sequence, mask_words, _buffer_sizes);
+            Score _e123 = score_of(_e111, as_type<int>(as_type<uint>(static_cast<int>(block_4 + _e113)) - as_type<uint>(_e118)), _e122, arrays, p, sequence, mask_words, _buffer_sizes);
             scores.inner[4] = _e123.value;
             uint _e128 = hidden;
             hidden = _e128 | (static_cast<uint>(!(_e123.seen)) << 4u);
@@ -1812,7 +1818,7 @@ void mask_scores(
             uint _e138 = own_key(5u, part);
             int _e143 = sequence.first;
             float _e147 = scores.inner[5];
-            Score _e148 = score_of(_e136, as_type<int>(as_type<uint>(static_cast<int>(block_3 + _e138)) - as_type<uint>(_e143)), _e147, arrays, p, sequence, mask_words, _buffer_sizes);
+            Score _e148 = score_of(_e136, as_type<int>(as_type<uint>(static_cast<int>(block_4 + _e138)) - as_type<uint>(_e143)), _e147, arrays, p, sequence, mask_words, _buffer_sizes);
             scores.inner[5] = _e148.value;
             uint _e153 = hidden;
             hidden = _e153 | (static_cast<uint>(!(_e148.seen)) << 5u);
@@ -1822,7 +1828,7 @@ void mask_scores(
             uint _e163 = own_key(6u, part);
             int _e168 = sequence.first;
             float _e172 = scores.inner[6];
-            Score _e173 = score_of(_e161, as_type<int>(as_type<uint>(static_cast<int>(block_3 + _e163)) - as_type<uint>(_e168)), _e172, arrays, p, sequence, mask_words, _buffer_sizes);
+            Score _e173 = score_of(_e161, as_type<int>(as_type<uint>(static_cast<int>(block_4 + _e163)) - as_type<uint>(_e168)), _e172, arrays, p, sequence, mask_words, _buffer_sizes);
             scores.inner[6] = _e173.value;
             uint _e178 = hidden;
             hidden = _e178 | (static_cast<uint>(!(_e173.seen)) << 6u);
@@ -1832,7 +1838,7 @@ void mask_scores(
             uint _e188 = own_key(7u, part);
             int _e193 = sequence.first;
             float _e197 = scores.inner[7];
-            Score _e198 = score_of(_e186, as_type<int>(as_type<uint>(static_cast<int>(block_3 + _e188)) - as_type<uint>(_e193)), _e197, arrays, p, sequence, mask_words, _buffer_sizes);
+            Score _e198 = score_of(_e186, as_type<int>(as_type<uint>(static_cast<int>(block_4 + _e188)) - as_type<uint>(_e193)), _e197, arrays, p, sequence, mask_words, _buffer_sizes);
             scores.inner[7] = _e198.value;
             uint _e203 = hidden;
             hidden = _e203 | (static_cast<uint>(!(_e198.seen)) << 7u);
@@ -2130,7 +2136,7 @@ uint own_column(
 }
 
 void request(
-    uint block_4,
+    uint block_5,
     constant type_5& arrays,
     constant Parameters& p,
     device type_10 const& page_table_words,
@@ -2142,11 +2148,11 @@ void request(
     thread metal::uint2& span,
     threadgroup metal::atomic_uint& lost_page,
     thread Place& place_4,
-    thread type_19& requested_0_,
-    thread type_19& requested_1_,
+    thread type_18& requested_0_,
+    thread type_18& requested_1_,
     constant _mslBufferSizes& _buffer_sizes
 ) {
-    Place _e2 = place_in(block_4, arrays, p, page_table_words, sequence, index_1, span, lost_page, _buffer_sizes);
+    Place _e2 = place_in(block_5, arrays, p, page_table_words, sequence, index_1, span, lost_page, _buffer_sizes);
     place_4 = _e2;
     {
         Place _e6 = place_4;
@@ -2215,7 +2221,7 @@ metal::uint4 halves_of(
 void put_eight(
     uint at_25,
     metal::uint4 words,
-    threadgroup type_20& cells
+    threadgroup type_19& cells
 ) {
     cells.inner[(CELLS * at_25) + 0u] = as_type<metal::half2>(words.x).x;
     cells.inner[((CELLS * at_25) + 0u) + 1u] = as_type<metal::half2>(words.x).y;
@@ -2237,7 +2243,7 @@ metal::simdgroup_half8x8 NagaCooperativeLoad(const threadgroup half* ptr, int st
 Left left_at(
     uint at_26,
     uint pitch,
-    threadgroup type_20& cells
+    threadgroup type_19& cells
 ) {
     uint cell = CELLS * at_26;
     return NagaCooperativeLoad(&cells.inner[cell], CELLS * pitch, false);
@@ -2250,7 +2256,7 @@ metal::simdgroup_float8x8 NagaCooperativeLoad(const device float* ptr, int strid
 }
 
 Sums no_sums(
-    device type_24 const& zeros,
+    device type_23 const& zeros,
     constant _mslBufferSizes& _buffer_sizes
 ) {
     return NagaCooperativeLoad(&zeros[0], SIDE, false);
@@ -2258,7 +2264,7 @@ Sums no_sums(
 
 void begin(
     Thread thread_3,
-    uint block_5,
+    uint block_6,
     constant type_5& arrays,
     constant Parameters& p,
     device type_10 const& page_table_words,
@@ -2272,10 +2278,10 @@ void begin(
     thread uint& part,
     thread metal::uint2& span,
     threadgroup metal::atomic_uint& lost_page,
-    threadgroup type_18& exchanged,
+    threadgroup type_17& exchanged,
     thread Place& place_4,
-    thread type_19& requested_0_,
-    thread type_19& requested_1_,
+    thread type_18& requested_0_,
+    thread type_18& requested_1_,
     thread uint& strip,
     thread uint& first_column,
     thread bool& multiplies,
@@ -2283,19 +2289,19 @@ void begin(
     threadgroup metal::atomic_uint& unusual_at,
     threadgroup metal::atomic_uint& doubted_at,
     thread float& query_size,
-    threadgroup type_20& cells,
-    thread type_22& queries,
-    thread type_23& totals,
-    device type_24 const& zeros,
+    threadgroup type_19& cells,
+    thread type_21& queries,
+    thread type_22& totals,
+    device type_23 const& zeros,
     constant _mslBufferSizes& _buffer_sizes
 ) {
     bool local_32 = {};
     bool local_33 = {};
-    type_19 eights = {};
+    type_18 eights = {};
     float most = 0.0;
-    type_25 halves = {};
+    type_24 halves = {};
     uint turn_1 = 0u;
-    request(block_5, arrays, p, page_table_words, sequence, row_1, pieces_0_, pieces_1_, index_1, span, lost_page, place_4, requested_0_, requested_1_, _buffer_sizes);
+    request(block_6, arrays, p, page_table_words, sequence, row_1, pieces_0_, pieces_1_, index_1, span, lost_page, place_4, requested_0_, requested_1_, _buffer_sizes);
     strip = naga_div(naga_mod(thread_3.subgroup, TEAMS), SHARERS) * SIDE;
     first_column = (naga_mod(thread_3.subgroup, SHARERS) * TILES) * SIDE;
     if (false) {
@@ -2313,7 +2319,7 @@ void begin(
     }
     bool _e35 = local_33;
     multiplies = _e35;
-    first_block = block_5;
+    first_block = block_6;
     uint _e38 = index_1;
     if (_e38 == 0u) {
         metal::atomic_store_explicit(&unusual_at, 0u, metal::memory_order_relaxed);
@@ -2368,207 +2374,207 @@ void begin(
         most = metal::max(_e98, _e102);
     }
     float _e105 = most;
-    metal::float2 _e107 = largest_among(PARTS, metal::float2(_e105), index_1, exchanged);
-    int _e110 = shift_for_f16_(as_type<uint>(_e107.x));
-    float _e113 = power_of_two(naga_neg(_e110));
-    float _e116 = p.scale;
-    query_size = _e113 * _e116;
+    float _e106 = largest_among(PARTS, _e105, index_1, exchanged);
+    int _e108 = shift_for_f16_(as_type<uint>(_e106));
+    float _e111 = power_of_two(naga_neg(_e108));
+    float _e114 = p.scale;
+    query_size = _e111 * _e114;
     {
-        Eight _e121 = eights.inner[0];
-        metal::float2x4 _e122 = floats_of(_e121);
-        float _e123 = power_of_two(_e110);
-        metal::uint4 _e125 = halves_of(_e122 * _e123);
-        halves.inner[0] = _e125;
+        Eight _e119 = eights.inner[0];
+        metal::float2x4 _e120 = floats_of(_e119);
+        float _e121 = power_of_two(_e108);
+        metal::uint4 _e123 = halves_of(_e120 * _e121);
+        halves.inner[0] = _e123;
     }
     {
-        Eight _e128 = eights.inner[1];
-        metal::float2x4 _e129 = floats_of(_e128);
-        float _e130 = power_of_two(_e110);
-        metal::uint4 _e132 = halves_of(_e129 * _e130);
-        halves.inner[1] = _e132;
+        Eight _e126 = eights.inner[1];
+        metal::float2x4 _e127 = floats_of(_e126);
+        float _e128 = power_of_two(_e108);
+        metal::uint4 _e130 = halves_of(_e127 * _e128);
+        halves.inner[1] = _e130;
     }
     {
-        Eight _e135 = eights.inner[2];
-        metal::float2x4 _e136 = floats_of(_e135);
-        float _e137 = power_of_two(_e110);
-        metal::uint4 _e139 = halves_of(_e136 * _e137);
-        halves.inner[2] = _e139;
+        Eight _e133 = eights.inner[2];
+        metal::float2x4 _e134 = floats_of(_e133);
+        float _e135 = power_of_two(_e108);
+        metal::uint4 _e137 = halves_of(_e134 * _e135);
+        halves.inner[2] = _e137;
     }
     {
-        Eight _e142 = eights.inner[3];
-        metal::float2x4 _e143 = floats_of(_e142);
-        float _e144 = power_of_two(_e110);
-        metal::uint4 _e146 = halves_of(_e143 * _e144);
-        halves.inner[3] = _e146;
+        Eight _e140 = eights.inner[3];
+        metal::float2x4 _e141 = floats_of(_e140);
+        float _e142 = power_of_two(_e108);
+        metal::uint4 _e144 = halves_of(_e141 * _e142);
+        halves.inner[3] = _e144;
     }
     bool loop_init_4 = true;
     while(true) {
         if (!loop_init_4) {
-            uint _e413 = turn_1;
-            turn_1 = _e413 + 1u;
+            uint _e411 = turn_1;
+            turn_1 = _e411 + 1u;
         }
         loop_init_4 = false;
-        uint _e149 = turn_1;
-        uint _e154 = p.height;
-        if ((_e149 * BLOCK) < _e154) {
+        uint _e147 = turn_1;
+        uint _e152 = p.height;
+        if ((_e147 * BLOCK) < _e152) {
         } else {
             break;
         }
         {
-            uint _e157 = in_tile_2;
-            uint _e160 = turn_1;
-            if (naga_div(_e157, BLOCK) == _e160) {
+            uint _e155 = in_tile_2;
+            uint _e158 = turn_1;
+            if (naga_div(_e155, BLOCK) == _e158) {
                 {
-                    uint _e163 = in_tile_2;
-                    uint _e171 = part;
-                    metal::uint4 _e174 = halves.inner[0];
-                    put_eight(((naga_mod(_e163, BLOCK) * PITCH_0_) + 0u) + _e171, _e174, cells);
+                    uint _e161 = in_tile_2;
+                    uint _e169 = part;
+                    metal::uint4 _e172 = halves.inner[0];
+                    put_eight(((naga_mod(_e161, BLOCK) * PITCH_0_) + 0u) + _e169, _e172, cells);
                 }
                 {
-                    uint _e176 = in_tile_2;
-                    uint _e184 = part;
-                    metal::uint4 _e187 = halves.inner[1];
-                    put_eight(((naga_mod(_e176, BLOCK) * PITCH_0_) + 4u) + _e184, _e187, cells);
+                    uint _e174 = in_tile_2;
+                    uint _e182 = part;
+                    metal::uint4 _e185 = halves.inner[1];
+                    put_eight(((naga_mod(_e174, BLOCK) * PITCH_0_) + 4u) + _e182, _e185, cells);
                 }
                 {
-                    uint _e189 = in_tile_2;
-                    uint _e197 = part;
-                    metal::uint4 _e200 = halves.inner[2];
-                    put_eight(((naga_mod(_e189, BLOCK) * PITCH_0_) + 8u) + _e197, _e200, cells);
+                    uint _e187 = in_tile_2;
+                    uint _e195 = part;
+                    metal::uint4 _e198 = halves.inner[2];
+                    put_eight(((naga_mod(_e187, BLOCK) * PITCH_0_) + 8u) + _e195, _e198, cells);
                 }
                 {
-                    uint _e202 = in_tile_2;
-                    uint _e210 = part;
-                    metal::uint4 _e213 = halves.inner[3];
-                    put_eight(((naga_mod(_e202, BLOCK) * PITCH_0_) + 12u) + _e210, _e213, cells);
-                }
-            }
-            metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-            uint _e215 = strip;
-            uint _e218 = turn_1;
-            if (naga_div(_e215, BLOCK) == _e218) {
-                {
-                    uint _e223 = strip;
-                    Left _e231 = left_at((naga_mod(_e223, BLOCK) * PITCH_0_) + 0u, PITCH_0_, cells);
-                    queries.inner[0] = _e231;
-                }
-                {
-                    uint _e235 = strip;
-                    Left _e243 = left_at((naga_mod(_e235, BLOCK) * PITCH_0_) + 1u, PITCH_0_, cells);
-                    queries.inner[1] = _e243;
-                }
-                {
-                    uint _e247 = strip;
-                    Left _e255 = left_at((naga_mod(_e247, BLOCK) * PITCH_0_) + 2u, PITCH_0_, cells);
-                    queries.inner[2] = _e255;
-                }
-                {
-                    uint _e259 = strip;
-                    Left _e267 = left_at((naga_mod(_e259, BLOCK) * PITCH_0_) + 3u, PITCH_0_, cells);
-                    queries.inner[3] = _e267;
-                }
-                {
-                    uint _e271 = strip;
-                    Left _e279 = left_at((naga_mod(_e271, BLOCK) * PITCH_0_) + 4u, PITCH_0_, cells);
-                    queries.inner[4] = _e279;
-                }
-                {
-                    uint _e283 = strip;
-                    Left _e291 = left_at((naga_mod(_e283, BLOCK) * PITCH_0_) + 5u, PITCH_0_, cells);
-                    queries.inner[5] = _e291;
-                }
-                {
-                    uint _e295 = strip;
-                    Left _e303 = left_at((naga_mod(_e295, BLOCK) * PITCH_0_) + 6u, PITCH_0_, cells);
-                    queries.inner[6] = _e303;
-                }
-                {
-                    uint _e307 = strip;
-                    Left _e315 = left_at((naga_mod(_e307, BLOCK) * PITCH_0_) + 7u, PITCH_0_, cells);
-                    queries.inner[7] = _e315;
-                }
-                {
-                    uint _e319 = strip;
-                    Left _e327 = left_at((naga_mod(_e319, BLOCK) * PITCH_0_) + 8u, PITCH_0_, cells);
-                    queries.inner[8] = _e327;
-                }
-                {
-                    uint _e331 = strip;
-                    Left _e339 = left_at((naga_mod(_e331, BLOCK) * PITCH_0_) + 9u, PITCH_0_, cells);
-                    queries.inner[9] = _e339;
-                }
-                {
-                    uint _e343 = strip;
-                    Left _e351 = left_at((naga_mod(_e343, BLOCK) * PITCH_0_) + 10u, PITCH_0_, cells);
-                    queries.inner[10] = _e351;
-                }
-                {
-                    uint _e355 = strip;
-                    Left _e363 = left_at((naga_mod(_e355, BLOCK) * PITCH_0_) + 11u, PITCH_0_, cells);
-                    queries.inner[11] = _e363;
-                }
-                {
-                    uint _e367 = strip;
-                    Left _e375 = left_at((naga_mod(_e367, BLOCK) * PITCH_0_) + 12u, PITCH_0_, cells);
-                    queries.inner[12] = _e375;
-                }
-                {
-                    uint _e379 = strip;
-                    Left _e387 = left_at((naga_mod(_e379, BLOCK) * PITCH_0_) + 13u, PITCH_0_, cells);
-                    queries.inner[13] = _e387;
-                }
-                {
-                    uint _e391 = strip;
-                    Left _e399 = left_at((naga_mod(_e391, BLOCK) * PITCH_0_) + 14u, PITCH_0_, cells);
-                    queries.inner[14] = _e399;
-                }
-                {
-                    uint _e403 = strip;
-                    Left _e411 = left_at((naga_mod(_e403, BLOCK) * PITCH_0_) + 15u, PITCH_0_, cells);
-                    queries.inner[15] = _e411;
+                    uint _e200 = in_tile_2;
+                    uint _e208 = part;
+                    metal::uint4 _e211 = halves.inner[3];
+                    put_eight(((naga_mod(_e200, BLOCK) * PITCH_0_) + 12u) + _e208, _e211, cells);
                 }
             }
             metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+            uint _e213 = strip;
+            uint _e216 = turn_1;
+            if (naga_div(_e213, BLOCK) == _e216) {
+                {
+                    uint _e221 = strip;
+                    Left _e229 = left_at((naga_mod(_e221, BLOCK) * PITCH_0_) + 0u, PITCH_0_, cells);
+                    queries.inner[0] = _e229;
+                }
+                {
+                    uint _e233 = strip;
+                    Left _e241 = left_at((naga_mod(_e233, BLOCK) * PITCH_0_) + 1u, PITCH_0_, cells);
+                    queries.inner[1] = _e241;
+                }
+                {
+                    uint _e245 = strip;
+                    Left _e253 = left_at((naga_mod(_e245, BLOCK) * PITCH_0_) + 2u, PITCH_0_, cells);
+                    queries.inner[2] = _e253;
+                }
+                {
+                    uint _e257 = strip;
+                    Left _e265 = left_at((naga_mod(_e257, BLOCK) * PITCH_0_) + 3u, PITCH_0_, cells);
+                    queries.inner[3] = _e265;
+                }
+                {
+                    uint _e269 = strip;
+                    Left _e277 = left_at((naga_mod(_e269, BLOCK) * PITCH_0_) + 4u, PITCH_0_, cells);
+                    queries.inner[4] = _e277;
+                }
+                {
+                    uint _e281 = strip;
+                    Left _e289 = left_at((naga_mod(_e281, BLOCK) * PITCH_0_) + 5u, PITCH_0_, cells);
+                    queries.inner[5] = _e289;
+                }
+                {
+                    uint _e293 = strip;
+                    Left _e301 = left_at((naga_mod(_e293, BLOCK) * PITCH_0_) + 6u, PITCH_0_, cells);
+                    queries.inner[6] = _e301;
+                }
+                {
+                    uint _e305 = strip;
+                    Left _e313 = left_at((naga_mod(_e305, BLOCK) * PITCH_0_) + 7u, PITCH_0_, cells);
+                    queries.inner[7] = _e313;
+                }
+                {
+                    uint _e317 = strip;
+                    Left _e325 = left_at((naga_mod(_e317, BLOCK) * PITCH_0_) + 8u, PITCH_0_, cells);
+                    queries.inner[8] = _e325;
+                }
+                {
+                    uint _e329 = strip;
+                    Left _e337 = left_at((naga_mod(_e329, BLOCK) * PITCH_0_) + 9u, PITCH_0_, cells);
+                    queries.inner[9] = _e337;
+                }
+                {
+                    uint _e341 = strip;
+                    Left _e349 = left_at((naga_mod(_e341, BLOCK) * PITCH_0_) + 10u, PITCH_0_, cells);
+                    queries.inner[10] = _e349;
+                }
+                {
+                    uint _e353 = strip;
+                    Left _e361 = left_at((naga_mod(_e353, BLOCK) * PITCH_0_) + 11u, PITCH_0_, cells);
+                    queries.inner[11] = _e361;
+                }
+                {
+                    uint _e365 = strip;
+                    Left _e373 = left_at((naga_mod(_e365, BLOCK) * PITCH_0_) + 12u, PITCH_0_, cells);
+                    queries.inner[12] = _e373;
+                }
+                {
+                    uint _e377 = strip;
+                    Left _e385 = left_at((naga_mod(_e377, BLOCK) * PITCH_0_) + 13u, PITCH_0_, cells);
+                    queries.inner[13] = _e385;
+                }
+                {
+                    uint _e389 = strip;
+                    Left _e397 = left_at((naga_mod(_e389, BLOCK) * PITCH_0_) + 14u, PITCH_0_, cells);
+                    queries.inner[14] = _e397;
+                }
+                {
+                    uint _e401 = strip;
+                    Left _e409 = left_at((naga_mod(_e401, BLOCK) * PITCH_0_) + 15u, PITCH_0_, cells);
+                    queries.inner[15] = _e409;
+                }
+            }
+            metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
         }
     }
     {
         {
-            Sums _e417 = no_sums(zeros, _buffer_sizes);
-            totals.inner[0] = _e417;
+            Sums _e415 = no_sums(zeros, _buffer_sizes);
+            totals.inner[0] = _e415;
         }
         {
-            Sums _e420 = no_sums(zeros, _buffer_sizes);
-            totals.inner[1] = _e420;
-        }
-    }
-    {
-        {
-            Sums _e423 = no_sums(zeros, _buffer_sizes);
-            totals.inner[2] = _e423;
-        }
-        {
-            Sums _e426 = no_sums(zeros, _buffer_sizes);
-            totals.inner[3] = _e426;
+            Sums _e418 = no_sums(zeros, _buffer_sizes);
+            totals.inner[1] = _e418;
         }
     }
     {
         {
-            Sums _e429 = no_sums(zeros, _buffer_sizes);
-            totals.inner[4] = _e429;
+            Sums _e421 = no_sums(zeros, _buffer_sizes);
+            totals.inner[2] = _e421;
         }
         {
-            Sums _e432 = no_sums(zeros, _buffer_sizes);
-            totals.inner[5] = _e432;
+            Sums _e424 = no_sums(zeros, _buffer_sizes);
+            totals.inner[3] = _e424;
         }
     }
     {
         {
-            Sums _e435 = no_sums(zeros, _buffer_sizes);
-            totals.inner[6] = _e435;
+            Sums _e427 = no_sums(zeros, _buffer_sizes);
+            totals.inner[4] = _e427;
         }
         {
-            Sums _e438 = no_sums(zeros, _buffer_sizes);
-            totals.inner[7] = _e438;
+            Sums _e430 = no_sums(zeros, _buffer_sizes);
+            totals.inner[5] = _e430;
+        }
+    }
+    {
+        {
+            Sums _e433 = no_sums(zeros, _buffer_sizes);
+            totals.inner[6] = _e433;
+        }
+        {
+            Sums _e436 = no_sums(zeros, _buffer_sizes);
+            totals.inner[7] = _e436;
             return;
         }
     }
@@ -2576,8 +2582,8 @@ void begin(
 
 float narrow_0_(
     int shift_1,
-    thread type_19& requested_0_,
-    thread type_25& narrowed_0_
+    thread type_18& requested_0_,
+    thread type_24& narrowed_0_
 ) {
     float most_1 = 0.0;
     {
@@ -2626,8 +2632,8 @@ float narrow_0_(
 
 float narrow_1_(
     int shift_2,
-    thread type_19& requested_1_,
-    thread type_25& narrowed_1_
+    thread type_18& requested_1_,
+    thread type_24& narrowed_1_
 ) {
     float most_2 = 0.0;
     {
@@ -2682,8 +2688,8 @@ metal::bool2 are_usual(
 
 void put_0_(
     thread uint& index_1,
-    threadgroup type_20& cells,
-    thread type_25& narrowed_0_
+    threadgroup type_19& cells,
+    thread type_24& narrowed_0_
 ) {
     bool local_34 = {};
     bool local_35 = {};
@@ -2774,14 +2780,14 @@ bool put_keys(
     device type_10 const& elements_0_words,
     device type_10 const& elements_1_words,
     thread uint& index_1,
-    threadgroup type_18& exchanged,
+    threadgroup type_17& exchanged,
     thread Place& place_4,
-    thread type_19& requested_0_,
-    thread type_19& requested_1_,
+    thread type_18& requested_0_,
+    thread type_18& requested_1_,
     threadgroup metal::atomic_uint& unusual_at,
-    threadgroup type_20& cells,
-    thread type_25& narrowed_0_,
-    thread type_25& narrowed_1_,
+    threadgroup type_19& cells,
+    thread type_24& narrowed_0_,
+    thread type_24& narrowed_1_,
     threadgroup type_27& sizes,
     constant _mslBufferSizes& _buffer_sizes
 ) {
@@ -2858,28 +2864,30 @@ bool put_keys(
     if (_e88 != end) {
         return false;
     }
-    metal::float2 _e92 = most_3;
-    metal::float2 _e93 = largest_among(LOADERS, _e92, index_1, exchanged);
-    most_3 = _e93;
-    uint _e95 = index_1;
-    if (_e95 < 128u) {
-        float _e99 = most_3.x;
-        uint _e100 = magnitude(_e99);
-        int _e101 = shift_for_f16_(_e100);
-        float _e103 = most_3.y;
-        uint _e104 = magnitude(_e103);
-        int _e105 = shift_for_f16_(_e104);
-        metal::float2 _e107 = most_3;
-        metal::bool2 _e108 = are_usual(_e107);
-        metal::int2 shifts_1 = metal::select(metal::int2(_e101, _e105), metal::int2(5, 9), _e108);
-        float _e114 = narrow_0_(shifts_1.x, requested_0_, narrowed_0_);
-        float _e116 = narrow_1_(shifts_1.y, requested_1_, narrowed_1_);
-        metal::float2 phony = metal::float2(_e114, _e116);
-        uint _e119 = index_1;
-        if (naga_mod(_e119, LOADERS) == 0u) {
-            uint _e126 = index_1;
-            metal::float2 _e130 = sizes_of(shifts_1);
-            sizes.inner[naga_div(_e126, LOADERS)] = _e130;
+    float _e93 = most_3.x;
+    float _e94 = largest_among(LOADERS, _e93, index_1, exchanged);
+    float _e97 = most_3.y;
+    float _e98 = largest_among(LOADERS, _e97, index_1, exchanged);
+    most_3 = metal::float2(_e94, _e98);
+    uint _e101 = index_1;
+    if (_e101 < 128u) {
+        float _e105 = most_3.x;
+        uint _e106 = magnitude(_e105);
+        int _e107 = shift_for_f16_(_e106);
+        float _e109 = most_3.y;
+        uint _e110 = magnitude(_e109);
+        int _e111 = shift_for_f16_(_e110);
+        metal::float2 _e113 = most_3;
+        metal::bool2 _e114 = are_usual(_e113);
+        metal::int2 shifts_1 = metal::select(metal::int2(_e107, _e111), metal::int2(5, 9), _e114);
+        float _e120 = narrow_0_(shifts_1.x, requested_0_, narrowed_0_);
+        float _e122 = narrow_1_(shifts_1.y, requested_1_, narrowed_1_);
+        metal::float2 phony = metal::float2(_e120, _e122);
+        uint _e125 = index_1;
+        if (naga_mod(_e125, LOADERS) == 0u) {
+            uint _e132 = index_1;
+            metal::float2 _e136 = sizes_of(shifts_1);
+            sizes.inner[naga_div(_e132, LOADERS)] = _e136;
         }
         put_0_(index_1, cells, narrowed_0_);
     }
@@ -2890,7 +2898,7 @@ bool put_keys(
 Right transposed_right_at(
     uint at_27,
     uint pitch_1,
-    threadgroup type_20& cells
+    threadgroup type_19& cells
 ) {
     uint cell_1 = CELLS * at_27;
     return NagaCooperativeLoad(&cells.inner[cell_1], CELLS * pitch_1, true);
@@ -2915,9 +2923,9 @@ metal::simdgroup_float8x8 NagaCooperativeMultiplyAdd(const thread metal::simdgro
 void multiply_keys(
     thread uint& strip,
     thread uint& first_column,
-    threadgroup type_20& cells,
-    thread type_22& queries,
-    device type_24 const& zeros,
+    threadgroup type_19& cells,
+    thread type_21& queries,
+    device type_23 const& zeros,
     threadgroup type_28& table,
     constant _mslBufferSizes& _buffer_sizes
 ) {
@@ -3166,8 +3174,8 @@ void multiply_keys(
 
 void put_1_(
     thread uint& index_1,
-    threadgroup type_20& cells,
-    thread type_25& narrowed_1_
+    threadgroup type_19& cells,
+    thread type_24& narrowed_1_
 ) {
     bool local_38 = {};
     bool local_39 = {};
@@ -3561,7 +3569,7 @@ void put_shares(
     thread uint& in_tile_2,
     thread uint& part,
     thread type_16& shares,
-    threadgroup type_20& cells,
+    threadgroup type_19& cells,
     thread float& boost
 ) {
     metal::float2x4 eight_10 = {};
@@ -3597,210 +3605,12 @@ void put_shares(
     return;
 }
 
-void show(
-    uint chunk,
-    thread uint& strip,
-    thread uint& first_column,
-    thread bool& multiplies,
-    thread type_23& totals,
-    threadgroup type_28& table
-) {
-    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    bool _e2 = multiplies;
-    if (_e2) {
-        {
-            uint _e4 = corner(0u, strip, first_column);
-            Sums _e11 = totals.inner[(chunk * TILES) + 0u];
-            simdgroup_store(_e11, &table.inner[_e4], 36u);
-        }
-        {
-            uint _e16 = corner(1u, strip, first_column);
-            Sums _e23 = totals.inner[(chunk * TILES) + 1u];
-            simdgroup_store(_e23, &table.inner[_e16], 36u);
-        }
-    }
-    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    return;
-}
-
-void put_quad(
-    uint at_29,
-    metal::float4 quad_,
-    threadgroup type_28& table
-) {
-    uint i_9 = 0u;
-    bool loop_init_5 = true;
-    while(true) {
-        if (!loop_init_5) {
-            uint _e16 = i_9;
-            i_9 = _e16 + 1u;
-        }
-        loop_init_5 = false;
-        uint _e4 = i_9;
-        if (_e4 < 4u) {
-        } else {
-            break;
-        }
-        {
-            uint _e10 = i_9;
-            uint _e13 = i_9;
-            table.inner[(4u * at_29) + _e10] = quad_[_e13];
-        }
-    }
-    return;
-}
-
-metal::simdgroup_float8x8 NagaCooperativeLoad(const threadgroup float* ptr, int stride, bool is_row_major) {
-    metal::simdgroup_float8x8 m;
-    simdgroup_load(m, ptr, stride, 0, is_row_major);
-    return m;
-}
-
-void rescale(
-    float factor,
-    thread Row& row_1,
-    thread uint& in_tile_2,
-    thread uint& part,
-    thread uint& strip,
-    thread uint& first_column,
-    thread bool& multiplies,
-    thread type_23& totals,
-    threadgroup type_28& table
-) {
-    {
-        show(0u, strip, first_column, multiplies, totals, table);
-        bool _e4 = row_1.exists;
-        if (_e4) {
-            {
-                uint _e6 = own_quad(0u, in_tile_2, part);
-                uint _e8 = own_quad(0u, in_tile_2, part);
-                metal::float4 _e9 = quad_at(_e8, table);
-                put_quad(_e6, _e9 * factor, table);
-            }
-            {
-                uint _e12 = own_quad(1u, in_tile_2, part);
-                uint _e14 = own_quad(1u, in_tile_2, part);
-                metal::float4 _e15 = quad_at(_e14, table);
-                put_quad(_e12, _e15 * factor, table);
-            }
-        }
-        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-        bool _e18 = multiplies;
-        if (_e18) {
-            {
-                uint _e20 = corner(0u, strip, first_column);
-                totals.inner[0] = NagaCooperativeLoad(&table.inner[_e20], 36u, false);
-            }
-            {
-                uint _e28 = corner(1u, strip, first_column);
-                totals.inner[1] = NagaCooperativeLoad(&table.inner[_e28], 36u, false);
-            }
-        }
-    }
-    {
-        show(1u, strip, first_column, multiplies, totals, table);
-        bool _e38 = row_1.exists;
-        if (_e38) {
-            {
-                uint _e40 = own_quad(0u, in_tile_2, part);
-                uint _e42 = own_quad(0u, in_tile_2, part);
-                metal::float4 _e43 = quad_at(_e42, table);
-                put_quad(_e40, _e43 * factor, table);
-            }
-            {
-                uint _e46 = own_quad(1u, in_tile_2, part);
-                uint _e48 = own_quad(1u, in_tile_2, part);
-                metal::float4 _e49 = quad_at(_e48, table);
-                put_quad(_e46, _e49 * factor, table);
-            }
-        }
-        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-        bool _e52 = multiplies;
-        if (_e52) {
-            {
-                uint _e54 = corner(0u, strip, first_column);
-                totals.inner[2] = NagaCooperativeLoad(&table.inner[_e54], 36u, false);
-            }
-            {
-                uint _e62 = corner(1u, strip, first_column);
-                totals.inner[3] = NagaCooperativeLoad(&table.inner[_e62], 36u, false);
-            }
-        }
-    }
-    {
-        show(2u, strip, first_column, multiplies, totals, table);
-        bool _e72 = row_1.exists;
-        if (_e72) {
-            {
-                uint _e74 = own_quad(0u, in_tile_2, part);
-                uint _e76 = own_quad(0u, in_tile_2, part);
-                metal::float4 _e77 = quad_at(_e76, table);
-                put_quad(_e74, _e77 * factor, table);
-            }
-            {
-                uint _e80 = own_quad(1u, in_tile_2, part);
-                uint _e82 = own_quad(1u, in_tile_2, part);
-                metal::float4 _e83 = quad_at(_e82, table);
-                put_quad(_e80, _e83 * factor, table);
-            }
-        }
-        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-        bool _e86 = multiplies;
-        if (_e86) {
-            {
-                uint _e88 = corner(0u, strip, first_column);
-                totals.inner[4] = NagaCooperativeLoad(&table.inner[_e88], 36u, false);
-            }
-            {
-                uint _e96 = corner(1u, strip, first_column);
-                totals.inner[5] = NagaCooperativeLoad(&table.inner[_e96], 36u, false);
-            }
-        }
-    }
-    {
-        show(3u, strip, first_column, multiplies, totals, table);
-        bool _e106 = row_1.exists;
-        if (_e106) {
-            {
-                uint _e108 = own_quad(0u, in_tile_2, part);
-                uint _e110 = own_quad(0u, in_tile_2, part);
-                metal::float4 _e111 = quad_at(_e110, table);
-                put_quad(_e108, _e111 * factor, table);
-            }
-            {
-                uint _e114 = own_quad(1u, in_tile_2, part);
-                uint _e116 = own_quad(1u, in_tile_2, part);
-                metal::float4 _e117 = quad_at(_e116, table);
-                put_quad(_e114, _e117 * factor, table);
-            }
-        }
-        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-        bool _e120 = multiplies;
-        if (_e120) {
-            {
-                uint _e122 = corner(0u, strip, first_column);
-                totals.inner[6] = NagaCooperativeLoad(&table.inner[_e122], 36u, false);
-            }
-            {
-                uint _e130 = corner(1u, strip, first_column);
-                totals.inner[7] = NagaCooperativeLoad(&table.inner[_e130], 36u, false);
-                return;
-            }
-        } else {
-            return;
-        }
-    }
-}
-
-void weigh_again(
-    uint block_6,
-    bool unusual_2,
+float weigh_first(
+    uint block_7,
     constant type_5& arrays,
     constant Parameters& p,
     thread Sequence& sequence,
     device type_10 const& mask_words,
-    thread Row& row_1,
-    thread uint& index_1,
     thread uint& in_tile_2,
     thread uint& part,
     thread Sight& sight_2,
@@ -3808,15 +3618,9 @@ void weigh_again(
     thread type_16& shares,
     thread uint& hidden,
     thread float& top_1,
-    thread float& sum,
-    threadgroup type_18& exchanged,
-    thread uint& strip,
-    thread uint& first_column,
-    thread bool& multiplies,
-    thread uint& first_block,
+    threadgroup metal::atomic_uint& doubted_at,
     thread float& query_size,
-    threadgroup type_20& cells,
-    thread type_23& totals,
+    threadgroup type_19& cells,
     threadgroup type_27& sizes,
     threadgroup type_28& table,
     thread float& unit,
@@ -3824,66 +3628,46 @@ void weigh_again(
     constant _mslBufferSizes& _buffer_sizes
 ) {
     bool local_42 = {};
-    float factor_1 = 1.0;
-    bool _e4 = row_1.exists;
-    if (_e4) {
-        read_scores(unusual_2, arrays, in_tile_2, part, scores, query_size, sizes, table);
+    int _e3 = sight_2.start;
+    int _e6 = sight_2.end;
+    if (_e3 >= _e6) {
+        return 0.0;
     }
-    mask_scores(block_6, arrays, p, sequence, mask_words, part, sight_2, scores, hidden, _buffer_sizes);
-    metal::float2 _e6 = weigh_values(unusual_2, p, part, scores, shares, hidden, top_1, sizes);
-    bool _e7 = has_outgrown(_e6, unit);
-    if (_e7) {
-        bool _e12 = row_1.exists;
-        local_42 = _e12;
+    read_scores(false, arrays, in_tile_2, part, scores, query_size, sizes, table);
+    hidden = 0u;
+    if (false) {
+        mask_scores(block_7, arrays, p, sequence, mask_words, part, sight_2, scores, hidden, _buffer_sizes);
+    }
+    metal::float2 _e14 = weigh_values(false, p, part, scores, shares, hidden, top_1, sizes);
+    bool _e15 = has_outgrown(_e14, unit);
+    if (true) {
+        bool _e19 = sees_all(block_7, sequence, sight_2);
+        local_42 = !(_e19);
     } else {
         local_42 = false;
     }
-    bool _e14 = local_42;
-    float _e16 = own_peak(scores);
-    metal::float2 _e18 = largest_among(PARTS, metal::float2(static_cast<float>(_e14), _e16), index_1, exchanged);
-    float _e20 = top_1;
-    float _e26 = raise_top((_e18.x > 0.0) ? _e18.y : _e20, top_1);
-    metal::float2 _e27 = weigh_values(unusual_2, p, part, scores, shares, hidden, top_1, sizes);
-    float _e30 = sum;
-    sum = metal::fma(_e30, _e26, _e27.x);
-    metal::float2 _e34 = largest_among(PARTS, _e27, index_1, exchanged);
-    float heaviest = metal::max(_e34.y, LEAST_UNIT);
-    if (_e18.x > 0.0) {
-        float _e44 = unit;
-        float kept = _e44 * _e26;
-        unit = metal::max(kept, heaviest);
-        float _e50 = unit;
-        boost = 256.0 / _e50;
-        float _e54 = unit;
-        factor_1 = kept / _e54;
+    bool _e22 = local_42;
+    if (_e15 | _e22) {
+        metal::atomic_store_explicit(&doubted_at, block_7 + BLOCK, metal::memory_order_relaxed);
     }
-    bool _e58 = row_1.exists;
-    if (_e58) {
-        put_shares(in_tile_2, part, shares, cells, boost);
-    }
-    uint _e60 = first_block;
-    if (block_6 != _e60) {
-        float _e62 = factor_1;
-        rescale(_e62, row_1, in_tile_2, part, strip, first_column, multiplies, totals, table);
-    }
-    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    return;
+    put_shares(in_tile_2, part, shares, cells, boost);
+    return _e14.x;
 }
 
 Right right_at(
-    uint at_30,
+    uint at_29,
     uint pitch_2,
-    threadgroup type_20& cells
+    threadgroup type_19& cells
 ) {
-    uint cell_2 = CELLS * at_30;
+    uint cell_2 = CELLS * at_29;
     return NagaCooperativeLoad(&cells.inner[cell_2], CELLS * pitch_2, false);
 }
 
 void add_values(
     thread uint& strip,
     thread uint& first_column,
-    threadgroup type_20& cells,
-    thread type_23& totals
+    threadgroup type_19& cells,
+    thread type_22& totals
 ) {
     {
         uint _e2 = strip;
@@ -4104,9 +3888,283 @@ void add_values(
     }
 }
 
-void take_block(
-    uint block_7,
-    uint next,
+void show(
+    uint chunk,
+    thread uint& strip,
+    thread uint& first_column,
+    thread bool& multiplies,
+    thread type_22& totals,
+    threadgroup type_28& table
+) {
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+    bool _e2 = multiplies;
+    if (_e2) {
+        {
+            uint _e4 = corner(0u, strip, first_column);
+            Sums _e11 = totals.inner[(chunk * TILES) + 0u];
+            simdgroup_store(_e11, &table.inner[_e4], 36u);
+        }
+        {
+            uint _e16 = corner(1u, strip, first_column);
+            Sums _e23 = totals.inner[(chunk * TILES) + 1u];
+            simdgroup_store(_e23, &table.inner[_e16], 36u);
+        }
+    }
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+    return;
+}
+
+void put_quad(
+    uint at_30,
+    metal::float4 quad_,
+    threadgroup type_28& table
+) {
+    uint i_9 = 0u;
+    bool loop_init_5 = true;
+    while(true) {
+        if (!loop_init_5) {
+            uint _e16 = i_9;
+            i_9 = _e16 + 1u;
+        }
+        loop_init_5 = false;
+        uint _e4 = i_9;
+        if (_e4 < 4u) {
+        } else {
+            break;
+        }
+        {
+            uint _e10 = i_9;
+            uint _e13 = i_9;
+            table.inner[(4u * at_30) + _e10] = quad_[_e13];
+        }
+    }
+    return;
+}
+
+metal::simdgroup_float8x8 NagaCooperativeLoad(const threadgroup float* ptr, int stride, bool is_row_major) {
+    metal::simdgroup_float8x8 m;
+    simdgroup_load(m, ptr, stride, 0, is_row_major);
+    return m;
+}
+
+void rescale(
+    float factor,
+    thread Row& row_1,
+    thread uint& in_tile_2,
+    thread uint& part,
+    thread uint& strip,
+    thread uint& first_column,
+    thread bool& multiplies,
+    thread type_22& totals,
+    threadgroup type_28& table
+) {
+    {
+        show(0u, strip, first_column, multiplies, totals, table);
+        bool _e4 = row_1.exists;
+        if (_e4) {
+            {
+                uint _e6 = own_quad(0u, in_tile_2, part);
+                uint _e8 = own_quad(0u, in_tile_2, part);
+                metal::float4 _e9 = quad_at(_e8, table);
+                put_quad(_e6, _e9 * factor, table);
+            }
+            {
+                uint _e12 = own_quad(1u, in_tile_2, part);
+                uint _e14 = own_quad(1u, in_tile_2, part);
+                metal::float4 _e15 = quad_at(_e14, table);
+                put_quad(_e12, _e15 * factor, table);
+            }
+        }
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        bool _e18 = multiplies;
+        if (_e18) {
+            {
+                uint _e20 = corner(0u, strip, first_column);
+                totals.inner[0] = NagaCooperativeLoad(&table.inner[_e20], 36u, false);
+            }
+            {
+                uint _e28 = corner(1u, strip, first_column);
+                totals.inner[1] = NagaCooperativeLoad(&table.inner[_e28], 36u, false);
+            }
+        }
+    }
+    {
+        show(1u, strip, first_column, multiplies, totals, table);
+        bool _e38 = row_1.exists;
+        if (_e38) {
+            {
+                uint _e40 = own_quad(0u, in_tile_2, part);
+                uint _e42 = own_quad(0u, in_tile_2, part);
+                metal::float4 _e43 = quad_at(_e42, table);
+                put_quad(_e40, _e43 * factor, table);
+            }
+            {
+                uint _e46 = own_quad(1u, in_tile_2, part);
+                uint _e48 = own_quad(1u, in_tile_2, part);
+                metal::float4 _e49 = quad_at(_e48, table);
+                put_quad(_e46, _e49 * factor, table);
+            }
+        }
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        bool _e52 = multiplies;
+        if (_e52) {
+            {
+                uint _e54 = corner(0u, strip, first_column);
+                totals.inner[2] = NagaCooperativeLoad(&table.inner[_e54], 36u, false);
+            }
+            {
+                uint _e62 = corner(1u, strip, first_column);
+                totals.inner[3] = NagaCooperativeLoad(&table.inner[_e62], 36u, false);
+            }
+        }
+    }
+    {
+        show(2u, strip, first_column, multiplies, totals, table);
+        bool _e72 = row_1.exists;
+        if (_e72) {
+            {
+                uint _e74 = own_quad(0u, in_tile_2, part);
+                uint _e76 = own_quad(0u, in_tile_2, part);
+                metal::float4 _e77 = quad_at(_e76, table);
+                put_quad(_e74, _e77 * factor, table);
+            }
+            {
+                uint _e80 = own_quad(1u, in_tile_2, part);
+                uint _e82 = own_quad(1u, in_tile_2, part);
+                metal::float4 _e83 = quad_at(_e82, table);
+                put_quad(_e80, _e83 * factor, table);
+            }
+        }
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        bool _e86 = multiplies;
+        if (_e86) {
+            {
+                uint _e88 = corner(0u, strip, first_column);
+                totals.inner[4] = NagaCooperativeLoad(&table.inner[_e88], 36u, false);
+            }
+            {
+                uint _e96 = corner(1u, strip, first_column);
+                totals.inner[5] = NagaCooperativeLoad(&table.inner[_e96], 36u, false);
+            }
+        }
+    }
+    {
+        show(3u, strip, first_column, multiplies, totals, table);
+        bool _e106 = row_1.exists;
+        if (_e106) {
+            {
+                uint _e108 = own_quad(0u, in_tile_2, part);
+                uint _e110 = own_quad(0u, in_tile_2, part);
+                metal::float4 _e111 = quad_at(_e110, table);
+                put_quad(_e108, _e111 * factor, table);
+            }
+            {
+                uint _e114 = own_quad(1u, in_tile_2, part);
+                uint _e116 = own_quad(1u, in_tile_2, part);
+                metal::float4 _e117 = quad_at(_e116, table);
+                put_quad(_e114, _e117 * factor, table);
+            }
+        }
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        bool _e120 = multiplies;
+        if (_e120) {
+            {
+                uint _e122 = corner(0u, strip, first_column);
+                totals.inner[6] = NagaCooperativeLoad(&table.inner[_e122], 36u, false);
+            }
+            {
+                uint _e130 = corner(1u, strip, first_column);
+                totals.inner[7] = NagaCooperativeLoad(&table.inner[_e130], 36u, false);
+                return;
+            }
+        } else {
+            return;
+        }
+    }
+}
+
+void weigh_again(
+    uint block_8,
+    bool unusual_2,
+    constant type_5& arrays,
+    constant Parameters& p,
+    thread Sequence& sequence,
+    device type_10 const& mask_words,
+    thread Row& row_1,
+    thread uint& index_1,
+    thread uint& in_tile_2,
+    thread uint& part,
+    thread Sight& sight_2,
+    thread type_16& scores,
+    thread type_16& shares,
+    thread uint& hidden,
+    thread float& top_1,
+    thread float& sum,
+    threadgroup type_17& exchanged,
+    thread uint& strip,
+    thread uint& first_column,
+    thread bool& multiplies,
+    thread uint& first_block,
+    thread float& query_size,
+    threadgroup type_19& cells,
+    thread type_22& totals,
+    threadgroup type_27& sizes,
+    threadgroup type_28& table,
+    thread float& unit,
+    thread float& boost,
+    constant _mslBufferSizes& _buffer_sizes
+) {
+    bool local_43 = {};
+    float factor_1 = 1.0;
+    bool _e4 = row_1.exists;
+    if (_e4) {
+        read_scores(unusual_2, arrays, in_tile_2, part, scores, query_size, sizes, table);
+    }
+    mask_scores(block_8, arrays, p, sequence, mask_words, part, sight_2, scores, hidden, _buffer_sizes);
+    metal::float2 _e6 = weigh_values(unusual_2, p, part, scores, shares, hidden, top_1, sizes);
+    bool _e7 = has_outgrown(_e6, unit);
+    if (_e7) {
+        bool _e12 = row_1.exists;
+        local_43 = _e12;
+    } else {
+        local_43 = false;
+    }
+    bool _e14 = local_43;
+    float _e16 = largest_among(PARTS, static_cast<float>(_e14), index_1, exchanged);
+    bool outgrown = _e16 > 0.0;
+    float _e20 = top_1;
+    float _e22 = own_peak(scores);
+    float _e23 = largest_among(PARTS, _e22, index_1, exchanged);
+    float _e25 = raise_top(outgrown ? _e23 : _e20, top_1);
+    metal::float2 _e26 = weigh_values(unusual_2, p, part, scores, shares, hidden, top_1, sizes);
+    float _e29 = sum;
+    sum = metal::fma(_e29, _e25, _e26.x);
+    float _e34 = largest_among(PARTS, _e26.y, index_1, exchanged);
+    float heaviest = metal::max(_e34, LEAST_UNIT);
+    if (outgrown) {
+        float _e40 = unit;
+        float kept = _e40 * _e25;
+        unit = metal::max(kept, heaviest);
+        float _e46 = unit;
+        boost = 256.0 / _e46;
+        float _e50 = unit;
+        factor_1 = kept / _e50;
+    }
+    bool _e54 = row_1.exists;
+    if (_e54) {
+        put_shares(in_tile_2, part, shares, cells, boost);
+    }
+    uint _e56 = first_block;
+    if (block_8 != _e56) {
+        float _e58 = factor_1;
+        rescale(_e58, row_1, in_tile_2, part, strip, first_column, multiplies, totals, table);
+    }
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+    return;
+}
+
+uint take_blocks(
+    uint first_2,
     constant type_5& arrays,
     constant Parameters& p,
     device type_10 const& page_table_words,
@@ -4128,10 +4186,10 @@ void take_block(
     thread float& top_1,
     thread float& sum,
     threadgroup metal::atomic_uint& lost_page,
-    threadgroup type_18& exchanged,
+    threadgroup type_17& exchanged,
     thread Place& place_4,
-    thread type_19& requested_0_,
-    thread type_19& requested_1_,
+    thread type_18& requested_0_,
+    thread type_18& requested_1_,
     thread uint& strip,
     thread uint& first_column,
     thread bool& multiplies,
@@ -4139,75 +4197,70 @@ void take_block(
     threadgroup metal::atomic_uint& unusual_at,
     threadgroup metal::atomic_uint& doubted_at,
     thread float& query_size,
-    threadgroup type_20& cells,
-    thread type_22& queries,
-    thread type_23& totals,
-    device type_24 const& zeros,
-    thread type_25& narrowed_0_,
-    thread type_25& narrowed_1_,
+    threadgroup type_19& cells,
+    thread type_21& queries,
+    thread type_22& totals,
+    device type_23 const& zeros,
+    thread type_24& narrowed_0_,
+    thread type_24& narrowed_1_,
     threadgroup type_27& sizes,
     threadgroup type_28& table,
     thread float& unit,
     thread float& boost,
     constant _mslBufferSizes& _buffer_sizes
 ) {
-    metal::float2 weighed_1 = metal::float2(0.0);
-    bool local_43 = {};
-    bool local_44 = {};
-    bool _e4 = put_keys(block_7 + BLOCK, arrays, p, row_1, elements_0_words, elements_1_words, index_1, exchanged, place_4, requested_0_, requested_1_, unusual_at, cells, narrowed_0_, narrowed_1_, sizes, _buffer_sizes);
-    request(next, arrays, p, page_table_words, sequence, row_1, pieces_0_, pieces_1_, index_1, span, lost_page, place_4, requested_0_, requested_1_, _buffer_sizes);
-    bool _e6 = multiplies;
-    if (_e6) {
-        multiply_keys(strip, first_column, cells, queries, zeros, table, _buffer_sizes);
-    }
-    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    put_1_(index_1, cells, narrowed_1_);
-    int _e12 = sight_2.start;
-    int _e15 = sight_2.end;
-    if (_e12 < _e15) {
-        read_scores(false, arrays, in_tile_2, part, scores, query_size, sizes, table);
-        hidden = 0u;
-        if (false) {
-            mask_scores(block_7, arrays, p, sequence, mask_words, part, sight_2, scores, hidden, _buffer_sizes);
+    uint block_9 = {};
+    bool unusual_3 = {};
+    bool again = {};
+    block_9 = first_2;
+    while(true) {
+        uint _e4 = block_9;
+        uint _e5 = after(_e4);
+        uint _e6 = block_9;
+        bool _e9 = put_keys(_e6 + BLOCK, arrays, p, row_1, elements_0_words, elements_1_words, index_1, exchanged, place_4, requested_0_, requested_1_, unusual_at, cells, narrowed_0_, narrowed_1_, sizes, _buffer_sizes);
+        unusual_3 = _e9;
+        request(_e5, arrays, p, page_table_words, sequence, row_1, pieces_0_, pieces_1_, index_1, span, lost_page, place_4, requested_0_, requested_1_, _buffer_sizes);
+        bool _e11 = multiplies;
+        if (_e11) {
+            multiply_keys(strip, first_column, cells, queries, zeros, table, _buffer_sizes);
         }
-        metal::float2 _e22 = weigh_values(false, p, part, scores, shares, hidden, top_1, sizes);
-        weighed_1 = _e22;
-        metal::float2 _e23 = weighed_1;
-        bool _e24 = has_outgrown(_e23, unit);
-        if (true) {
-            bool _e28 = sees_all(block_7, sequence, sight_2);
-            local_43 = !(_e28);
-        } else {
-            local_43 = false;
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        put_1_(index_1, cells, narrowed_1_);
+        uint _e12 = block_9;
+        float _e13 = weigh_first(_e12, arrays, p, sequence, mask_words, in_tile_2, part, sight_2, scores, shares, hidden, top_1, doubted_at, query_size, cells, sizes, table, unit, boost, _buffer_sizes);
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        bool _e14 = unusual_3;
+        uint _e16 = metal::atomic_load_explicit(&doubted_at, metal::memory_order_relaxed);
+        uint _e17 = block_9;
+        again = _e14 | (_e16 == (_e17 + BLOCK));
+        bool _e22 = again;
+        if (!(_e22)) {
+            float _e25 = sum;
+            sum = _e25 + _e13;
         }
-        bool _e31 = local_43;
-        if (_e24 | _e31) {
-            metal::atomic_store_explicit(&doubted_at, block_7 + BLOCK, metal::memory_order_relaxed);
+        bool _e27 = again;
+        uint _e30 = span.y;
+        if (_e27 | (_e5 >= _e30)) {
+            break;
         }
-        put_shares(in_tile_2, part, shares, cells, boost);
+        bool _e34 = multiplies;
+        if (_e34) {
+            add_values(strip, first_column, cells, totals);
+        }
+        block_9 = _e5;
     }
-    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    if (!(_e4)) {
-        uint _e40 = metal::atomic_load_explicit(&doubted_at, metal::memory_order_relaxed);
-        local_44 = _e40 == (block_7 + BLOCK);
-    } else {
-        local_44 = true;
+    bool _e35 = again;
+    if (_e35) {
+        uint _e36 = block_9;
+        bool _e37 = unusual_3;
+        weigh_again(_e36, _e37, arrays, p, sequence, mask_words, row_1, index_1, in_tile_2, part, sight_2, scores, shares, hidden, top_1, sum, exchanged, strip, first_column, multiplies, first_block, query_size, cells, totals, sizes, table, unit, boost, _buffer_sizes);
     }
-    bool _e45 = local_44;
-    if (_e45) {
-        weigh_again(block_7, _e4, arrays, p, sequence, mask_words, row_1, index_1, in_tile_2, part, sight_2, scores, shares, hidden, top_1, sum, exchanged, strip, first_column, multiplies, first_block, query_size, cells, totals, sizes, table, unit, boost, _buffer_sizes);
-    } else {
-        float _e47 = sum;
-        float _e49 = weighed_1.x;
-        sum = _e47 + _e49;
-    }
-    bool _e52 = multiplies;
-    if (_e52) {
+    bool _e39 = multiplies;
+    if (_e39) {
         add_values(strip, first_column, cells, totals);
-        return;
-    } else {
-        return;
     }
+    uint _e40 = block_9;
+    return _e40;
 }
 
 void leave_totals(
@@ -4220,11 +4273,12 @@ void leave_totals(
     thread uint& strip,
     thread uint& first_column,
     thread bool& multiplies,
-    thread type_23& totals,
+    thread type_22& totals,
     threadgroup type_28& table,
     thread float& unit,
     constant _mslBufferSizes& _buffer_sizes
 ) {
+    bool local_44 = {};
     bool local_45 = {};
     bool local_46 = {};
     bool local_47 = {};
@@ -4232,7 +4286,6 @@ void leave_totals(
     bool local_49 = {};
     bool local_50 = {};
     bool local_51 = {};
-    bool local_52 = {};
     {
         show(0u, strip, first_column, multiplies, totals, table);
         {
@@ -4241,11 +4294,11 @@ void leave_totals(
             bool _e12 = row_1.exists;
             if (_e12) {
                 uint _e15 = quads(p);
-                local_45 = quad_1 < _e15;
+                local_44 = quad_1 < _e15;
             } else {
-                local_45 = false;
+                local_44 = false;
             }
-            bool _e18 = local_45;
+            bool _e18 = local_44;
             if (_e18) {
                 uint _e23 = own_quad(0u, in_tile_2, part);
                 metal::float4 _e24 = quad_at(_e23, table);
@@ -4259,11 +4312,11 @@ void leave_totals(
             bool _e40 = row_1.exists;
             if (_e40) {
                 uint _e43 = quads(p);
-                local_46 = quad_2 < _e43;
+                local_45 = quad_2 < _e43;
             } else {
-                local_46 = false;
+                local_45 = false;
             }
-            bool _e46 = local_46;
+            bool _e46 = local_45;
             if (_e46) {
                 uint _e51 = own_quad(1u, in_tile_2, part);
                 metal::float4 _e52 = quad_at(_e51, table);
@@ -4280,11 +4333,11 @@ void leave_totals(
             bool _e69 = row_1.exists;
             if (_e69) {
                 uint _e72 = quads(p);
-                local_47 = quad_3 < _e72;
+                local_46 = quad_3 < _e72;
             } else {
-                local_47 = false;
+                local_46 = false;
             }
-            bool _e75 = local_47;
+            bool _e75 = local_46;
             if (_e75) {
                 uint _e80 = own_quad(0u, in_tile_2, part);
                 metal::float4 _e81 = quad_at(_e80, table);
@@ -4298,11 +4351,11 @@ void leave_totals(
             bool _e97 = row_1.exists;
             if (_e97) {
                 uint _e100 = quads(p);
-                local_48 = quad_4 < _e100;
+                local_47 = quad_4 < _e100;
             } else {
-                local_48 = false;
+                local_47 = false;
             }
-            bool _e103 = local_48;
+            bool _e103 = local_47;
             if (_e103) {
                 uint _e108 = own_quad(1u, in_tile_2, part);
                 metal::float4 _e109 = quad_at(_e108, table);
@@ -4319,11 +4372,11 @@ void leave_totals(
             bool _e126 = row_1.exists;
             if (_e126) {
                 uint _e129 = quads(p);
-                local_49 = quad_5 < _e129;
+                local_48 = quad_5 < _e129;
             } else {
-                local_49 = false;
+                local_48 = false;
             }
-            bool _e132 = local_49;
+            bool _e132 = local_48;
             if (_e132) {
                 uint _e137 = own_quad(0u, in_tile_2, part);
                 metal::float4 _e138 = quad_at(_e137, table);
@@ -4337,11 +4390,11 @@ void leave_totals(
             bool _e154 = row_1.exists;
             if (_e154) {
                 uint _e157 = quads(p);
-                local_50 = quad_6 < _e157;
+                local_49 = quad_6 < _e157;
             } else {
-                local_50 = false;
+                local_49 = false;
             }
-            bool _e160 = local_50;
+            bool _e160 = local_49;
             if (_e160) {
                 uint _e165 = own_quad(1u, in_tile_2, part);
                 metal::float4 _e166 = quad_at(_e165, table);
@@ -4358,11 +4411,11 @@ void leave_totals(
             bool _e183 = row_1.exists;
             if (_e183) {
                 uint _e186 = quads(p);
-                local_51 = quad_7 < _e186;
+                local_50 = quad_7 < _e186;
             } else {
-                local_51 = false;
+                local_50 = false;
             }
-            bool _e189 = local_51;
+            bool _e189 = local_50;
             if (_e189) {
                 uint _e194 = own_quad(0u, in_tile_2, part);
                 metal::float4 _e195 = quad_at(_e194, table);
@@ -4376,11 +4429,11 @@ void leave_totals(
             bool _e211 = row_1.exists;
             if (_e211) {
                 uint _e214 = quads(p);
-                local_52 = quad_8 < _e214;
+                local_51 = quad_8 < _e214;
             } else {
-                local_52 = false;
+                local_51 = false;
             }
-            bool _e217 = local_52;
+            bool _e217 = local_51;
             if (_e217) {
                 uint _e222 = own_quad(1u, in_tile_2, part);
                 metal::float4 _e223 = quad_at(_e222, table);
@@ -4417,11 +4470,11 @@ struct main_Input {
 , device type_14 const& pieces_1_ [[user(fake0)]]
 , device type_15& lanes [[user(fake0)]]
 , threadgroup metal::atomic_uint& lost_page
-, threadgroup type_18& exchanged
+, threadgroup type_17& exchanged
 , threadgroup metal::atomic_uint& unusual_at
 , threadgroup metal::atomic_uint& doubted_at
-, threadgroup type_20& cells
-, device type_24 const& zeros [[user(fake0)]]
+, threadgroup type_19& cells
+, device type_23 const& zeros [[user(fake0)]]
 , threadgroup type_27& sizes
 , threadgroup type_28& table
 , constant _mslBufferSizes& _buffer_sizes [[user(fake0)]]
@@ -4439,17 +4492,17 @@ struct main_Input {
     float top_1 = -340282350000000000000000000000000000000.0;
     float sum = {};
     Place place_4 = {};
-    type_19 requested_0_ = {};
-    type_19 requested_1_ = {};
+    type_18 requested_0_ = {};
+    type_18 requested_1_ = {};
     uint strip = {};
     uint first_column = {};
     bool multiplies = {};
     uint first_block = {};
     float query_size = {};
-    type_22 queries = {};
-    type_23 totals = {};
-    type_25 narrowed_0_ = {};
-    type_25 narrowed_1_ = {};
+    type_21 queries = {};
+    type_22 totals = {};
+    type_24 narrowed_0_ = {};
+    type_24 narrowed_1_ = {};
     float unit = 0.000000000000000000000000000000000770372;
     float boost = 332307000000000000000000000000000000.0;
     const Thread thread_ = { index_2, {}, group, groups, subgroup, subgroups };
@@ -4512,56 +4565,54 @@ struct main_Input {
         }
         {
             uint _e99 = block;
-            uint _e104 = block;
-            uint next_1 = (_e99 + BLOCK) + ((naga_mod(_e104 + BLOCK, RUN) == 0u) ? 8064u : 0u);
-            uint _e113 = block;
-            take_block(_e113, next_1, arrays, p, page_table_words, sequence, mask_words, row_1, elements_0_words, pieces_0_, elements_1_words, pieces_1_, index_1, in_tile_2, part, sight_2, span, scores, shares, hidden, top_1, sum, lost_page, exchanged, place_4, requested_0_, requested_1_, strip, first_column, multiplies, first_block, unusual_at, doubted_at, query_size, cells, queries, totals, zeros, narrowed_0_, narrowed_1_, sizes, table, unit, boost, _buffer_sizes);
-            block = next_1;
+            uint _e100 = take_blocks(_e99, arrays, p, page_table_words, sequence, mask_words, row_1, elements_0_words, pieces_0_, elements_1_words, pieces_1_, index_1, in_tile_2, part, sight_2, span, scores, shares, hidden, top_1, sum, lost_page, exchanged, place_4, requested_0_, requested_1_, strip, first_column, multiplies, first_block, unusual_at, doubted_at, query_size, cells, queries, totals, zeros, narrowed_0_, narrowed_1_, sizes, table, unit, boost, _buffer_sizes);
+            uint _e101 = after(_e100);
+            block = _e101;
         }
     }
     leave_totals(_e44 + 1u, p, row_1, lanes, in_tile_2, part, strip, first_column, multiplies, totals, table, unit, _buffer_sizes);
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    uint _e118 = index_1;
-    float _e122 = sum;
-    exchanged.inner[_e118].x = _e122;
+    uint _e106 = index_1;
+    float _e109 = sum;
+    exchanged.inner[_e106] = _e109;
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    bool _e125 = row_1.exists;
-    if (_e125) {
-        uint _e129 = part;
-        local_1 = _e129 == 0u;
+    bool _e112 = row_1.exists;
+    if (_e112) {
+        uint _e116 = part;
+        local_1 = _e116 == 0u;
     } else {
         local_1 = false;
     }
-    bool _e133 = local_1;
-    if (_e133) {
+    bool _e120 = local_1;
+    if (_e120) {
         bool loop_init_6 = true;
         while(true) {
             if (!loop_init_6) {
-                uint _e152 = i;
-                i = _e152 + 1u;
+                uint _e138 = i;
+                i = _e138 + 1u;
             }
             loop_init_6 = false;
-            uint _e138 = i;
-            if (_e138 < PARTS) {
+            uint _e125 = i;
+            if (_e125 < PARTS) {
             } else {
                 break;
             }
             {
-                float _e141 = all;
-                uint _e144 = index_1;
-                uint _e145 = i;
-                float _e149 = exchanged.inner[_e144 + _e145].x;
-                all = _e141 + _e149;
+                float _e128 = all;
+                uint _e131 = index_1;
+                uint _e132 = i;
+                float _e135 = exchanged.inner[_e131 + _e132];
+                all = _e128 + _e135;
             }
         }
-        uint _e155 = metal::atomic_load_explicit(&lost_page, metal::memory_order_relaxed);
-        bool lost = _e155 != 0u;
+        uint _e141 = metal::atomic_load_explicit(&lost_page, metal::memory_order_relaxed);
+        bool lost = _e141 != 0u;
         if (lost) {
-            uint _e160 = metal::atomic_fetch_or_explicit(&status, BAD_INDEX, metal::memory_order_relaxed);
+            uint _e146 = metal::atomic_fetch_or_explicit(&status, BAD_INDEX, metal::memory_order_relaxed);
         }
-        float _e164 = top_1;
-        float _e165 = all;
-        lanes[_e44] = metal::float4(_e164, lost ? -1.0 : _e165, first_lane, 0.0);
+        float _e150 = top_1;
+        float _e151 = all;
+        lanes[_e44] = metal::float4(_e150, lost ? -1.0 : _e151, first_lane, 0.0);
         return;
     } else {
         return;
