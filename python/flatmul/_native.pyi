@@ -4,6 +4,8 @@ from typing import Any, TypeAlias
 # A NumPy array or a DLPack capsule.
 Lent: TypeAlias = Any
 Stream: TypeAlias = tuple[int, Callable[[int], Lent]] | None
+# The count of experts, their ids, and those of the inputs.
+Routing: TypeAlias = tuple[int, Lent, Lent | None] | None
 
 VERSION: str
 
@@ -30,10 +32,18 @@ class Weights:
         y: Lent,
         bias: Lent | None,
         precision: str | None,
-        routing: tuple[int, Lent, Lent | None] | None,
+        routing: Routing,
         stream: Stream,
     ) -> None: ...
 
+def multiply_unprepared(
+    device: Device,
+    weights: tuple[str, Sequence[Lent], Sequence[float | None]],
+    x: Lent,
+    y: Lent,
+    precision: str | None,
+    ids: tuple[Lent, Lent | None] | None,
+) -> None: ...
 def attention(
     device: Device,
     qkv: Sequence[Lent],

@@ -10,17 +10,19 @@ from . import _native
 from ._arrays import Array, Arrays, enter, leave, promote, refuse_stream
 from ._quantize import quantize
 from ._scheme import Scheme, as_matrix, as_stack
-from ._weights import Weights, read, repack
+from ._weights import Unprepared, Weights, read, repack
 
 # By the id of each array of codes that is still alive: a sign of what was prepared from it, and the result.
 _prepared: dict[int, tuple[object, Weights, weakref.ref[Array]]] = {}
 
 
 def _weights(w: Array, arrays: Arrays, scheme: Scheme, given: Sequence[Array], transpose: bool) -> Weights:
-    """Repacking takes far longer than a product of few rows. So on the CPU the result is kept while the caller's
-    `w` lives, and is used again if a hash of all the arrays is still the same.
+    """The CPU multiplies by codes that run along K as they are. Transposing the others takes far longer than a
+    product of few rows, so the result is kept while the caller's `w` lives and a hash of all the arrays is the same.
     """
     form, planes = read(arrays, scheme, given, transpose)
+    if arrays.gpu is None and transpose:
+        return Unprepared(arrays, form, planes)
     if arrays.gpu is not None or not type(w).__weakrefoffset__:
         return repack(arrays, form, planes)
     key = id(w)

@@ -3,12 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ._arrays import Array, Arrays, enter, leave, promote, type_name
 from ._native import Weights as NativeWeights
+from ._native import multiply_unprepared
 from ._scheme import Layout, Scheme, as_matrix, as_stack
+
+if TYPE_CHECKING:
+    from ._native import Lent, Routing
 
 _SHORT_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
@@ -25,6 +30,10 @@ class Form:
     stack: tuple[int, ...]
     n: int
     k: int
+
+    @property
+    def format(self) -> str:
+        return self.scheme.format if self.scheme else _SHORT_NAMES[self.layout[0][1]]
 
 
 def read(
@@ -52,11 +61,10 @@ def read(
 
 
 def repack(arrays: Arrays, form: Form, planes: Sequence[Array]) -> "Weights":
-    name = form.scheme.format if form.scheme else _SHORT_NAMES[form.layout[0][1]]
     stacks = [arrays.lend(as_stack(plane)) for plane in planes]
     arrays.wait()
     native = NativeWeights(
-        arrays.device, name, stacks, form.global_scales, not form.transpose, arrays.stream()
+        arrays.device, form.format, stacks, form.global_scales, not form.transpose, arrays.stream()
     )
     return _wrap(native, arrays, [form])
 
@@ -76,6 +84,21 @@ class Weights:
 
     def __init__(self, *_: object) -> None:
         raise TypeError("Weights come from `prepare` or `fuse`")
+
+    def _describe(self, arrays: Arrays, parts: list[Form]) -> None:
+        self._arrays, self._parts = arrays, parts
+        self._stack, self._n, self._k = parts[0].stack, sum(part.n for part in parts), parts[0].k
+
+    def _multiply(
+        self,
+        arrays: Arrays,
+        x: Array,
+        y: Array,
+        bias: "Lent | None",
+        precision: str | None,
+        routing: "Routing",
+    ) -> None:
+        self._native.matmul(arrays.lend(x), arrays.lend_output(y), bias, precision, routing, arrays.stream())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -130,9 +153,7 @@ class Weights:
         if len(shape) != 2:
             rows, target = as_matrix(rows), arrays.flatten_output(y)
         bias = None if bias is None else arrays.lend(bias)
-        self._native.matmul(
-            arrays.lend(rows), arrays.lend_output(target), bias, precision, None, arrays.stream()
-        )
+        self._multiply(arrays, rows, target, bias, precision, None)
         return out if out is not None else y if rows is x else leave(y, x)
 
     def gather(self, x: Array, ids: Array, precision: str | None = None) -> Array:
@@ -156,7 +177,7 @@ class Weights:
             arrays.lend(experts),
             None if inputs is None else arrays.lend(inputs),
         )
-        self._native.matmul(arrays.lend(x), arrays.lend_output(y), None, precision, routing, arrays.stream())
+        self._multiply(arrays, x, y, None, precision, routing)
         return y
 
     def export(self) -> tuple[Array, ...]:
@@ -171,10 +192,30 @@ class Weights:
         return tuple(planes)
 
 
+class Unprepared(Weights):
+    """The caller's own arrays on the CPU, with codes along K, for MLX's products. Those have no bias."""
+
+    def __init__(self, arrays: Arrays, form: Form, planes: Sequence[Array]) -> None:
+        self._describe(arrays, [form])
+        self._lent = form.format, [arrays.lend(as_stack(plane)) for plane in planes], form.global_scales
+
+    def _multiply(
+        self,
+        arrays: Arrays,
+        x: Array,
+        y: Array,
+        bias: "Lent | None",
+        precision: str | None,
+        routing: "Routing",
+    ) -> None:
+        ids = routing[1:] if routing else None
+        multiply_unprepared(arrays.device, self._lent, arrays.lend(x), arrays.lend_output(y), precision, ids)
+
+
 def _wrap(native: NativeWeights, arrays: Arrays, parts: list[Form]) -> Weights:
     own = Weights.__new__(Weights)
-    own._native, own._arrays, own._parts = native, arrays, parts
-    own._stack, own._n, own._k = parts[0].stack, sum(part.n for part in parts), parts[0].k
+    own._native = native
+    own._describe(arrays, parts)
     return own
 
 

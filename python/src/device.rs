@@ -130,7 +130,21 @@ impl Device {
         }
     }
 
-    /// `indexed` says that the call takes indices, which the CPU then checks at once.
+    /// `indexed` says that the call takes indices, which are then checked at once.
+    pub fn run_on_host(
+        &self,
+        py: Python<'_>,
+        indexed: bool,
+        call: impl FnOnce() -> Outcome + Send,
+    ) -> Outcome {
+        released(py, || {
+            let turn = indexed.then(|| lock(&self.indexing));
+            call()?;
+            turn.as_ref().map_or(Ok(()), |_| self.check_status())
+        })
+    }
+
+    /// On `stream`, or else as [`Self::run_on_host`].
     pub fn run<O: Operation>(
         &self,
         py: Python<'_>,
@@ -143,11 +157,7 @@ impl Device {
         for<'a> Call<'a, O>: Send,
     {
         let Some((stream, allocate)) = stream else {
-            return released(py, || {
-                let turn = indexed.then(|| lock(&self.indexing));
-                call.run()?;
-                turn.as_ref().map_or(Ok(()), |_| self.check_status())
-            });
+            return self.run_on_host(py, indexed, || Ok(call.run()?));
         };
         let bytes = plan.scratch_bytes();
         let mut scratch = (bytes > 0).then(|| allocate.call1((bytes,))?.extract::<Array>()).transpose()?;

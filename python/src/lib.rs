@@ -62,7 +62,7 @@ mod _native {
     #[pymodule_export]
     use crate::layers::{gate, requantize, rms_norm};
     #[pymodule_export]
-    use crate::weights::Weights;
+    use crate::weights::{Weights, multiply_unprepared};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

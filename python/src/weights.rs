@@ -1,6 +1,7 @@
-//! Prepared weights and their products.
+//! Weights and their products.
 
 use flatmul::{Buffer, DType, Format, Matmul, Precision, Stored, View};
+use flatmul_runtime::unprepared::{self, Ids};
 use pyo3::prelude::*;
 
 use crate::array::{Array, optional};
@@ -45,9 +46,48 @@ fn matrix<'a>(stack: &View<'a>, index: usize) -> flatmul::Result<View<'a>> {
     stack.narrow(0, index..index + 1)?.reshape(&stack.shape()[1..])
 }
 
+/// Each of `arrays` is a stack, with a matrix for each of `global_scales`.
+fn siblings<'a>(
+    device: &'a Device,
+    format: &str,
+    arrays: &'a [Array],
+    global_scales: &[Option<f32>],
+    transposed: bool,
+) -> Outcome<Vec<Stored<'a>>> {
+    let (format, stacks): (Format, _) = (format.parse()?, views(device, arrays)?);
+    let sibling = |(index, &global_scale)| {
+        let matrices = stacks.iter().map(|stack| matrix(stack, index)).collect::<Result<Vec<_>, _>>()?;
+        let stored = stored(format, &matrices, global_scale)?;
+        Ok(if transposed { stored.transposed()? } else { stored })
+    };
+    global_scales.iter().enumerate().map(sibling).collect()
+}
+
+/// [`Weights::matmul`] on the CPU, with what [`siblings`] takes in place of prepared weights.
+#[pyfunction]
+pub fn multiply_unprepared(
+    py: Python<'_>,
+    device: &Device,
+    weights: (String, Vec<Array>, Vec<Option<f32>>),
+    x: Array,
+    mut y: Array,
+    precision: Option<&str>,
+    ids: Option<(Array, Option<Array>)>,
+) -> Outcome {
+    let ((format, arrays, global_scales), precision) = (weights, precision.map(str::parse).transpose()?);
+    let (experts, inputs) = ids.unzip();
+    let (experts, inputs) = (experts.map(Array::unsigned), inputs.flatten().map(Array::unsigned));
+    let y = y.view_mut(device, arrays.iter().chain([&x]).chain(&experts).chain(&inputs))?;
+    let (x, inputs) = (x.view(device)?, optional(&inputs, device)?);
+    let ids = optional(&experts, device)?.map(|experts| Ids { experts, inputs });
+    device.run_on_host(py, ids.is_some(), || {
+        let siblings = siblings(device, &format, &arrays, &global_scales, false)?;
+        Ok(unprepared::multiply(&device.inner, &Vec::from_iter(&siblings), x, y, precision, ids)?)
+    })
+}
+
 #[pymethods]
 impl Weights {
-    /// Each of `arrays` is a stack, with a matrix for each of `global_scales`. The matrices become siblings.
     #[new]
     fn new(
         py: Python<'_>,
@@ -58,14 +98,7 @@ impl Weights {
         transposed: bool,
         stream: Stream<'_>,
     ) -> Outcome<Self> {
-        let (format, stacks): (Format, _) = (format.parse()?, views(device.get(), &arrays)?);
-        let sibling = |(index, &global_scale)| -> Outcome<_> {
-            let matrices = stacks.iter().map(|stack| matrix(stack, index)).collect::<Result<Vec<_>, _>>()?;
-            let stored = stored(format, &matrices, global_scale)?;
-            Ok(if transposed { stored.transposed()? } else { stored })
-        };
-        let siblings =
-            released(py, || global_scales.iter().enumerate().map(sibling).collect::<Outcome<Vec<_>>>())?;
+        let siblings = released(py, || siblings(device.get(), format, &arrays, &global_scales, transposed))?;
         Self::of(py, device.clone_ref(py), &siblings, stream)
     }
 

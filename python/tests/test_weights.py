@@ -93,16 +93,44 @@ def test_a_paged_ragged_batch_has_the_bits_of_each_sequence_alone():
     assert not out[1, :, 2].any()
 
 
-def test_unprepared_weights_are_kept_only_while_they_live_unchanged():
-    planes, x = flatmul.quantize(normal(rng, 8, 64)), normal(rng, 1, 64)
-    flatmul.quantized_matmul(x, *planes)
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("mode", ["mxfp4", "mxfp8", "nvfp4", 1, 2, 3, 4, 5, 6, 8])
+def test_unprepared_weights_give_the_bits_of_prepared_ones(mode, dtype):
+    options = {"mode": mode} if isinstance(mode, str) else {"bits": mode, "group_size": 32}
+    # Experts begin inside a panel, and K ends inside the second round of transposing.
+    planes, x = (
+        flatmul.quantize(normal(rng, 3, 37, 608, dtype=dtype), **options),
+        normal(rng, 5, 608, dtype=dtype),
+    )
+    first, ids = [plane[0] for plane in planes], np.array([[2, 0], [1, 2]], "int32")
+    for rows, precision in (x[:1], None), (x, "fast"):
+        wanted = flatmul.prepare(*first, **options).matmul(rows, precision=precision)
+        assert_same(flatmul.quantized_matmul(rows, *first, **options, precision=precision), wanted)
+    got = flatmul.gather_qmm(x[:2, None, None], *planes, rhs_indices=ids, **options)
+    assert_same(got[:, :, 0], flatmul.prepare(*planes, **options).gather(x[:2], ids))
+
+
+@pytest.mark.parametrize("row", [0, 1023])
+def test_a_huge_scale_is_found_by_whichever_thread_has_it(row):
+    codes, scales = np.full((1024, 128), 0xFFFF_FFFF, "uint32"), np.ones((1024, 16), BF16)
+    scales[row] = 2.0**110
+    # Sums of integers times that scale would overflow.
+    y = flatmul.quantized_matmul(np.full((1, 1024), 2.0**-20, BF16), codes, scales, 0 * scales)
+    assert_same(y[0], scales[:, 0] * BF16.type(15 / 1024))
+
+
+def test_only_transposed_weights_are_kept_and_only_while_they_live_unchanged():
+    planes, x = flatmul.quantize(normal(rng, 64, 64)), normal(rng, 1, 64)
     key = id(planes[0])
-    kept = _products._prepared[key]
     flatmul.quantized_matmul(x, *planes)
+    assert key not in _products._prepared
+    flatmul.quantized_matmul(x, *planes, False)
+    kept = _products._prepared[key]
+    flatmul.quantized_matmul(x, *planes, False)
     assert _products._prepared[key] is kept
     for index in range(3):
         planes[index][7, -1] += 1
-        assert_same(flatmul.quantized_matmul(x, *planes), flatmul.prepare(*planes).matmul(x))
+        assert_same(flatmul.quantized_matmul(x, *planes, False), flatmul.prepare(*planes, False).matmul(x))
     del planes
     gc.collect()
     assert key not in _products._prepared

@@ -91,6 +91,19 @@ pub trait Launch<P: Problem>: Send + Sync {
     /// and the scratch lie in this device's memory, aligned to their element, and stay alive until the work
     /// ends. Nothing else reaches the output or the scratch in that time, and nothing writes the inputs.
     unsafe fn run(&self, operands: &P::Operands, context: Context) -> Result<()>;
+
+    /// [`Self::run`] of a product, with the same bits, from weights that are not prepared. It may allocate.
+    ///
+    /// # Safety
+    /// The same, except that the operands' own weights are not read. `weights` have the problem's packing.
+    unsafe fn run_unprepared(
+        &self,
+        _weights: &Joined<'_>,
+        _operands: &P::Operands,
+        _context: Context,
+    ) -> Result<()> {
+        Err(crate::error!(Unsupported, "this device multiplies only by prepared weights"))
+    }
 }
 
 /// A stream that records the launches that are put on it, and runs none.
@@ -175,6 +188,11 @@ pub trait Backend: Send + Sync {
 
     /// Repacks weights, without loss, into [`Self::packed_bytes`] bytes of the host's that hold zeros.
     fn pack(&self, packing: &Packing, weights: &Joined<'_>, packed: &mut [u8]);
+
+    /// [`Magnitudes::of`], on a device that can do it faster.
+    fn magnitudes(&self, weights: &Joined<'_>) -> Magnitudes {
+        Magnitudes::of(weights)
+    }
 
     /// Undoes [`Self::pack`] for some rows, apart from their global scale.
     fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static>;

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use flatmul_core::backend::{Backend, Kernel, Memory, Work};
-use flatmul_core::packing::Joined;
+use flatmul_core::packing::{Extremes, Joined, Magnitudes};
 use flatmul_core::problem::{Attention, Layers, Lookup, Matmul};
 use flatmul_core::{Encoding, Matrix, Packing, Result};
 
@@ -14,8 +14,11 @@ use crate::layout::{self, Panels};
 use crate::memory::{Allocation, exclusive, shared};
 use crate::simd::Simd;
 use crate::simd::product::{Product, Singles};
-use crate::threads::Threads;
+use crate::threads::{Cut, Threads};
 use crate::{attention, gemm, layers};
+
+/// The weights whose magnitudes one task finds.
+const SURVEY_WEIGHTS: usize = 1 << 19;
 
 pub struct Cpu<S> {
     instruction_set: &'static str,
@@ -107,7 +110,21 @@ impl<S: Simd> Backend for Cpu<S> {
     }
 
     fn pack(&self, packing: &Packing, weights: &Joined<'_>, packed: &mut [u8]) {
-        layout::pack(packing, weights, packed);
+        layout::pack(self.simd, &self.threads, &Panels::new(packing), weights, packed);
+    }
+
+    fn magnitudes(&self, weights: &Joined<'_>) -> Magnitudes {
+        let tasks = (weights.rows() * weights.columns() / SURVEY_WEIGHTS).max(1);
+        let (rows, found) = (Cut::new(weights.rows(), tasks), Mutex::new(Extremes::NONE));
+        self.threads.run(tasks, true, &|task, _| {
+            let own = self.simd.enter(
+                #[inline(always)]
+                || Extremes::of(weights, rows.piece(task)),
+            );
+            let mut found = found.lock().unwrap_or_else(PoisonError::into_inner);
+            *found = found.and(own);
+        });
+        found.into_inner().unwrap_or_else(PoisonError::into_inner).into()
     }
 
     fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static> {

@@ -1,7 +1,7 @@
 //! Devices, buffers and operations. This is the only crate that knows every back end.
 //!
 //! It is internal to flatmul and may change in any release. Use the `flatmul` crate, which re-exports the
-//! types at this crate's root: their inherent methods are all for users, and the rest is in [`inspect`].
+//! types at this crate's root: their inherent methods are all for users, and the rest is in its public modules.
 
 mod binder;
 mod buffer;
@@ -17,6 +17,7 @@ mod recording;
 mod resident;
 mod schedule;
 mod stored;
+pub mod unprepared;
 mod view;
 mod weights;
 

@@ -99,11 +99,11 @@ impl Device {
             // SAFETY: the caller's condition.
             unsafe { backend.write(address, &packed)? };
         }
-        Ok(Magnitudes::of(&joined))
+        Ok(backend.magnitudes(&joined))
     }
 
     /// With typical magnitudes, on which no layout depends.
-    fn packing(&self, siblings: &[&Stored<'_>]) -> Result<Packing> {
+    pub(crate) fn packing(&self, siblings: &[&Stored<'_>]) -> Result<Packing> {
         let headers = siblings.iter().map(|stored| stored.header());
         let (encoding, [rows, columns]) =
             Joined::shape(headers.map(|(encoding, shape, _)| (encoding, shape)))?;

@@ -1,6 +1,7 @@
 //! The types in which a plane holds scales or biases.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use super::small::{Small, power_of_two};
 use super::{CHUNK, Encoding};
@@ -44,7 +45,12 @@ impl Scale {
             Self::E8M0 => {
                 each(&|byte| if byte == 255 { f32::NAN } else { power_of_two(i32::from(byte) - 127) })
             }
-            Self::E4M3 => each(&|byte| Small::E4M3.decode(byte)),
+            Self::E4M3 => {
+                static VALUES: LazyLock<[f32; 256]> =
+                    LazyLock::new(|| std::array::from_fn(|byte| Small::E4M3.decode(byte as u8)));
+                let values = &*VALUES;
+                each(&|byte| values[usize::from(byte)])
+            }
             Self::Nested => {
                 let factor = half::f16::from_le_bytes([bytes[0], bytes[1]]).to_f32();
                 each(&|byte| factor * f32::from(byte as i8))

@@ -33,6 +33,7 @@ impl Small {
     }
 
     /// Whether a string of codes has an infinity or a NaN.
+    #[inline]
     pub fn any_is_not_finite(self, codes: &[u8]) -> bool {
         self != Self::E2M1 && codes.iter().fold(0, |most, code| most.max(code & 0x7F)) > self.encode(f32::MAX)
     }

@@ -24,14 +24,9 @@ trait Use<S: Simd, const WIDTH: usize> {
     /// What stays in registers.
     type State: Copy;
 
-    fn take(
-        &mut self,
-        s: S,
-        state: Self::State,
-        block: usize,
-        column: usize,
-        weights: [S::V; WIDTH],
-    ) -> Self::State;
+    fn start(&self, s: S) -> Self::State;
+    fn take(&mut self, s: S, state: &mut Self::State, block: usize, column: usize, weights: [S::V; WIDTH]);
+    fn end(self, s: S, state: Self::State);
 }
 
 struct Store<'a, const WIDTH: usize>(&'a mut [[[Line; WIDTH]; BLOCK]]);
@@ -39,34 +34,54 @@ struct Store<'a, const WIDTH: usize>(&'a mut [[[Line; WIDTH]; BLOCK]]);
 impl<S: Simd, const WIDTH: usize> Use<S, WIDTH> for Store<'_, WIDTH> {
     type State = ();
 
+    fn start(&self, _s: S) {}
+
     #[inline(always)]
-    fn take(&mut self, s: S, (): (), block: usize, column: usize, weights: [S::V; WIDTH]) {
+    fn take(&mut self, s: S, (): &mut (), block: usize, column: usize, weights: [S::V; WIDTH]) {
         unroll!(v < WIDTH, of 2, { self.0[block][column][v] = s.store(weights[v]) });
     }
+
+    fn end(self, _s: S, (): ()) {}
 }
 
-/// One row of activations.
-struct Multiply<'a>(&'a [[u32; BLOCK]]);
+/// One row of activations, whose sums join `totals`.
+struct Multiply<'a> {
+    x: &'a [[u32; BLOCK]],
+    ahead: &'a mut Ahead,
+    totals: &'a mut [Line],
+}
 
 impl<S: Simd, const WIDTH: usize> Use<S, WIDTH> for Multiply<'_> {
-    type State = ([Line; WIDTH], Ahead);
+    type State = ([S::V; WIDTH], Ahead);
+
+    #[inline(always)]
+    fn start(&self, s: S) -> Self::State {
+        ([s.zero(); WIDTH], *self.ahead)
+    }
 
     #[inline(always)]
     fn take(
         &mut self,
         s: S,
-        state: Self::State,
+        (sums, ahead): &mut Self::State,
         block: usize,
         column: usize,
         weights: [S::V; WIDTH],
-    ) -> Self::State {
-        let (mut sums, mut ahead) = state;
+    ) {
         ahead.request(s);
-        unroll!(v < WIDTH, of 2, {
-            sums[v] = s.store(s.mul_add(s.splat_bits(self.0[block][column]), weights[v], s.load(&sums[v])));
-        });
-        (sums, ahead)
+        unroll!(v < WIDTH, of 2, { sums[v] = s.mul_add(s.splat_bits(self.x[block][column]), weights[v], sums[v]) });
     }
+
+    #[inline(always)]
+    fn end(self, s: S, (sums, ahead): Self::State) {
+        *self.ahead = ahead;
+        add_sums(s, self.totals, sums);
+    }
+}
+
+#[inline(always)]
+fn add_sums<S: Simd, const WIDTH: usize>(s: S, totals: &mut [Line], sums: [S::V; WIDTH]) {
+    unroll!(v < WIDTH, of 2, { totals[v] = s.store(s.add(s.load(&totals[v]), sums[v])) });
 }
 
 /// Evaluates `$body` with `$step` a function from a block and the number of a step to that step's four columns.
@@ -75,7 +90,7 @@ macro_rules! with_steps {
         let (s, panels) = ($decoder.s, $decoder.panel.panels);
         match panels.encoding.code {
             Code::Small(Small::E2M1) => with_steps!(@ $step, $body, 4, |block, step| {
-                floats_of_bytes(s, levels_of_e2m1(s, decode_step(s, block, step)))
+                floats_of_bytes::<S, 5>(s, levels_of_e2m1(s, decode_step(s, block, step)))
             }),
             Code::Small(Small::E4M3) if panels.finite => {
                 with_steps!(@ $step, $body, 8, |block, step| float_step::<S, true>(s, Small::E4M3, &block[step]))
@@ -87,7 +102,7 @@ macro_rules! with_steps {
                 with_steps!(@ $step, $body, 8, |block, step| float_step::<S, false>(s, Small::E5M2, &block[step]))
             }
             code => with_bits!(BITS = code.bits(), {
-                with_steps!(@ $step, $body, BITS, |block, step| floats_of_bytes(s, decode_step(s, block, step)))
+                with_steps!(@ $step, $body, BITS, |block, step| floats_of_bytes::<S, BITS>(s, decode_step(s, block, step)))
             }),
         }
     }};
@@ -106,21 +121,21 @@ impl<S: Simd> Decoder<'_, S> {
         match encoding.code {
             Code::Float(dtype) => self.widen(dtype, to),
             _ if encoding.across() => with_steps!(step = self, self.across(to, step)),
-            _ => with_steps!(step = self, self.along(Store(to.as_chunks_mut().0), (), step)),
+            _ => with_steps!(step = self, self.along(Store(to.as_chunks_mut().0), step)),
         }
     }
 
-    /// The sums that stored columns would give with `x`, without the stores. Groups run along K. It makes a
-    /// request for each column.
-    pub fn multiply<const WIDTH: usize>(&self, x: &[u32], ahead: Ahead) -> ([Line; WIDTH], Ahead) {
+    /// Adds to `totals` the sums that stored columns would give with `x`, without the stores. Groups run along K. It
+    /// makes a request for each column.
+    pub fn multiply<const WIDTH: usize>(&self, x: &[u32], ahead: &mut Ahead, totals: &mut [Line]) {
         if let Code::Float(dtype) = self.panel.panels.encoding.code {
-            return (self.multiply_dense(dtype, x), ahead);
+            return self.multiply_dense::<WIDTH>(dtype, x, totals);
         }
-        with_steps!(step = self, self.along(Multiply(x.as_chunks().0), ([[0; LANES]; WIDTH], ahead), step))
+        with_steps!(step = self, self.along::<_, WIDTH>(Multiply { x: x.as_chunks().0, ahead, totals }, step))
     }
 
     /// A column is one or two whole lines, so it makes requests of its own.
-    fn multiply_dense<const WIDTH: usize>(&self, dtype: DType, x: &[u32]) -> [Line; WIDTH] {
+    fn multiply_dense<const WIDTH: usize>(&self, dtype: DType, x: &[u32], totals: &mut [Line]) {
         let Self { s, chunk, first, .. } = *self;
         s.enter(
             #[inline(always)]
@@ -137,9 +152,7 @@ impl<S: Simd> Decoder<'_, S> {
                             sums[v] = s.mul_add(s.splat_bits(x), weights, sums[v]);
                         });
                     }
-                    let mut lines = [[0; LANES]; WIDTH];
-                    unroll!(v < WIDTH, of 2, { lines[v] = s.store(sums[v]) });
-                    lines
+                    add_sums(s, totals, sums);
                 })
             },
         )
@@ -163,18 +176,17 @@ impl<S: Simd> Decoder<'_, S> {
         );
     }
 
-    fn along<const BITS: usize, const WIDTH: usize, U: Use<S, WIDTH>>(
+    fn along<const BITS: usize, const WIDTH: usize>(
         &self,
-        user: U,
-        state: U::State,
+        user: impl Use<S, WIDTH>,
         step: impl Fn(&[Line; BITS], usize) -> [S::V; 4],
-    ) -> U::State {
+    ) {
         let Self { s, chunk, first, .. } = *self;
         let first = if WIDTH == TILES { 0 } else { first % TILES };
         s.enter(
             #[inline(always)]
             || {
-                let (panels, mut user, mut state) = (*self.panel.panels, user, state);
+                let (panels, mut state, mut user) = (*self.panel.panels, user.start(s), user);
                 let (mut factors, mut block) = ([[s.zero(); 2]; WIDTH], 0);
                 for span in chunk.chunks_exact(panels.span_lines) {
                     let (mut group, mut left) = (0, 0);
@@ -192,13 +204,13 @@ impl<S: Simd> Decoder<'_, S> {
                             unroll!(i < 4, of 4, {
                                 let mut weights = [s.zero(); WIDTH];
                                 unroll!(v < WIDTH, of 2, { weights[v] = s.mul_add(columns[v][i], factors[v][0], factors[v][1]) });
-                                state = user.take(s, state, block, 4 * j + i, weights);
+                                user.take(s, &mut state, block, 4 * j + i, weights);
                             });
                         });
                         block += 1;
                     }
                 }
-                state
+                user.end(s, state);
             },
         )
     }
@@ -211,15 +223,9 @@ impl<S: Simd> Decoder<'_, S> {
     ) {
         let (&Self { s, chunk, first, .. }, mut sides) = (self, [[[0; LANES]; CHUNK / LANES]; 2]);
         for v in 0..WIDTH {
-            let Panel { panels, index, packed, .. } = *self.panel;
+            let Panel { panels, index, tail, .. } = *self.panel;
             if v == 0 || panels.encoding.group == LANES {
-                panels.column_factors(
-                    s,
-                    packed,
-                    (index * TILES + first + v) * LANES,
-                    self.column,
-                    &mut sides,
-                );
+                panels.column_factors(s, tail, (index * TILES + first + v) * LANES, self.column, &mut sides);
             }
             let [scales, biases] = sides.each_ref().map(|side| side.as_flattened().as_chunks::<BLOCK>().0);
             let blocks = chunk.as_chunks::<BITS>().0.as_chunks::<TILES>().0;
@@ -242,10 +248,10 @@ impl<S: Simd> Decoder<'_, S> {
 }
 
 #[inline(always)]
-fn floats_of_bytes<S: Simd>(s: S, codes: S::V) -> [S::V; 4] {
+fn floats_of_bytes<S: Simd, const BITS: usize>(s: S, codes: S::V) -> [S::V; 4] {
     let mut floats = [codes; 4];
     unroll!(byte < 4, of 4, {
-        floats[byte] = s.to_floats(s.and(s.shift_right(codes, 8 * byte as u32), s.splat_bits(0xFF)));
+        floats[byte] = s.float_of_byte::<BITS>(s.shift_right(codes, 8 * byte as u32));
     });
     floats
 }

@@ -95,20 +95,20 @@ fn walk<S: Simd, const WIDTH: usize>(s: S, panel: &Panel<'_>, band: &Band<'_>, t
     let panels = panel.panels;
     let mut decoded = Aligned([[[0; LANES]; WIDTH]; CHUNK]);
     let chunk_lines = CHUNK / panels.span * panels.span_lines;
+    let chunk_bytes = chunk_lines * LINE;
+    let next = panel.ahead(2 * chunk_bytes);
     // With one row, the way through the cache would cost more than the products.
     let (rows, staged) = band.pass(band.passes.start);
     let lone_row = (band.passes.len() * rows.len() == 1 && !panels.encoding.across()).then_some(staged);
     for (index, chunk) in panel.lines.chunks(chunk_lines).enumerate() {
         let (decoded, columns) = (&mut decoded.0, CHUNK.min(panels.columns - index * CHUNK));
         let requests = TILES / WIDTH * band.passes.len() * CHUNK;
-        let mut ahead =
-            Ahead::over(chunk.as_ptr().addr() + 2 * chunk_lines * LINE, chunk_lines * LINE, requests);
+        let mut ahead = Ahead::over(next + index * chunk_bytes, chunk_bytes, requests);
         for first in (0..TILES).step_by(WIDTH) {
             let decoder = Decoder { s, panel, chunk, column: index * CHUNK, first };
             if let Some(x) = lone_row {
-                let sums: [Line; WIDTH];
-                (sums, ahead) = decoder.multiply(x[index * CHUNK_LINES..].as_flattened(), ahead);
-                add_lines(s, &mut totals[0][first..], &sums);
+                let x = x[index * CHUNK_LINES..].as_flattened();
+                decoder.multiply::<WIDTH>(x, &mut ahead, &mut totals[0][first..]);
                 continue;
             }
             decoder.store(decoded);
@@ -123,17 +123,6 @@ fn walk<S: Simd, const WIDTH: usize>(s: S, panel: &Panel<'_>, band: &Band<'_>, t
             }
         }
     }
-}
-
-fn add_lines<S: Simd>(s: S, totals: &mut [Line], sums: &[Line]) {
-    s.enter(
-        #[inline(always)]
-        || {
-            for (total, sum) in totals.iter_mut().zip(sums) {
-                *total = s.store(s.add(s.load(total), s.load(sum)));
-            }
-        },
-    );
 }
 
 #[inline(never)]

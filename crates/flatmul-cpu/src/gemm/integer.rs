@@ -94,13 +94,13 @@ impl<S: Simd> Method for Integers<S> {
         (0..rows).for_each(|row| stage(self.s, panels, (dtype, x(row)), (row, rows), to));
     }
 
-    fn multiply(self, &Panel { panels, lines: panel, .. }: &Panel<'_>, band: &Band<'_>, finish: impl Finish) {
-        let planes = self.planes;
+    fn multiply(self, weights: &Panel<'_>, band: &Band<'_>, finish: impl Finish) {
+        let (planes, &Panel { panels, lines: panel, .. }) = (self.planes, weights);
         // The walks over this panel share out the requests for the next one. A lone walk just runs ahead of itself.
         let (walks, bytes) = (band.passes.len() * TILES / S::WIDTH, panels.lines * LINE);
         let requests = band.passes.len() * requests_in::<S>(panels, panels.padded);
         let distance = if walks == 1 { STREAM_DISTANCE } else { bytes };
-        let mut ahead = Ahead::over(panel.as_ptr().addr() + distance, bytes, requests);
+        let mut ahead = Ahead::over(weights.ahead(distance), bytes, requests);
         let mut totals = Aligned([[[0; LANES]; TILES]; MAX_ROWS]);
         for pass in band.passes.clone() {
             let (rows, staged) = band.pass(pass);

@@ -12,6 +12,7 @@ mod float;
 mod integer;
 mod quantize;
 mod rescaled;
+mod source;
 mod walk;
 
 use std::ops::Range;
@@ -19,17 +20,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use flatmul_core::backend::{Context, Kernel, Launch};
-use flatmul_core::packing::Part;
+use flatmul_core::packing::{Joined, Part};
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Matmul, MatmulEdges, MatmulOperands, Routes};
 use flatmul_core::{DType, Result};
 
 use self::batches::{Batch, Places};
+use self::source::{Panel, Source};
 use crate::ceilings::estimate;
 use crate::layout::{PANEL, Panels, TILES};
 use crate::memory::{Rows, bytes, exclusive, shared};
 use crate::simd::math::{load_floats, store_floats, with_dtype};
-use crate::simd::{LANES, LINE, Line, Simd};
+use crate::simd::{Aligned, LANES, LINE, Line, Simd};
 use crate::threads::{Cut, Threads};
 
 /// The most bytes of activations that are staged at once, unless one pass needs more.
@@ -43,9 +45,6 @@ const PARALLEL_PRODUCT: usize = 1 << 15;
 
 /// The sums of one row of activations with one panel.
 type Totals = [Line; TILES];
-
-#[repr(align(64))]
-struct Aligned<T>(T);
 
 /// The arithmetic of a product.
 trait Method: Copy + Send + Sync + 'static {
@@ -85,15 +84,6 @@ trait Method: Copy + Send + Sync + 'static {
 trait Finish: Fn(usize, usize, &[Totals]) {}
 
 impl<F: Fn(usize, usize, &[Totals])> Finish for F {}
-
-/// One panel of prepared weights, or the few of one task.
-struct Panel<'a> {
-    panels: &'a Panels,
-    index: usize,
-    lines: &'a [Line],
-    /// The whole layout.
-    packed: &'a [u8],
-}
 
 /// Some passes of staged activations.
 struct Band<'a> {
@@ -200,7 +190,27 @@ impl<M: Method> Kernel<Matmul> for Gemm<M> {
 
 impl<M: Method> Launch<Matmul> for Loaded<M> {
     unsafe fn run(&self, operands: &MatmulOperands, context: Context) -> Result<()> {
-        let (problem, scratch) = (&self.problem, context.scratch);
+        // SAFETY: the caller's conditions.
+        unsafe { self.run_from(&Source::prepared(&self.panels, operands.weights), operands, context.scratch) }
+    }
+
+    unsafe fn run_unprepared(
+        &self,
+        weights: &Joined<'_>,
+        operands: &MatmulOperands,
+        context: Context,
+    ) -> Result<()> {
+        let source = Source::stored(&self.panels, weights, self.kernel.threads.count())?;
+        // SAFETY: the caller's conditions.
+        unsafe { self.run_from(&source, operands, context.scratch) }
+    }
+}
+
+impl<M: Method> Loaded<M> {
+    /// # Safety
+    /// As for [`Launch::run`].
+    unsafe fn run_from(&self, source: &Source<'_>, operands: &MatmulOperands, scratch: usize) -> Result<()> {
+        let problem = &self.problem;
         let routes = problem.experts.map(|_| Routes::new(problem, operands)).transpose()?;
         let rows = routes.map_or(operands.x.layout.shape()[0], |routes| routes.rows());
         let (tables, y_bytes) =
@@ -211,10 +221,11 @@ impl<M: Method> Launch<Matmul> for Loaded<M> {
                 if let Some(routes) = &routes {
                     let (sorted, batches) =
                         batches::sort(routes, slab, (tables, y_bytes), &self.kernel.status);
-                    self.multiply(operands, &Places::Sorted(sorted), batches, scratch);
+                    self.multiply(source, operands, &Places::Sorted(sorted), batches, scratch);
                 } else {
                     let places = Places::InOrder(Rows::of(&operands.x, &[]), slab.start);
                     self.multiply(
+                        source,
                         operands,
                         &places,
                         &mut [Batch { rows: slab.len(), ..Batch::default() }],
@@ -225,15 +236,14 @@ impl<M: Method> Launch<Matmul> for Loaded<M> {
         }
         Ok(())
     }
-}
 
-impl<M: Method> Loaded<M> {
     /// Stages the rows of some batches, and multiplies them.
     ///
     /// # Safety
     /// As for [`Launch::run`]. `places` has rows of the operands, no more than are staged at once.
     unsafe fn multiply(
         &self,
+        source: &Source<'_>,
         operands: &MatmulOperands,
         places: &Places<'_>,
         batches: &mut [Batch],
@@ -263,19 +273,13 @@ impl<M: Method> Loaded<M> {
             method.stage(panels, problem.dtype, own.len(), row, to);
         });
 
-        // SAFETY: staging has ended, prepared weights never change, and the bias is an input.
-        let (staged, weights, bias) = unsafe {
+        // SAFETY: staging has ended, and the bias is an input.
+        let (staged, bias) = unsafe {
             let bias = operands.bias.as_ref().map(|bias| (bias.dtype, Rows::of(bias, &[]).row(0)));
-            (
-                shared::<Line>(scratch, 0..rows * row_lines),
-                shared(operands.weights, 0..panels.count * panels.lines),
-                bias,
-            )
+            (shared::<Line>(scratch, 0..rows * row_lines), bias)
         };
-        // SAFETY: as above.
-        let packed = unsafe { shared(operands.weights, 0..panels.bytes()) };
         let parallel = problem.n().next_multiple_of(PANEL) * problem.k() >= PARALLEL_PRODUCT / passes;
-        threads.run(tasks, parallel, &|task, _| {
+        threads.run(tasks, parallel, &|task, worker| {
             let batch = &batches[batches.partition_point(|batch| batch.first_task <= task) - 1];
             let (part, task) = (problem.expert(batch.expert), task - batch.first_task);
             let (touched, staged) = (touched(part), &staged[batch.start * row_lines..]);
@@ -286,19 +290,16 @@ impl<M: Method> Loaded<M> {
                 passes: bands_of(batch).piece(task * together / touched.len()),
             };
             let index = touched.start + task * together % touched.len();
-            let lines = &weights[index * panels.lines..][..together * panels.lines];
-            method.multiply(
-                &Panel { panels, index, lines, packed },
-                &band,
-                |own, first, totals: &[Totals]| {
-                    let (panel, first) = ((packed, index + own), batch.start + first);
+            source.lend((method.simd(), worker), panels, [index, together], &|lent| {
+                method.multiply(lent, &band, |own, first, totals: &[Totals]| {
+                    let (panel, first) = ((lent.tail, index + own), batch.start + first);
                     for (y, columns) in operands.outputs() {
                         let part = Part { first: part.first + columns.start, rows: columns.len(), ..part };
                         // SAFETY: these are rows of the output, and this task alone has them for this panel.
                         unsafe { self.finish(panel, part, totals, bias, |row| places.output(y, first + row)) }
                     }
-                },
-            );
+                });
+            });
         });
     }
 
@@ -308,7 +309,7 @@ impl<M: Method> Loaded<M> {
     /// Those rows have an element for each row of `part`, and nothing else reaches the panel's.
     unsafe fn finish(
         &self,
-        (packed, panel): (&[u8], usize),
+        (tail, panel): (&[u8], usize),
         part: Part,
         totals: &[Totals],
         bias: Option<(DType, &[u8])>,
@@ -326,7 +327,7 @@ impl<M: Method> Loaded<M> {
                         }
                         None => s.zero(),
                     };
-                    let factors = match self.panels.global_factors(packed, start) {
+                    let factors = match self.panels.global_factors(tail, start) {
                         [] => s.splat(1.0),
                         factors => load_floats(s, DType::F32, factors, 0),
                     };

@@ -159,9 +159,9 @@ impl Slab {
         const LINES: usize = CHUNK / LANES;
         let words = in_words::<S>(PLANES, rows);
         let rounder = ROUNDER.to_bits() + if words { 0 } else { CARRY };
-        let Panel { panels, index, packed, .. } = *group;
+        let Panel { panels, index, tail, .. } = *group;
         for (chunk, x) in x.chunks(rows).enumerate() {
-            panels.column_factors(s, packed, index * PANEL, (first + chunk) * CHUNK, &mut self.sides);
+            panels.column_factors(s, tail, index * PANEL, (first + chunk) * CHUNK, &mut self.sides);
             let integers = &mut self.integers[chunk * CHUNK_BLOCKS * rows..][..CHUNK_BLOCKS * rows];
             let (factors, sides) = (&mut self.factors[chunk * rows..], &self.sides);
             s.enter(

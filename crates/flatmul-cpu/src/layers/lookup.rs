@@ -73,8 +73,12 @@ impl<S: Simd> Launch<Lookup> for Loaded<S> {
 impl<S: Simd> Loaded<S> {
     fn decode(&self, packed: &[u8], row: usize, dtype: DType, out: &mut [u8]) {
         let (s, encoding) = (self.kernel.simd, self.panels.encoding);
-        let factor =
-            self.panels.global_factors(packed, row).first_chunk().copied().map_or(1.0, f32::from_le_bytes);
+        let factor = self
+            .panels
+            .global_factors(&packed[self.panels.body()..], row)
+            .first_chunk()
+            .copied()
+            .map_or(1.0, f32::from_le_bytes);
         let (mut planes, mut values) = ([[0; 4 * CHUNK]; 3], [0.0; CHUNK]);
         for (chunk, out) in out.chunks_mut(CHUNK * dtype.size()).enumerate() {
             let values = &mut values[..out.len() / dtype.size()];

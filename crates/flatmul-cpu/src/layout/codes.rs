@@ -9,7 +9,7 @@
 use flatmul_core::format::{Small, bits};
 
 use super::{BLOCK, STEPS};
-use crate::memory::bytes;
+use crate::memory::{bytes, bytes_mut};
 use crate::simd::{LANES, LINE, Line, Simd, unroll};
 
 const FIELDS: [usize; 4] = [8, 4, 2, 1];
@@ -54,22 +54,50 @@ const fn place(bits: usize, field: usize, step: usize) -> Place {
     }
 }
 
-/// One lane of a block, from 32 codes in their stored bit string.
+/// A block, from the words of its codes' stored bit strings.
 #[inline(always)]
-fn to_fields<const BITS: usize>(stored: &[u8]) -> [u32; BITS] {
-    let (mut codes, mut words) = ([0; BLOCK], [0; BITS]);
-    bits::unpack(BITS, stored, &mut codes);
-    unroll!(step < STEPS, of 8, {
-        let codes = u32::from_le_bytes(codes.as_chunks().0[step]);
-        for field in 0..FIELDS.len() {
-            let Place { line, stored, decoded, mask } = place(BITS, field, step);
-            words[line] |= (codes >> decoded & mask) << stored;
+pub fn to_fields<S: Simd, const BITS: usize>(s: S, words: &[Line; BITS], in_halves: bool) -> [Line; BITS] {
+    let mut lines = [s.zero(); BITS];
+    // A word of 4-bit codes only has to be interleaved: its middle bytes change places, and then each half's middle codes.
+    unroll!(line < if BITS == 4 { 4 } else { 0 }, of 4, {
+        lines[line] = s.load(&words[line]);
+        for (width, middle) in [(8, 0x0000_FF00), (4, 0x00F0_00F0)] {
+            let (v, mask) = (lines[line], s.splat_bits(middle));
+            let moved = s.or(s.and(s.shift_right(v, width), mask), s.shift_left(s.and(v, mask), width));
+            lines[line] = s.or(s.and(v, s.splat_bits(!(middle | middle << width))), moved);
         }
     });
-    words
+    unroll!(step < if BITS == 4 { 0 } else { STEPS }, of 8, {
+        let (word, shift) = (4 * BITS * step / 32, (4 * BITS * step % 32) as u32);
+        let mut codes = s.shift_right(s.load(&words[word]), shift);
+        if shift as usize + 4 * BITS > 32 {
+            codes = s.or(codes, s.shift_left(s.load(&words[(word + 1) % BITS]), 32 - shift));
+        }
+        // Two codes go to each half, and then one to each byte.
+        for (width, distance, copies) in [(2 * BITS as u32, 16, 1), (BITS as u32, 8, 0x1_0001)] {
+            let mask = ((1 << width) - 1) * copies;
+            let moved = s.and(s.shift_left(codes, distance - width), s.splat_bits(mask << distance));
+            codes = s.or(s.and(codes, s.splat_bits(mask)), moved);
+        }
+        unroll!(field < 4, of 4, {
+            let Place { line, stored, decoded, mask } = place(BITS, field, step);
+            let own = s.and(s.shift_right(codes, decoded), s.splat_bits(mask));
+            lines[line] = s.or(lines[line], s.shift_left(own, stored));
+        });
+    });
+    let mut block = [[0; LANES]; BITS];
+    unroll!(line < BITS, of 8, {
+        block[line] = s.store(lines[line]);
+        if BITS == 8 && in_halves {
+            let halves = [s.and(lines[line], s.splat_bits(0xFFFF)), s.shift_right(lines[line], 16)];
+            let halves = [s.store_halves(halves[0]), s.store_halves(halves[1])];
+            bytes_mut(&mut block[line..=line]).copy_from_slice(halves.as_flattened());
+        }
+    });
+    block
 }
 
-/// Undoes [`to_fields`].
+/// Undoes one lane of [`to_fields`].
 #[inline(always)]
 fn from_fields<const BITS: usize>(words: [u32; BITS], stored: &mut [u8]) {
     let codes: [[u8; 4]; STEPS] = std::array::from_fn(|step| {
@@ -102,24 +130,7 @@ fn pairs(lane: usize, in_halves: bool) -> [usize; 2] {
     if in_halves { [lane, LANES + lane] } else { [2 * lane, 2 * lane + 1] }
 }
 
-/// Writes one lane of a block, from up to 32 codes in their stored bit string.
-#[inline(always)]
-pub fn write_lane<const BITS: usize>(block: &mut [u8], lane: usize, in_halves: bool, stored: &[u8]) {
-    let mut padded = [0; BLOCK];
-    let stored = if stored.len() < 4 * BITS {
-        padded[..stored.len()].copy_from_slice(stored);
-        &padded
-    } else {
-        stored
-    };
-    let [low, high] = pairs(lane, in_halves);
-    for (line, word) in block.as_chunks_mut::<LINE>().0.iter_mut().zip(to_fields::<BITS>(stored)) {
-        let line = line.as_chunks_mut().0;
-        (line[low], line[high]) = ((word as u16).to_le_bytes(), ((word >> 16) as u16).to_le_bytes());
-    }
-}
-
-/// Undoes [`write_lane`].
+/// Reads one lane of a block into a stored bit string of up to 32 codes.
 #[inline(always)]
 pub fn read_lane<const BITS: usize>(block: &[u8], lane: usize, in_halves: bool, stored: &mut [u8]) {
     let ([low, high], mut whole) = (pairs(lane, in_halves), [0; BLOCK]);

@@ -8,22 +8,23 @@
 //! dense panel      for each k: 32 floats
 //! quantized panel  for each span: its header, then for each 32 columns a block of each tile
 //! header           each number of the span's scales, for all 32 rows; then the same of its biases
-//! after the panels for each row the f32 factor of a global scale, if there is one; then, where groups run along N
+//! tail             for each row the f32 factor of a global scale, if there is one; then, where groups run along N
 //!                  and headers are empty, each group's scales and biases for all of K
 //! ```
 
 mod codes;
+mod pack;
 mod scales;
 
 use std::ops::Range;
 
 use flatmul_core::format::{CHUNK, Code, Scale, Small};
-use flatmul_core::packing::Joined;
 use flatmul_core::{Encoding, Matrix, Packing};
 
 pub(crate) use self::codes::with_bits;
 use self::codes::{E2M1_ZERO, E4M3_DIVISOR};
 pub use self::codes::{decode_step, float_step, levels_of_e2m1};
+pub use self::pack::{pack, pack_panel};
 pub use self::scales::Columns;
 use crate::simd::{LANES, LINE, Line};
 
@@ -104,17 +105,22 @@ impl Panels {
         }
     }
 
-    /// Where the factor of a row's global scale lies.
+    /// The bytes of all the panels. The tail follows them.
+    pub fn body(&self) -> usize {
+        self.count * self.lines * LINE
+    }
+
+    /// Where in the tail the factor of a row's global scale lies.
     fn factor_at(&self, row: usize) -> usize {
-        self.count * self.lines * LINE + if self.encoding.has_global() { 4 * row } else { 0 }
+        if self.encoding.has_global() { 4 * row } else { 0 }
     }
 
     /// The f32 factors of the rows from `row` on. It is empty if there is no global scale.
-    pub fn global_factors<'a>(&self, packed: &'a [u8], row: usize) -> &'a [u8] {
-        &packed[self.factor_at(row)..self.factor_at(self.count * PANEL)]
+    pub fn global_factors<'a>(&self, tail: &'a [u8], row: usize) -> &'a [u8] {
+        &tail[self.factor_at(row)..self.factor_at(self.count * PANEL)]
     }
 
-    /// Where groups run along N: where a row's scales (0) or biases (1) lie.
+    /// Where groups run along N: where in the tail a row's scales (0) or biases (1) lie.
     fn across(&self, row: usize, side: usize) -> Range<usize> {
         let (encoding, bytes) = (self.encoding, self.encoding.row_bytes(self.columns)[1]);
         let start = self.factor_at(self.count * PANEL)
@@ -124,10 +130,11 @@ impl Panels {
 
     pub fn bytes(&self) -> usize {
         let rows = self.count * PANEL;
-        match self.encoding.across() {
+        let tail = match self.encoding.across() {
             true => self.across(rows.next_multiple_of(self.encoding.group), 0).start,
             false => self.factor_at(rows),
-        }
+        };
+        self.body() + tail
     }
 
     /// The bytes of the panel that holds a row.
@@ -138,6 +145,7 @@ impl Panels {
 
     /// Calls `copy` with the place of each number in `length` bytes of a row's scales (0) or biases (1) from column
     /// `first` on, its place in the layout, and its size.
+    #[inline(always)]
     fn each_number(
         &self,
         row: usize,
@@ -147,13 +155,19 @@ impl Panels {
         mut copy: impl FnMut(usize, usize, usize),
     ) {
         if self.encoding.across() {
-            return copy(0, self.across(row, side).start + self.encoding.row_bytes(first)[1], length);
+            let start = self.body() + self.across(row, side).start;
+            return copy(0, start + self.encoding.row_bytes(first)[1], length);
         }
-        let (pitch, items) = (self.span_lines * LINE, self.encoding.scale_items(self.span));
+        let (pitch, bytes) = (self.span_lines * LINE, self.scale_bytes / PANEL);
         let start = self.panel_of(row).start + first / self.span * pitch + side * self.scale_bytes;
-        for (stored, header) in (0..length).step_by(self.scale_bytes / PANEL).zip((start..).step_by(pitch)) {
-            for (offset, size) in items.clone().filter(|item| stored + item.0 < length) {
-                copy(stored + offset, header + offset * PANEL + row % PANEL * size, size);
+        // An array is quicker to go through again and again than their iterator.
+        let (mut items, mut count) = ([(0, 0); 1 + CHUNK / LANES], 0);
+        for item in self.encoding.scale_items(self.span) {
+            (items[count], count) = (item, count + 1);
+        }
+        for span in 0..length.div_ceil(bytes) {
+            for &(offset, size) in items[..count].iter().take_while(|item| span * bytes + item.0 < length) {
+                copy(span * bytes + offset, start + span * pitch + offset * PANEL + row % PANEL * size, size);
             }
         }
     }
@@ -168,24 +182,6 @@ impl Panels {
 
     fn in_halves(&self) -> bool {
         matches!(self.encoding.code, Code::Small(Small::E4M3 | Small::E5M2))
-    }
-
-    /// Copies a row's planes into its lane.
-    fn write_row(&self, packed: &mut [u8], row: usize, [codes, scales, biases]: [&[u8]; 3]) {
-        if let Code::Float(dtype) = self.encoding.code {
-            let (size, panel) = (dtype.size(), &mut packed[self.panel_of(row)]);
-            let places = panel[row % PANEL * size..].chunks_mut(PANEL * size);
-            return places.zip(codes.chunks(size)).for_each(|(to, from)| copy_number(from, to, size));
-        }
-        for (side, plane) in [scales, biases].into_iter().enumerate().filter(|(_, plane)| !plane.is_empty()) {
-            let copy = |from: usize, to: usize, size| copy_number(&plane[from..], &mut packed[to..], size);
-            self.each_number(row, 0, side, plane.len(), copy);
-        }
-        with_bits!(BITS = self.encoding.bits(), {
-            for (start, stored) in self.block_starts(row, 0).zip(codes.chunks(4 * BITS)) {
-                codes::write_lane::<BITS>(&mut packed[start..], row % LANES, self.in_halves(), stored);
-            }
-        })
     }
 
     /// Reads a row into planes, from column `first` on, which starts a chunk.
@@ -223,14 +219,6 @@ fn copy_number(from: &[u8], to: &mut [u8], size: usize) {
         4 => to[..4].copy_from_slice(&from[..4]),
         _ => to[..size].copy_from_slice(&from[..size]),
     }
-}
-
-pub fn pack(packing: &Packing, weights: &Joined<'_>, packed: &mut [u8]) {
-    let panels = Panels::new(packing);
-    for (row, planes) in (0..).map_while(|row| weights.row(row)).enumerate() {
-        panels.write_row(packed, row, planes);
-    }
-    weights.write_factors(&mut packed[panels.factor_at(0)..panels.factor_at(packing.rows)]);
 }
 
 pub fn unpack(packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static> {

@@ -75,14 +75,14 @@ impl Panels {
     pub fn column_factors<S: Simd>(
         &self,
         s: S,
-        packed: &[u8],
+        tail: &[u8],
         row: usize,
         first: usize,
         to: &mut [Columns; 2],
     ) {
         let (kind, count) =
             (self.encoding.scale.expect("only groups run along N"), self.encoding.side_planes());
-        let planes = [0, count - 1].map(|side| &packed[self.across(row, side)]);
+        let planes = [0, count - 1].map(|side| &tail[self.across(row, side)]);
         let factors = if count == 2 { [1.0; 2] } else { self.grid };
         s.enter(
             #[inline(always)]

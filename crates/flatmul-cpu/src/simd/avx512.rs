@@ -132,6 +132,16 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn float_of_byte<const BITS: usize>(self, v: __m512i) -> __m512i {
+        if BITS > 4 {
+            return self.to_floats(self.and(v, self.splat_bits(0xFF)));
+        }
+        let floats: [f32; 16] = std::array::from_fn(|i| i as f32);
+        // SAFETY: `self` proves that the machine has the instruction, and both types are 64 bytes of plain data.
+        bits(unsafe { _mm512_permutexvar_ps(v, transmute(floats)) })
+    }
+
+    #[inline(always)]
     fn dot<const BITS: usize>(self, sums: __m512i, codes: __m512i, x: u32) -> __m512i {
         // SAFETY: `self` proves that the machine has VNNI.
         unsafe { _mm512_dpbusd_epi32(sums, codes, self.splat_bits(x)) }

@@ -22,6 +22,10 @@ pub type Line = [u32; LANES];
 /// Bytes in a [`Line`].
 pub const LINE: usize = size_of::<Line>();
 
+/// Keeps lines from straddling those of the cache.
+#[repr(align(64))]
+pub struct Aligned<T>(pub T);
+
 /// The most rows in any register tile.
 pub const MAX_ROWS: usize = 12;
 
@@ -109,6 +113,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
             *lane = byte.into();
         }
         self.load(&line)
+    }
+
+    /// The lowest byte of each lane, which is below `2^BITS`, as a float.
+    #[inline(always)]
+    fn float_of_byte<const BITS: usize>(self, v: Self::V) -> Self::V {
+        self.to_floats(self.and(v, self.splat_bits(0xFF)))
     }
 
     /// The larger of `magnitude` and that of `v`. A NaN may be passed over.
