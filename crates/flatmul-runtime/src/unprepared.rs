@@ -2,7 +2,7 @@
 
 use flatmul_core::backend::Context;
 use flatmul_core::options::default_precision;
-use flatmul_core::packing::{Joined, Part};
+use flatmul_core::packing::{Joined, Magnitudes, Part};
 use flatmul_core::planner::Choice;
 use flatmul_core::problem::{Matmul, MatmulOperands, Problem, Routing};
 use flatmul_core::{Packing, Precision, Result};
@@ -39,11 +39,15 @@ pub fn multiply(
     let arrays = siblings.iter().map(|stored| stored.arrays()).collect::<Result<Vec<_>>>()?;
     let matrices = Vec::from_iter(arrays.iter().map(|arrays| arrays.matrix()));
     let weights = Joined::new(&matrices)?;
-    let packing = Packing { magnitudes: backend.magnitudes(&weights), ..device.packing(siblings)? };
+    let precision = precision.unwrap_or(default_precision(x.dtype));
+    // The bits of `exact` do not depend on them, which spares a pass over the scales.
+    let magnitudes =
+        if precision == Precision::Exact { Magnitudes::WIDEST } else { backend.magnitudes(&weights) };
+    let packing = Packing { magnitudes, ..device.packing(siblings)? };
     let rows = y.layout.shape().iter().rev().skip(1).fold(1, |rows: usize, &size| rows.saturating_mul(size));
     let problem = Matmul {
         output: y.dtype,
-        precision: precision.unwrap_or(default_precision(x.dtype)),
+        precision,
         experts: ids.map(|_| siblings.len()),
         ..Matmul::plain(Part::whole(packing), rows.max(1), x.dtype)
     };

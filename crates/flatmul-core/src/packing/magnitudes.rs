@@ -22,6 +22,8 @@ pub struct Magnitudes {
 impl Magnitudes {
     /// Those of a trained layer, for planning without data.
     pub const TYPICAL: Self = Self { weights: -2, largest_scale: -6, smallest_scale: -9 };
+    /// They hold for all weights.
+    pub const WIDEST: Self = Self { weights: 129, largest_scale: 129, smallest_scale: -149 };
 
     pub fn of(joined: &Joined<'_>) -> Self {
         Extremes::of(joined, 0..joined.rows()).into()

@@ -11,7 +11,7 @@ use super::codes::to_fields;
 use super::{BLOCK, PANEL, Panels, TILES, with_bits};
 use crate::memory::bytes;
 use crate::simd::math::{load_floats, transpose};
-use crate::simd::{Aligned, LANES, LINE, Line, Simd, unroll};
+use crate::simd::{Ahead, Aligned, LANES, LINE, Line, Simd, unroll};
 use crate::threads::Threads;
 
 /// One plane of a tile's rows. Those past the last are empty.
@@ -124,20 +124,25 @@ fn pack_codes<S: Simd, const BITS: usize>(
     s: S,
     panels: &Panels,
     tile: usize,
-    rows: &Rows<'_>,
+    [codes, sides @ ..]: &[Rows<'_>; 3],
     panel: &mut [u8],
 ) {
     let (in_halves, blocks) = (panels.in_halves(), panels.columns.div_ceil(BLOCK));
     s.enter(
         #[inline(always)]
         || {
+            // Memory is idle meanwhile, so the next panel's scales and biases are requested.
+            let mut ahead = sides.map(|[row, ..]| {
+                Ahead::over(row.as_ptr().addr() + PANEL * row.len(), LANES * row.len(), blocks)
+            });
             // Sixteen blocks.
             let Aligned(squares) = &mut Aligned([[[0; LANES]; LANES]; BITS]);
             for (block, start) in (0..blocks).zip(panels.block_starts(tile * LANES, 0)) {
                 if block % LANES == 0 {
                     let count = ((blocks - block) * BITS).div_ceil(LANES).min(BITS);
-                    transpose_lines(s, rows, block / LANES * BITS, &mut squares[..count]);
+                    transpose_lines(s, codes, block / LANES * BITS, &mut squares[..count]);
                 }
+                ahead.iter_mut().for_each(|ahead| ahead.request(s));
                 let words = &squares.as_flattened().as_chunks().0[block % LANES];
                 panel[start..][..BITS * LINE]
                     .copy_from_slice(bytes(&to_fields::<S, BITS>(s, words, in_halves)));
@@ -154,10 +159,7 @@ pub fn pack_panel<S: Simd>(s: S, panels: &Panels, weights: &Joined<'_>, index: u
         let planes = [0, 1, 2].map(|plane| rows.map(|row| row[plane]));
         pack_numbers(s, panels, tile, &planes, panel);
         if panels.encoding.scale.is_some() {
-            with_bits!(
-                BITS = panels.encoding.bits(),
-                pack_codes::<S, BITS>(s, panels, tile, &planes[0], panel)
-            );
+            with_bits!(BITS = panels.encoding.bits(), pack_codes::<S, BITS>(s, panels, tile, &planes, panel));
         }
     }
 }
