@@ -32,12 +32,13 @@ impl Passes {
         let staged = problem.k().next_multiple_of(CHUNK) * if halves { 2 } else { 4 };
         let sums = 4 * problem.weights.packing.segments * problem.n().next_multiple_of(TILE_ROWS);
         let most = if problem.experts.is_some() { ROUTED_ROWS } else { MAX_GRID.div_ceil(2) };
-        let mut passes = Self { rows: most, height, experts: problem.experts, slot_bytes: [staged, sums, 4] };
+        let rows = problem.rows.clamp(1, most);
+        let mut passes = Self { rows, height, experts: problem.experts, slot_bytes: [staged, sums, 4] };
         let fewest = if problem.experts.is_some() { 1 } else { height };
         while passes.rows > fewest && passes.scratch_bytes() > hardware.pass_bytes() {
-            passes.rows /= 2;
+            passes.rows = (passes.rows / 2).next_multiple_of(fewest);
         }
-        Self { rows: passes.rows.min(problem.rows).max(1), ..passes }
+        passes
     }
 
     /// Each expert's last tile may be nearly empty.

@@ -1,6 +1,6 @@
 
 // The product in cooperative matrices. These are opaque, so weights are decoded into the workgroup's memory, and x is
-// copied after them. A subgroup takes STRIPS matrices along the weights' rows, and up to STEPS along those of x.
+// copied after them. A subgroup takes STRIPS matrices along the weights' rows, and CERTAIN_STEPS to STEPS along those of x.
 
 // Every sixteenth row shares a line, so little goes to padding.
 const PITCH = (TILE_ROWS + HEIGHT) / 16 * (RUN / 8) + 1;
@@ -46,7 +46,7 @@ fn multiply(task: Task, strip: u32) {
   let weights_$a = transposed_right_at(start_of(strip + $a * SIDE) + $k * STRIDE, PITCH);
 #end
 #for b STEPS
-  if $b == 0 || $b * SIDE < task.rows {
+  if $b < CERTAIN_STEPS || $b * SIDE < task.rows {
     let x = left_at(start_of(TILE_ROWS + $b * SIDE) + $k * STRIDE, PITCH);
 #for a STRIPS
     sums_$a_$b = coopMultiplyAdd(x, weights_$a, sums_$a_$b);

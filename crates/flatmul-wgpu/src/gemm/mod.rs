@@ -33,6 +33,7 @@ static FINISH: [&str; 3] = [NUMBERS, ROUTES, include_str!("finish.wgsl")];
 static ROUTE: [&str; 3] = [NUMBERS, ROUTES, include_str!("route.wgsl")];
 
 const MAX_SEGMENTS: usize = 16;
+const HEIGHTS: [usize; 7] = [16, 32, 48, 64, 80, 96, 128];
 
 /// The fewest that fill three quarters of the adapter, as long as each keeps sixteen runs.
 pub fn segments(hardware: &Hardware, rows: usize, columns: usize) -> usize {
@@ -56,11 +57,12 @@ fn decodes_in_pairs(problem: &Matmul) -> bool {
 }
 
 pub fn kernels(target: &Target) -> Vec<Box<dyn Kernel<Matmul>>> {
-    let tiles = target
-        .hardware
-        .matrices
-        .into_iter()
-        .flat_map(|matrices| [16, 32, 48, 64].map(|rows| (Some(matrices), rows)));
+    let Hardware { matrices, shared_bytes, .. } = target.hardware;
+    let tiles = matrices.into_iter().flat_map(|own| {
+        // The tallest need over 200 registers, which the GPUs with matrices of 16 have.
+        let most = if own.side == 16 && shared_bytes >= 32 << 10 { 128 } else { 64 };
+        HEIGHTS.into_iter().filter(move |&rows| rows <= most).map(move |rows| (Some(own), rows))
+    });
     let kernel = |(matrices, height)| Box::new(Product { target: target.clone(), matrices, height }) as _;
     tiles.chain([(None, 16)]).map(kernel).collect()
 }
@@ -77,10 +79,19 @@ impl Product {
         Passes::new(&self.target.hardware, problem, self.height, self.matrices.is_some())
     }
 
+    /// The rows that are multiplied or skipped together. Among matrices of 16, a branch costs more than it saves.
+    fn step(&self) -> usize {
+        self.matrices.map_or(1, |Matrices { side, .. }| if side == 16 { self.height } else { side })
+    }
+
     /// The runs that a thread loads at a time: as many as it can hold twice over. A software driver has no waits to hide.
     fn depth(&self, problem: &Matmul) -> usize {
-        let most = if self.target.hardware.class == Class::Software { 1 } else { 4 };
-        1 << (16 / problem.weights.packing.encoding.bits()).min(128 / self.height).clamp(1, most).ilog2()
+        let most = match self.target.hardware.class {
+            Class::Software => 1,
+            _ if self.height <= 32 => 4,
+            _ => 2,
+        };
+        1 << (16 / problem.weights.packing.encoding.bits()).clamp(1, most).ilog2()
     }
 
     /// The arithmetic follows from the weights and the precision, and never from the rows.
@@ -123,8 +134,7 @@ impl Kernel<Matmul> for Product {
         self.check(problem)?;
         let (rates, packing, experts) =
             (self.target.hardware.rates(), &problem.weights.packing, problem.busy_experts());
-        let (each, step) =
-            (problem.rows.max(1) as f64 / experts, self.matrices.map_or(1, |matrices| matrices.side));
+        let (each, step) = (problem.rows.max(1) as f64 / experts, self.step());
         let whole = |unit: usize| experts * (each / unit as f64).ceil();
         let (tiles, rows) = (whole(self.height), whole(step) * step as f64);
         let (blocks, layout) = (problem.n().div_ceil(TILE_ROWS).max(1) as f64, Layout::of(packing));
@@ -135,8 +145,8 @@ impl Kernel<Matmul> for Product {
         // A weight takes about five instructions to decode, and each tile decodes it anew.
         let multiplying = if self.matrices.is_some() { rates.products } else { rates.instructions / 1.4 };
         let arithmetic = weights * (5.0 * tiles / rates.instructions + rows / multiplying);
-        // The sums of a taller tile take registers, so fewer workgroups hide each other's waits.
-        let crowding = 1.0 + self.height as f64 / 256.0;
+        // The sums of a taller tile take registers, so fewer workgroups hide each other's waits: two, from 80 rows on.
+        let crowding = 1.0 + self.height.min(80) as f64 / 256.0;
         // More tiles would fill the adapter better, but on an H100 they do not pay for their decoding.
         let fill = rates.fill(experts * blocks * segments);
         let dispatches = 3.0 + f64::from(problem.experts.is_some());
@@ -156,6 +166,7 @@ impl Kernel<Matmul> for Product {
                 let settings = Settings::on(hardware).with_matrices(matrices, TILE_ROWS);
                 let depth = self.depth(problem);
                 let settings = (settings.set("STRIPS", width / side).set("STEPS", self.height / side))
+                    .set("CERTAIN_STEPS", self.step() / side)
                     .set("SIDES", RUN / side)
                     .set("DEPTH", depth)
                     .set("COPIES", (depth * self.height * RUN / 8).div_ceil(TILE_ROWS))

@@ -123,6 +123,7 @@ constant uint SIDE = 8u;
 constant uint TEAMS = 4u;
 constant uint STRIPS = 4u;
 constant uint STEPS = 2u;
+constant uint CERTAIN_STEPS = 1u;
 constant uint SIDES = 4u;
 constant uint DEPTH = 4u;
 constant uint COPIES = 2u;

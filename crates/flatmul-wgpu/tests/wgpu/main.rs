@@ -20,6 +20,7 @@ macro_rules! trials {
 fn main() -> std::process::ExitCode {
     let described = trials![
         planner::costs_on_an_apple_gpu_have_no_inversion_and_no_cliff,
+        planner::up_to_128_rows_take_one_tile_on_an_h100,
         planner::all_kernels_that_accept_a_problem_share_one_arithmetic,
         metal::sources_match_their_snapshots,
         metal::every_kernel_translates,

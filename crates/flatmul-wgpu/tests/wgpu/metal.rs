@@ -48,7 +48,7 @@ pub fn programs_for_matrices_of_16_are_valid() -> Outcome {
     let attention = all(backend, Attention::plain(DType::BF16, 24, 4, 128));
     let sources = [all(backend, product(backend, usual(), [1, 512, 512])), attention].concat();
     let texts = sources.iter().map(msl).collect::<Result<Vec<_>, _>>()?;
-    assert_eq!(texts.iter().filter(|text| text.contains("half16x16")).count(), 8);
+    assert_eq!(texts.iter().filter(|text| text.contains("half16x16")).count(), 11);
     Ok(())
 }
 

@@ -56,6 +56,19 @@ pub fn costs_on_an_apple_gpu_have_no_inversion_and_no_cliff() -> Outcome {
     Ok(())
 }
 
+/// A second tile or a second pass would decode all weights again.
+pub fn up_to_128_rows_take_one_tile_on_an_h100() -> Outcome {
+    let backend = described(nvidia());
+    for (m, [n, k]) in (1..=128).flat_map(|m| [(m, [4096, 4096]), (m, [28672, 8192])]) {
+        let problem = product(&*backend, usual(), [m, n, k]);
+        let kernel = Choice::cheapest(backend.matmul_kernels(), as_planned(problem))?.kernel();
+        assert!((m..m + 32).contains(&kernel.edges(&problem).m), "{problem} runs on {}", kernel.name());
+        let sums = 4 * m * n * problem.weights.packing.segments;
+        assert!(kernel.scratch_bytes(&problem) >= sums, "{problem} takes several passes");
+    }
+    Ok(())
+}
+
 /// Whatever the counts, the kernels that accept a problem are all of matrices, or all plain.
 pub fn all_kernels_that_accept_a_problem_share_one_arithmetic() -> Outcome {
     fn families<P: Problem>(backend: &dyn Backend, problem: P) -> usize {
