@@ -2,7 +2,6 @@
 
 use std::sync::Mutex;
 
-use flatmul_core::DType;
 use flatmul_core::dtype::bytes_of;
 use flatmul_core::format::Code;
 use flatmul_core::packing::Joined;
@@ -10,7 +9,6 @@ use flatmul_core::packing::Joined;
 use super::codes::to_fields;
 use super::{BLOCK, PANEL, Panels, TILES, with_bits};
 use crate::memory::bytes;
-use crate::simd::math::{load_floats, transpose};
 use crate::simd::{Ahead, Aligned, LANES, LINE, Line, Simd, unroll};
 use crate::threads::Threads;
 
@@ -45,18 +43,16 @@ fn transpose_lines<S: Simd>(s: S, rows: &Rows<'_>, first: usize, squares: &mut [
                     short = last.each_ref().map(|line| &line[..]);
                     (&short, 0)
                 };
-                let mut square = [s.zero(); LANES];
+                let mut square = [&[0; LINE]; LANES];
                 unroll!(pair < 8, of 8, {
                     unroll!(i < 2, of 2, {
                         let line = &rows[2 * pair + i][start..start + LINE];
                         // Loads that straddle cache lines would wait for their misses in turn.
                         s.prefetch(line.as_ptr().addr() + 2 * LINE);
-                        square[2 * pair + i] = load_floats(s, DType::F32, line, 0);
+                        square[2 * pair + i] = &line.as_chunks().0[0];
                     });
                 });
-                for (to, v) in to.iter_mut().zip(transpose(s, square)) {
-                    *to = s.store(v);
-                }
+                s.transpose_rows(&square, to);
             }
         },
     );

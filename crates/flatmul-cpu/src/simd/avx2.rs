@@ -8,7 +8,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Line, Simd, intrinsics};
+use super::{LANES, LINE, Line, Simd, intrinsics, unroll};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -123,6 +123,32 @@ impl Simd for Avx2 {
         fn look_up(table: [u8; 16], v: V) -> V { halves!(_mm256_shuffle_epi8, [[table; 2]; 2], v) }
         fn widen_sums(sums: V) -> V { halves!(_mm256_madd_epi16, sums, [_mm256_set1_epi16(1); 2]) }
         fn prefetch(address: usize) { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) }
+    }
+
+    /// A whole square would need twice the registers there are. So four words of eight rows are taken at a time, and
+    /// the loads do all the moving between a register's halves.
+    #[inline(always)]
+    fn transpose_rows(self, rows: &[&[u8; LINE]; LANES], to: &mut [Line; LANES]) {
+        unroll!(half < 2, of 2, {
+            unroll!(quarter < 4, of 4, {
+                let words = |row: usize| rows[8 * half + row].as_chunks::<16>().0[quarter];
+                // SAFETY: `self` proves that the machine has AVX2, and the transmutes are between plain data of one size.
+                let columns: [[u32; 8]; 4] = unsafe {
+                    let mut v = [_mm256_setzero_si256(); 4];
+                    unroll!(i < 4, of 4, { v[i] = _mm256_setr_m128i(transmute(words(i)), transmute(words(i + 4))) });
+                    unroll!(_round < 2, of 2, {
+                        v = [
+                            _mm256_unpacklo_epi32(v[0], v[2]),
+                            _mm256_unpackhi_epi32(v[0], v[2]),
+                            _mm256_unpacklo_epi32(v[1], v[3]),
+                            _mm256_unpackhi_epi32(v[1], v[3]),
+                        ];
+                    });
+                    transmute(v)
+                };
+                unroll!(i < 4, of 4, { to[4 * quarter + i].as_chunks_mut().0[half] = columns[i] });
+            });
+        });
     }
 
     #[inline(always)]

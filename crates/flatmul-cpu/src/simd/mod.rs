@@ -13,6 +13,8 @@ pub mod neon;
 pub mod portable;
 pub mod product;
 
+use flatmul_core::DType;
+
 /// Lanes in a vector.
 pub const LANES: usize = 16;
 
@@ -137,6 +139,20 @@ pub trait Simd: Copy + Send + Sync + 'static {
                 .as_flattened(),
         );
         self.load(&line)
+    }
+
+    /// Gives line `i` of `to` word `i` of every row.
+    #[inline(always)]
+    fn transpose_rows(self, rows: &[&[u8; LINE]; LANES], to: &mut [Line; LANES]) {
+        let mut square = [self.zero(); LANES];
+        unroll!(pair < 8, of 8, {
+            unroll!(i < 2, of 2, {
+                square[2 * pair + i] = math::load_floats(self, DType::F32, rows[2 * pair + i], 0);
+            });
+        });
+        for (to, v) in to.iter_mut().zip(math::transpose(self, square)) {
+            *to = self.store(v);
+        }
     }
 
     /// Adds to each lane the products of its two signed halves with those of `x`.
