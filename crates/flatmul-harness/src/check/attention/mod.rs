@@ -1,6 +1,7 @@
 //! The suites `attention-edges`, `attention-queries` and `attention-masks`.
 
 mod append;
+mod hidden;
 mod indices;
 pub mod runs;
 pub mod scene;
@@ -202,6 +203,7 @@ fn add_edges(cases: &mut Cases<'_>) {
             .filter(|p| p.validate().is_ok() && kernels[pick.kernel].cost(p).is_ok())
     };
     let cover = Cover::new(kernels.len(), &variants, cases.depth, |pick| probe(pick).is_some());
+    hidden::add(cases, &cover, probe);
     let list = cover.cases(&FREE, [8, (100 * kernels.len()).clamp(500, 1000)], |pick, free| {
         let (kernel, base) = (kernels[pick.kernel], probe(pick)?);
         let (problem, twists) = edge_case(base, kernel.edges(&base), free, light)?;

@@ -173,7 +173,7 @@ impl Scene {
     }
 
     /// What is added to one row's score of each of its sequence's keys.
-    fn biases(&self, row: usize) -> Vec<f32> {
+    pub fn biases(&self, row: usize) -> Vec<f32> {
         let Attention { queries, heads, mask, window, .. } = self.problem;
         let (sequence, head, query) = (row / queries / heads, row / queries % heads, row % queries);
         let [keys, own_queries] = self.counts(sequence).map(|count| count as isize);
