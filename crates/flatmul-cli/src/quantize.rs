@@ -26,7 +26,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
     let conversion = Conversion::new(arguments.format, &arguments.out, common.threads.map(usize::from))?;
-    let folder = download::locate(&arguments.model)?;
+    let folder = download::locate_for(&arguments.model, flatmul_llm::hub::Purpose::Convert)?;
 
     // A signal takes effect after the present layer, once the unfinished files are gone.
     let signal = Arc::new(AtomicUsize::new(0));

@@ -11,7 +11,7 @@ use crate::checkpoint::{LayerReport, check_format};
 use crate::{Checkpoint, files, pool};
 
 /// The files beside the weights that go along, by the start of their names.
-const COMPANIONS: [&str; 8] = [
+pub(crate) const COMPANIONS: [&str; 8] = [
     "tokenizer",
     "special_tokens_map.json",
     "added_tokens.json",

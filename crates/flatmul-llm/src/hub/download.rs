@@ -1,138 +1,172 @@
-//! Downloads into the cache that Hugging Face's clients share.
+//! Downloading a model's files. None gets its name in the cache before it has passed its check.
 
 use std::fs::{self, File};
-use std::io::{Seek, SeekFrom, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use hf_hub::api::tokio::{ApiBuilder, ApiError};
-use hf_hub::{Cache, CacheRepo, Repo, RepoType};
-use reqwest::{RequestBuilder, StatusCode, header};
+use anyhow::{Context, Error, Result, anyhow};
+use ureq::http::StatusCode;
 
-use super::environment::{patience, token, variable};
-use super::{Progress, REQUIRED, gguf, is_name};
-use crate::checkpoint::{Config, INDEX, shard_names};
-use crate::files;
+use super::cache::{self, Repository, Snapshot};
+use super::client::Client;
+use super::listing::Listing;
+use super::request::Request;
+use super::verify::Expected;
+use super::{Progress, failure};
 
-const OPTIONAL: [&str; 5] = [
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    INDEX,
-];
-
-pub async fn download(
-    cache: &Cache,
-    id: &str,
-    wanted: Option<&str>,
-    progress: Arc<dyn Progress>,
-) -> Result<PathBuf> {
-    let mut builder = ApiBuilder::from_cache(cache.clone()).with_token(token());
-    if let Some(endpoint) = variable("HF_ENDPOINT") {
-        builder = builder.with_endpoint(endpoint.trim_end_matches('/').to_owned());
-    }
-    let api = builder.build().map_err(cause)?;
-    let wait = patience("HF_HUB_ETAG_TIMEOUT");
-    let info = match tokio::time::timeout(wait, api.model(id.to_owned()).info()).await {
-        Ok(Ok(info)) => info,
-        // To a caller without a token, the hub answers alike for private models and absent ones.
-        Ok(Err(ApiError::RequestError(error))) if error.status().is_some_and(is_refusal) => {
-            bail!(
-                "there is no folder or public model named {id}; check the spelling, or set HF_TOKEN if it is private"
-            )
-        }
-        Ok(Err(error)) => {
-            return Err(cause(error).context(format!("{id} is not cached, and the hub cannot be reached")));
-        }
-        Err(_) => bail!("{id} is not cached, and the hub did not answer in {wait:?}"),
-    };
-    let listed: Vec<String> = info.siblings.into_iter().map(|file| file.rfilename).collect();
-    ensure!(is_name(&info.sha), "the hub names the revision `{}`, which cannot be a folder", info.sha);
-    let local: CacheRepo = cache.model(id.to_owned());
-    let folder = local.pointer_path(&info.sha);
-    let remote = api.repo(Repo::with_revision(id.to_owned(), RepoType::Model, info.sha.clone()));
-    let fetch = async |name: &str| {
-        ensure!(listed.iter().any(|file| file == name), "{id} has no {name}");
-        let fetched = fetch_file(api.client().get(remote.url(name)), &folder, name, &*progress).await;
-        fetched.with_context(|| format!("cannot download {name} of {id}"))
-    };
-
-    let gguf = gguf::choose(&listed, wanted).context(id.to_owned())?;
-    if let Some(name) = gguf {
-        for part in files::parts_of(name) {
-            fetch(&part).await?;
-        }
-    } else {
-        // A model that cannot run is refused before its weights are fetched.
-        fetch(REQUIRED[0]).await?;
-        Config::parse(&files::json(&folder.join(REQUIRED[0]), files::SETTINGS_MIB)?)
-            .with_context(|| format!("config.json of {id}"))?;
-        fetch(REQUIRED[1]).await?;
-        for name in OPTIONAL.into_iter().filter(|name| listed.iter().any(|file| file == name)) {
-            fetch(name).await?;
-        }
-        for name in shard_names(&folder, &listed).context(id.to_owned())? {
-            fetch(&name).await?;
-        }
-    }
-    local.create_ref(&info.sha).with_context(|| format!("cannot write to {}", cache.path().display()))?;
-    Ok(gguf.map_or(folder.clone(), |name| folder.join(name)))
-}
-
-/// Downloads beside the file's place and then renames. A later run resumes what an interrupted one left.
-///
-/// hf-hub's own download is of no use here: it needs headers that mirrors send only in answer to HEAD.
-async fn fetch_file(
-    request: RequestBuilder,
-    folder: &Path,
-    name: &str,
+/// Makes the model whole in the cache at the listing's commit, and returns its path.
+pub fn model(
+    request: &Request,
+    client: &Client,
+    repository: &Repository,
+    listing: &Listing,
     progress: &dyn Progress,
-) -> Result<()> {
-    let (path, partial) = (folder.join(name), folder.join(format!("{name}.part")));
-    if path.is_file() {
-        return Ok(());
-    }
-    let opened = fs::create_dir_all(files::folder_of(&path))
-        .and_then(|()| File::options().write(true).create(true).truncate(false).open(&partial));
-    let mut file = opened.with_context(|| format!("cannot write to {}", folder.display()))?;
-    file.lock()?;
-    if path.is_file() {
-        return Ok(()); // Another process held the lock, and finished.
-    }
-
-    let wait = patience("HF_HUB_DOWNLOAD_TIMEOUT");
-    let silence = |_| anyhow!("nothing arrived for {wait:?}");
-    // The last byte comes again, since a range must not be empty.
-    let kept = file.metadata()?.len().saturating_sub(1);
-    let request = if kept > 0 { request.header(header::RANGE, format!("bytes={kept}-")) } else { request };
-    let response = tokio::time::timeout(wait, request.send()).await.map_err(silence)?.map_err(cause)?;
-    ensure!(
-        !is_refusal(response.status()),
-        "access is refused; if the model is gated, accept its terms on the hub and set HF_TOKEN"
-    );
-    let mut response = response.error_for_status().map_err(cause)?;
-    let kept = if response.status() == StatusCode::PARTIAL_CONTENT { kept } else { 0 };
-    file.set_len(kept)?;
-    file.seek(SeekFrom::End(0))?;
-    progress.start(name, kept + response.content_length().unwrap_or(0));
-    progress.advance(kept);
-    while let Some(chunk) =
-        tokio::time::timeout(wait, response.chunk()).await.map_err(silence)?.map_err(cause)?
-    {
-        file.write_all(&chunk).with_context(|| format!("cannot write to {}", folder.display()))?;
-        progress.advance(chunk.len() as u64);
-    }
-    file.sync_all()?;
-    Ok(fs::rename(partial, path)?)
+) -> Result<PathBuf> {
+    let snapshot = repository.snapshot(&listing.commit);
+    snapshot.keep_listing(listing);
+    let path = request.gather(&listing.names(), &snapshot.folder, |name| {
+        let address = format!("{}/resolve/{}/{name}", request.id, listing.commit);
+        let download = Download { client, repository, snapshot: &snapshot, progress, name, address };
+        download
+            .provide(listing.expected(name))
+            .with_context(|| format!("cannot download {name} of {}", request.id))
+    })?;
+    snapshot.make_main()?;
+    Ok(path)
 }
 
-fn is_refusal(status: StatusCode) -> bool {
-    [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN, StatusCode::NOT_FOUND].contains(&status)
+/// One file on its way into a snapshot.
+struct Download<'a> {
+    client: &'a Client,
+    repository: &'a Repository,
+    snapshot: &'a Snapshot<'a>,
+    progress: &'a dyn Progress,
+    name: &'a str,
+    /// The file's path on the hub.
+    address: String,
 }
 
-/// The root of an error's chain, whose other links repeat it.
-fn cause(error: impl Into<anyhow::Error>) -> anyhow::Error {
-    anyhow!("{}", error.into().root_cause())
+impl Download<'_> {
+    fn provide(&self, listed: Expected) -> Result<()> {
+        let Self { snapshot, progress, name, .. } = *self;
+        let mut expected = if listed.is_listed { listed } else { listed.or(self.describe()?) };
+        let path = snapshot.folder.join(name);
+        let modified = || path.metadata().and_then(|file| file.modified()).ok();
+        let seen = modified();
+        match snapshot.check(name, &expected, progress) {
+            Ok(()) => return Ok(()),
+            Err(fault) if seen.is_some() => progress.note(&format!("the cached {fault:#}")),
+            Err(_) => (),
+        }
+
+        let _lock = snapshot.lock(name, &expected, progress)?;
+        if modified() != seen && snapshot.check(name, &expected, progress).is_ok() {
+            return Ok(()); // Another program held the lock, and finished.
+        }
+        let source = match self.find_copy(&expected) {
+            Some(copy) => copy,
+            None => self.fetch(&mut expected)?,
+        };
+        if expected.hash.is_none() {
+            progress
+                .note(&format!("the hub gives no hash for {name}, so only its size and form are checked"));
+        }
+        snapshot.publish(&source, name, &expected, progress)
+    }
+
+    /// What the headers of the file's address say of it.
+    fn describe(&self) -> Result<Expected> {
+        let reply = self.client.describe(&self.address)?;
+        if reply.is_temporary_failure() {
+            return Err(failure::of_file(&reply));
+        }
+        // A mirror may refuse HEAD alone. If it refuses the file too, the download says why.
+        Ok(reply.expected)
+    }
+
+    /// The same content from another commit, ready to be published.
+    fn find_copy(&self, expected: &Expected) -> Option<PathBuf> {
+        let blob = self.repository.blob(expected.hash.as_ref()?);
+        if expected.check(&blob, self.name).is_ok() {
+            return Some(blob);
+        }
+        // A snapshot may hold the file itself, with no blob.
+        let earlier = self.repository.main()?.folder.join(self.name);
+        if earlier.is_symlink() || earlier.starts_with(&self.snapshot.folder) {
+            return None;
+        }
+        expected.check(&earlier, self.name).ok()?;
+        cache::write(&blob, |blob| fs::hard_link(&earlier, blob)).ok().map(|()| blob)
+    }
+
+    /// Downloads and checks the file, and returns where it is. `expected` gains what the response says.
+    fn fetch(&self, expected: &mut Expected) -> Result<PathBuf> {
+        let partial = self.snapshot.partial(self.name);
+        // A run that was killed while it published leaves a link here, which must not be written through.
+        if partial.is_symlink() {
+            cache::write(&partial, |link| fs::remove_file(link))?;
+        }
+        loop {
+            let was_resumed = self.transfer(&partial, expected)?;
+            let Err(fault) = expected.check(&partial, self.name) else { return Ok(partial) };
+            cache::write(&partial, |partial| fs::remove_file(partial))?;
+            // If an earlier run left the start of the file, the damage may be there. The second round starts afresh.
+            if !was_resumed {
+                return Err(wrong_file(fault));
+            }
+        }
+    }
+
+    /// Appends the rest of the file to `partial`, and returns whether its start was left by an earlier run.
+    fn transfer(&self, partial: &Path, expected: &mut Expected) -> Result<bool> {
+        let mut file = cache::write(partial, |path| File::options().append(true).create(true).open(path))?;
+        let unwritable = |error| failure::of_writing(error, partial);
+        // The last byte comes again, since a range must not be empty.
+        let mut kept = file.metadata()?.len().saturating_sub(1);
+        let mut reply = self.client.download(&self.address, kept)?;
+        let is_partial = reply.status() == StatusCode::PARTIAL_CONTENT;
+        let is_other_range =
+            reply.header("content-range").is_some_and(|range| !range.starts_with(&format!("bytes {kept}-")));
+        if reply.status() == StatusCode::RANGE_NOT_SATISFIABLE || is_partial && is_other_range {
+            (kept, reply) = (0, self.client.download(&self.address, 0)?);
+        }
+        match reply.status() {
+            StatusCode::PARTIAL_CONTENT => (),
+            StatusCode::OK => kept = 0,
+            _ => return Err(failure::of_file(&reply)),
+        }
+
+        // A response that cannot be the file is refused before it overwrites what was kept.
+        let length = reply.number("content-length");
+        if reply.is_web_page() && expected.size.is_some_and(|size| length != Some(size)) {
+            return Err(wrong_file(anyhow!("it is a web page")));
+        }
+        if let (StatusCode::OK, Some(length)) = (reply.status(), length) {
+            expected.check_size(length).map_err(wrong_file)?;
+        }
+        *expected = expected.clone().or(reply.expected.clone());
+
+        // Windows cannot shorten a file that is open for appending.
+        File::options().write(true).open(partial).and_then(|file| file.set_len(kept)).map_err(unwritable)?;
+        self.progress.start(self.name, expected.size.unwrap_or(kept.saturating_add(length.unwrap_or(0))));
+        self.progress.advance(kept);
+        // One byte too many is enough to fail the check, and an endless body cannot fill the disk.
+        let limit = expected.size.map_or(u64::MAX, |size| size.saturating_sub(kept).saturating_add(1));
+        let (host, mut size) = (reply.host.clone(), kept);
+        reply.read(limit, |piece| {
+            size += piece.len() as u64;
+            self.progress.advance(piece.len() as u64);
+            file.write_all(piece).map_err(unwritable)
+        })?;
+        file.sync_all().map_err(unwritable)?;
+        // Without a length, a broken connection looks like the end of the body.
+        if length.is_none() && expected.size.is_some_and(|whole| size < whole) {
+            return Err(failure::broken_off(&host));
+        }
+        Ok(kept > 0)
+    }
+}
+
+fn wrong_file(fault: Error) -> Error {
+    anyhow!("what arrived is not the file ({fault:#}); try again, or {}", failure::CHECK_THE_ROUTE)
 }

@@ -45,6 +45,15 @@ pub fn choose<'a>(names: &'a [String], wanted: Option<&str>) -> Result<Option<&'
     }
 }
 
+/// Whether `file`, which [`choose`] took for `wanted` among some of a model's files, would be its choice among all.
+/// It might not be if the tag is only the end of the file's own, as `Q4_K_M` is of `UD-Q4_K_M`, and `K_M` of both.
+pub fn is_surely_meant(file: &str, wanted: &str) -> bool {
+    let (name, tag) = (file.to_uppercase(), wanted.to_uppercase());
+    let starts_like_a_type =
+        ["Q", "IQ", "TQ", "F", "BF", "MXFP", "UD-"].iter().any(|start| tag.starts_with(start));
+    tag.ends_with(".GGUF") || starts_like_a_type && !name.contains(&format!("UD-{tag}"))
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

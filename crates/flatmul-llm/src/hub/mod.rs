@@ -1,33 +1,51 @@
 //! Finding a model: a folder or a file of the user's, or one on the Hugging Face hub.
 
+mod cache;
+mod client;
 mod download;
 mod environment;
+mod failure;
 mod gguf;
+mod listing;
+mod offline;
+mod proxy;
+mod request;
+mod verify;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use hf_hub::Cache;
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 pub use environment::is_set;
 
 use crate::checkpoint::shard_names;
 use crate::files;
-
-const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
+use cache::Repository;
+use client::Client;
+use listing::Listing;
+use request::Request;
 
 /// Hears of each file's download.
-pub trait Progress: Send + Sync {
+pub trait Progress {
     fn start(&self, file: &str, bytes: u64);
     fn advance(&self, bytes: u64);
+    /// A line for the user, such as why nothing moves or why a cached file is fetched again.
+    fn note(&self, text: &str);
+}
+
+/// What a model is wanted for, which decides the files that are downloaded.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Run,
+    /// A conversion also copies files that running does not read, such as the license.
+    Convert,
 }
 
 /// The folder or the GGUF file of `model`. That is one of those, a safetensors file in such a folder, or an id on the
 /// hub, which `:TAG` or `/FILE.gguf` may follow.
 ///
-/// A model that is whole in the cache is used without a look at the network.
-pub fn locate(model: &Path, progress: Arc<dyn Progress>) -> Result<PathBuf> {
+/// A model that is known to be whole in the cache is used without a look at the network.
+pub fn locate(model: &Path, purpose: Purpose, progress: &dyn Progress) -> Result<PathBuf> {
     if model.is_dir() {
         let names = files::names_in(model)?;
         let file = gguf::choose(&names, None).with_context(|| model.display().to_string())?;
@@ -40,21 +58,51 @@ pub fn locate(model: &Path, progress: Arc<dyn Progress>) -> Result<PathBuf> {
         bail!("there is no file or folder {}, and that is not a model id like owner/name", model.display());
     };
 
-    let cache = Cache::new(environment::cache_folder()?);
-    if let Some(path) = cached(&cache, id, wanted) {
+    locate_on_hub(&Request { id, wanted, purpose }, progress)
+}
+
+fn locate_on_hub(request: &Request, progress: &dyn Progress) -> Result<PathBuf> {
+    let cache = environment::cache_folder()?;
+    let repository = Repository::new(&cache, request.id);
+    let cached = repository.main();
+    let verified = cached.as_ref().map(|snapshot| offline::verified(request, snapshot, progress));
+    if let Some(Ok(Some(path))) = verified {
         return Ok(path);
     }
-    ensure!(
-        !is_set("HF_HUB_OFFLINE"),
-        "{} is not whole in {}, and HF_HUB_OFFLINE is set",
-        model.display(),
-        cache.path().display()
-    );
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let path = runtime.block_on(download::download(&cache, id, wanted, progress));
-    // A name lookup that hangs must not hold up the error.
-    runtime.shutdown_background();
-    path
+
+    let is_offline = is_set("HF_HUB_OFFLINE");
+    let answer = if is_offline {
+        Err(anyhow!("HF_HUB_OFFLINE is set; unset it to download the model"))
+    } else {
+        Client::new().and_then(|client| Ok((Listing::fetch(&client, request.id)?, client)))
+    };
+    let obstacle = match answer {
+        Ok((listing, client)) => return download::model(request, &client, &repository, &listing, progress),
+        Err(obstacle) => obstacle,
+    };
+    let fault = match cached.zip(verified) {
+        None if is_offline => anyhow!("it has not been downloaded"),
+        None => return Err(obstacle.context(format!("cannot download {request}"))),
+        Some((snapshot, Err(fault))) => {
+            // The files that a conversion only copies do not change the model, so it can do without them.
+            let to_run = Request { purpose: Purpose::Run, ..*request };
+            if request.purpose == Purpose::Convert
+                && let Ok(Some(path)) = offline::verified(&to_run, &snapshot, progress)
+            {
+                progress.note(&format!("the hub cannot be asked for the files that go along ({fault:#})"));
+                return Ok(path);
+            }
+            fault
+        }
+        Some((snapshot, Ok(_))) => match offline::unverified(request, &snapshot, progress) {
+            Ok(path) => {
+                progress.note(&format!("using {}, which is not yet checked against the hub", path.display()));
+                return Ok(path);
+            }
+            Err(fault) => fault,
+        },
+    };
+    bail!("{request} is not whole in {} ({fault:#}), and {obstacle:#}", cache.display())
 }
 
 /// Any other file is taken for GGUF, since some tools store those without an extension.
@@ -84,29 +132,4 @@ fn split_id(text: &str) -> Option<(&str, Option<&str>)> {
     let (id, wanted) = cut.map_or((text, None), |place| (&text[..place], Some(&text[place + 1..])));
     let is_id = id.split('/').count() <= 2 && id.split('/').all(is_name) && !id.ends_with(".gguf");
     is_id.then_some((id, wanted))
-}
-
-fn cached(cache: &Cache, id: &str, wanted: Option<&str>) -> Option<PathBuf> {
-    let snapshots = cache.model(id.to_owned()).pointer_path("");
-    let revision = std::fs::read_to_string(snapshots.with_file_name("refs").join("main")).ok()?;
-    let folder = snapshots.join(revision.trim());
-    let mut present = files::names_in(&folder).ok()?;
-    if wanted.is_none() && is_whole(&folder, &present) {
-        return Some(folder);
-    }
-    // The parts of a split file often have a folder of their own.
-    for inner in std::fs::read_dir(&folder).ok()?.flatten() {
-        let names = files::names_in(&inner.path()).unwrap_or_default();
-        present.extend(names.iter().map(|name| format!("{}/{name}", inner.file_name().display())));
-    }
-    let name = gguf::choose(&present, wanted).ok()??;
-    files::parts_of(name).all(|part| present.contains(&part)).then(|| folder.join(name))
-}
-
-/// A file enters a snapshot only when it is whole, and we fetch the weights last. So a snapshot that has them
-/// all also has the small files that the model came with.
-fn is_whole(folder: &Path, present: &[String]) -> bool {
-    let has = |name: &str| present.iter().any(|file| file == name);
-    REQUIRED.into_iter().all(has)
-        && shard_names(folder, present).is_ok_and(|shards| shards.iter().all(|name| has(name)))
 }
