@@ -1,37 +1,12 @@
 //! Attention.
 
-use flatmul::{Attention, CacheLayout, DType, Mask, Precision, Sequences};
+use flatmul::{CacheLayout, Sequences};
 use pyo3::prelude::*;
 
 use crate::Outcome;
 use crate::array::{Array, optional};
+use crate::attention_key::Key;
 use crate::device::{Device, Stream, bound};
-
-/// All that a plan depends on.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key {
-    dtype: DType,
-    /// The heads of queries and of keys, and the sizes of keys and of values.
-    heads: [usize; 4],
-    /// Of the batch, the queries and the keys.
-    bounds: [usize; 3],
-    mask: Mask,
-    layout: CacheLayout,
-    window: Option<usize>,
-    cap_bits: Option<u32>,
-    precision: Option<Precision>,
-}
-
-impl Key {
-    fn operation(self) -> Attention {
-        let ([heads, kv_heads, size, value_size], [batch, queries, keys]) = (self.heads, self.bounds);
-        let plain = Attention::new(self.dtype, heads, kv_heads, size).value_size(value_size).mask(self.mask);
-        let operation = plain.cache_layout(self.layout).max_batch(batch).max_queries(queries).max_keys(keys);
-        let operation = self.window.into_iter().fold(operation, Attention::window);
-        let operation = self.cap_bits.map(f32::from_bits).into_iter().fold(operation, Attention::soft_cap);
-        self.precision.into_iter().fold(operation, Attention::precision)
-    }
-}
 
 /// The scale, the kind of mask, the window, the soft cap, the precision and the settled keys.
 type Options = (f32, String, Option<usize>, Option<f32>, Option<String>, usize);

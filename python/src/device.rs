@@ -11,7 +11,7 @@ use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 
 use crate::array::Array;
-use crate::{Outcome, attention};
+use crate::{Outcome, attention_key};
 
 /// Calls that are working without the GIL.
 static WORKING: AtomicUsize = AtomicUsize::new(0);
@@ -90,7 +90,7 @@ pub struct Device {
     pub inner: flatmul::Device,
     /// The ordinal of a CUDA device.
     pub gpu: Option<usize>,
-    pub attention: Plans<attention::Key, Attention>,
+    pub attention: Plans<attention_key::Key, Attention>,
     pub layers: Plans<DType, Layers>,
     /// Held from a call on the CPU that takes indices until its status is read.
     indexing: Mutex<()>,

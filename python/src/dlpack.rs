@@ -1,8 +1,9 @@
 //! DLPack capsules. They are only looked into, so each still frees its tensor when it is dropped.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 
 use flatmul::DType;
+use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -23,6 +24,19 @@ struct Tensor {
     strides: *const i64,
     byte_offset: u64,
 }
+
+/// `DLManagedTensorVersioned` of dlpack.h. Only this kind of capsule can say that its memory is read-only.
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    manager: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Tensor,
+}
+
+const VERSIONED: &CStr = c"dltensor_versioned";
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -69,12 +83,28 @@ pub fn describe(capsule: &Bound<'_, PyCapsule>) -> Outcome<Described> {
     Ok(Described { address, dtype, shape, strides, gpu, writable: true })
 }
 
+#[pyfunction]
+pub fn is_versioned(capsule: &Bound<'_, PyCapsule>) -> bool {
+    capsule.is_valid_checked(Some(VERSIONED))
+}
+
+fn versioned_tensor(capsule: &Bound<'_, PyCapsule>) -> PyResult<*mut Tensor> {
+    let managed = capsule.pointer_checked(Some(VERSIONED))?.as_ptr().cast::<Versioned>();
+    // SAFETY: a capsule of that name starts with its version, whichever that is.
+    match unsafe { (*managed).major } {
+        // SAFETY: version 1 has the layout of `Versioned`.
+        1 => Ok(unsafe { &raw mut (*managed).tensor }),
+        major => Err(PyBufferError::new_err(format!("a tensor has version {major} of DLPack, not 1"))),
+    }
+}
+
 /// Relabels a tensor of uint16 as bf16 if `floats`, and otherwise the other way, since NumPy's DLPack knows no bf16.
 /// Returns whether the tensor had that type.
 #[pyfunction]
 pub fn retag(capsule: &Bound<'_, PyCapsule>, floats: bool) -> PyResult<bool> {
+    let tensor = if is_versioned(capsule) { versioned_tensor(capsule)? } else { tensor(capsule)? };
     // SAFETY: as in `describe`, and the structure belongs to the capsule alone.
-    let tensor = unsafe { &mut *tensor(capsule)? };
+    let tensor = unsafe { &mut *tensor };
     let (old, new) = if floats { (UNSIGNED, BFLOAT) } else { (BFLOAT, UNSIGNED) };
     let found = (tensor.code, tensor.bits) == (old, 16);
     if found {

@@ -4,6 +4,7 @@
 
 mod array;
 mod attention;
+mod attention_key;
 mod convert;
 mod device;
 mod dlpack;
@@ -58,7 +59,7 @@ mod _native {
     #[pymodule_export]
     use crate::device::{Device, finish_calls};
     #[pymodule_export]
-    use crate::dlpack::retag;
+    use crate::dlpack::{is_versioned, retag};
     #[pymodule_export]
     use crate::layers::{gate, requantize, rms_norm};
     #[pymodule_export]

@@ -1,0 +1,29 @@
+//! What a device's attention plans are looked up by.
+
+use flatmul::{Attention, CacheLayout, DType, Mask, Precision};
+
+/// All that a plan depends on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub dtype: DType,
+    /// The heads of queries and of keys, and the sizes of keys and of values.
+    pub heads: [usize; 4],
+    /// Of the batch, the queries and the keys.
+    pub bounds: [usize; 3],
+    pub mask: Mask,
+    pub layout: CacheLayout,
+    pub window: Option<usize>,
+    pub cap_bits: Option<u32>,
+    pub precision: Option<Precision>,
+}
+
+impl Key {
+    pub fn operation(self) -> Attention {
+        let ([heads, kv_heads, size, value_size], [batch, queries, keys]) = (self.heads, self.bounds);
+        let plain = Attention::new(self.dtype, heads, kv_heads, size).value_size(value_size).mask(self.mask);
+        let operation = plain.cache_layout(self.layout).max_batch(batch).max_queries(queries).max_keys(keys);
+        let operation = self.window.into_iter().fold(operation, Attention::window);
+        let operation = self.cap_bits.map(f32::from_bits).into_iter().fold(operation, Attention::soft_cap);
+        self.precision.into_iter().fold(operation, Attention::precision)
+    }
+}
