@@ -60,8 +60,16 @@ class Arrays(ABC):
     def broadcast(self, array: Array, shape: Sequence[int]) -> Array: ...
 
     @abstractmethod
+    def is_readable(self, array: Array) -> bool:
+        """Whether the kernels can read it as it lies."""
+
+    @abstractmethod
+    def readable(self, array: Array) -> Array:
+        """The array itself if the kernels can read it, and otherwise a copy."""
+
+    @abstractmethod
     def lend(self, array: Array) -> "Lent":
-        """An input, which is copied only if the kernels cannot read it as it lies."""
+        """What the native call takes for `readable(array)`."""
 
     @abstractmethod
     def lend_output(self, array: Array) -> "Lent": ...
@@ -105,12 +113,15 @@ class _NumPy(Arrays):
     def broadcast(self, array: Array, shape: Sequence[int]) -> Array:
         return np.broadcast_to(array, shape)
 
-    def lend(self, array: Array) -> "Lent":
+    def is_readable(self, array: Array) -> bool:
         flags, dtype = array.flags, array.dtype
         in_rows = flags.c_contiguous or (array.strides[-1] == dtype.itemsize and min(array.strides) >= 0)
-        if in_rows and flags.aligned and dtype.isnative:
-            return array
-        return np.array(array, dtype.newbyteorder("="), order="C")
+        return in_rows and flags.aligned and dtype.isnative
+
+    def readable(self, array: Array) -> Array:
+        return array if self.is_readable(array) else np.array(array, array.dtype.newbyteorder("="), order="C")
+
+    lend = readable
 
     def lend_output(self, array: Array) -> "Lent":
         return array
@@ -152,15 +163,17 @@ class _Torch(Arrays):
     def broadcast(self, array: Array, shape: Sequence[int]) -> Array:
         return array.expand(tuple(shape))
 
+    def is_readable(self, array: Array) -> bool:
+        in_rows = array.is_contiguous() or array.stride(-1) == 1
+        return in_rows and not array.is_neg() and not array.data_ptr() % array.itemsize
+
+    def readable(self, array: Array) -> Array:
+        return array if self.is_readable(array) else array.clone(memory_format=self.torch.contiguous_format)
+
     def lend(self, array: Array) -> "Lent":
-        readable = array.is_contiguous() or array.stride(-1) == 1
-        if not readable or array.is_neg() or array.data_ptr() % array.itemsize:
-            array = array.clone(memory_format=self.torch.contiguous_format)
-        return self.capsule(array)
+        return self.capsule(self.readable(array))
 
     def lend_output(self, array: Array) -> "Lent":
-        if array.is_neg() or array.requires_grad:
-            raise ValueError("the output cannot be a negated view, or require a gradient")
         return self.capsule(array)
 
     def flatten_output(self, array: Array) -> Array:
@@ -184,25 +197,46 @@ class _Relabelled:
     """A tensor on the CPU whose 16-bit elements cross DLPack as bf16 if `floats`, and otherwise as uint16."""
 
     def __init__(self, tensor: Array, floats: bool) -> None:
-        self.tensor, self.floats, self.changed = tensor, floats, False
+        self.tensor, self.floats, self.changed, self.versioned = tensor, floats, False, False
 
-    def __dlpack__(self, **_: object) -> object:
-        capsule = self.tensor.__dlpack__()
-        self.changed = _native.retag(capsule, self.floats)
+    def __dlpack__(self, max_version: tuple[int, int] | None = None, **_: object) -> object:
+        # For a tensor that does not know this argument, the consumer catches the TypeError and asks again without it.
+        options = {} if max_version is None else {"max_version": max_version}
+        capsule = self.tensor.__dlpack__(**options)
+        self.changed, self.versioned = _native.retag(capsule, self.floats), _native.is_versioned(capsule)
         return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0
 
 
-def _is_torch(array: object) -> bool:
+class _Writable:
+    """The memory of `view`, without its read-only flag.
+
+    NumPy sets that flag on whatever comes in DLPack's unversioned capsule, which cannot say whether it may be written.
+    """
+
+    def __init__(self, view: Array) -> None:
+        self.view = view
+        self.__array_interface__ = {**view.__array_interface__, "data": (view.ctypes.data, False)}
+
+
+def is_torch(array: object) -> bool:
     return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+@cache
+def gradients() -> Any:
+    """The module `_gradients`, which needs torch."""
+    from . import _gradients
+
+    return _gradients
 
 
 def _gpu(array: Array) -> int | None:
     if isinstance(array, np.ndarray | np.generic):
         return None
-    if _is_torch(array):
+    if is_torch(array):
         return torch_on(array.device).gpu
     if not hasattr(array, "__dlpack_device__"):
         raise TypeError(f"expected a NumPy array or a DLPack tensor, not {type(array).__name__}")
@@ -215,8 +249,10 @@ def _gpu(array: Array) -> int | None:
 def _to_numpy(array: Array) -> Array:
     if isinstance(array, np.ndarray | np.generic):
         return np.asarray(array)
-    tensor: Any = _Relabelled(array.detach().resolve_neg() if _is_torch(array) else array, floats=False)
+    tensor: Any = _Relabelled(array.detach().resolve_neg() if is_torch(array) else array, floats=False)
     view = np.from_dlpack(tensor)
+    if not tensor.versioned:
+        view = np.asarray(_Writable(view))
     return view.view(_BFLOAT16) if tensor.changed else view
 
 
@@ -227,25 +263,33 @@ def enter(required: Sequence[Array], optional: Sequence[Array | None] = ()) -> t
     if len(gpus) > 1:
         names = sorted("the CPU" if gpu is None else f"cuda:{gpu}" for gpu in gpus)
         raise ValueError(f"the arrays of one call must be on one device, not on {' and '.join(names)}")
-    if all(map(_is_torch, given)):
+    if all(map(is_torch, given)):
         return torch_on(given[0].device), [*required, *optional]
     if gpus == {None}:
         return NUMPY, [None if array is None else _to_numpy(array) for array in (*required, *optional)]
     import torch
 
-    tensors: list[Array] = [None if own is None else torch.from_dlpack(own) for own in (*required, *optional)]
+    tensors: list[Array] = [
+        own if own is None or is_torch(own) else torch.from_dlpack(own) for own in (*required, *optional)
+    ]
     return torch_on(tensors[0].device), tensors
 
 
-def leave(result: Array, like: Array) -> Array:
+def leave(result: Array, first: Array, *others: Array | None) -> Array:
+    """A new `result` of the caller's arrays, as the kind of the first. A gradient through it is refused."""
+    result = convert(result, first)
+    return gradients().computed(result, (first, *others)) if is_torch(result) else result
+
+
+def convert(result: Array, like: Array) -> Array:
     """`result` as the kind of array that `like` is. It stays as it is for a library without `from_dlpack`."""
     is_numpy = isinstance(result, np.ndarray)
-    if isinstance(like, np.ndarray | np.generic) or (_is_torch(like) and not is_numpy):
+    if isinstance(like, np.ndarray | np.generic) or (is_torch(like) and not is_numpy):
         return result
     if hasattr(like, "__array_namespace__"):
         library = like.__array_namespace__()
     else:
-        library = sys.modules["torch" if _is_torch(like) else type(like).__module__.split(".")[0]]
+        library = sys.modules["torch" if is_torch(like) else type(like).__module__.split(".")[0]]
     if not hasattr(library, "from_dlpack"):
         return result
     if is_numpy and result.dtype == _BFLOAT16:

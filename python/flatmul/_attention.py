@@ -1,9 +1,11 @@
 """Attention."""
 
+import math
 import operator
 
 from . import _native
 from ._arrays import Array, Arrays, enter, leave, promote, refuse_stream
+from ._caches import readable_cache
 
 _SEQUENCES = ["key_counts", "query_counts", "first_positions", "page_table"]
 
@@ -44,6 +46,7 @@ def scaled_dot_product_attention(
         sinks: `[H]`, one more score for each head, whose value is zero.
         precision: "exact", "high" or "fast".
         settled_keys: how many of the first keys no unfinished work is writing. A GPU may load those early.
+            Unless it is 0, it says the same of the last four arrays below.
         soft_cap: turns a scaled score s into `soft_cap * tanh(s / soft_cap)`.
         key_counts: `[B]`, the keys of each sequence. The other slots may hold anything.
         query_counts: `[B]`, its queries. They come first, and the rows after them give zeros.
@@ -61,7 +64,7 @@ def scaled_dot_product_attention(
     arrays, given = enter([q, k, v], optional)
     qkv, (mask, sinks) = given[:3], given[3:5]
     sequences = [
-        None if own is None else arrays.indices(name, own)
+        None if own is None else arrays.readable(arrays.indices(name, own))
         for name, own in zip(_SEQUENCES, given[5:], strict=True)
     ]
     if window < 1 and window != -1:
@@ -77,12 +80,20 @@ def scaled_dot_product_attention(
     if sinks is not None:
         sinks = _logits(arrays, "the sinks", sinks, dtype)
     out = arrays.empty((*qkv[0].shape[:3], qkv[2].shape[3]), dtype)
+    keys, values, table = readable_cache(arrays, qkv[1], qkv[2], dtype, sequences[0], sequences[3])
+    sequences[3] = table
+    slots = keys.shape[2] * (1 if table is None else math.prod(table.shape[1:]))
+    if settled_keys > slots:
+        raise ValueError(f"{settled_keys} keys are settled, of only {slots}")
+    # The caller vouched for its own arrays. A copy that was just made of one may still be being written.
+    if any(map(operator.is_not, [keys, values, *sequences], [*qkv[1:], *given[5:]])):
+        settled_keys = 0
     _native.attention(
         arrays.device,
-        [arrays.lend(arrays.cast(array, dtype)) for array in qkv],
+        [arrays.lend(array) for array in (arrays.cast(qkv[0], dtype), keys, values)],
         arrays.lend_output(out),
         [None if array is None else arrays.lend(array) for array in (mask, sinks, *sequences)],
         (scale, kind, min(window, 1 << 30) if window > 0 else None, soft_cap, precision, settled_keys),
         arrays.stream(),
     )
-    return leave(out, q)
+    return leave(out, q, k, v, *optional)

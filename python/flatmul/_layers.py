@@ -13,14 +13,14 @@ def _check_rows(x: Array) -> None:
 def rms_norm(x: Array, weight: Array | None, eps: float, *, stream: None = None) -> Array:
     """`x / sqrt(mean(x ** 2) + eps) * weight` along the last axis, in float32 and rounded once."""
     refuse_stream(stream)
-    arrays, (rows, weight) = enter([x], [weight])
+    arrays, (rows, gains) = enter([x], [weight])
     _check_rows(rows)
-    dtype = promote("x and weight", *(arrays.dtype(own) for own in (rows, weight) if own is not None))
-    weight = arrays.ones(rows.shape[-1], dtype) if weight is None else arrays.cast(weight, dtype)
+    dtype = promote("x and weight", *(arrays.dtype(own) for own in (rows, gains) if own is not None))
+    gains = arrays.ones(rows.shape[-1], dtype) if gains is None else arrays.cast(gains, dtype)
     y = arrays.empty(rows.shape, dtype)
     source, target = arrays.lend(as_matrix(arrays.cast(rows, dtype))), arrays.lend_output(as_matrix(y))
-    _native.rms_norm(arrays.device, source, arrays.lend(weight), eps, target, arrays.stream())
-    return leave(y, x)
+    _native.rms_norm(arrays.device, source, arrays.lend(gains), eps, target, arrays.stream())
+    return leave(y, x, weight)
 
 
 def activate(x: Array, gelu: bool) -> Array:

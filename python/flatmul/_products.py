@@ -97,8 +97,8 @@ def quantized_matmul(
         _weights(w, arrays, scheme, given, transpose),
     )
     if len(weights.shape) > 2:
-        return leave(_gather(arrays, rows, weights, None, None, precision), x)
-    return leave(weights.matmul(rows, precision=precision), x)
+        return leave(_gather(arrays, rows, weights, None, None, precision), x, scales, biases)
+    return leave(weights.matmul(rows, precision=precision), x, scales, biases)
 
 
 def gather_qmm(
@@ -133,7 +133,7 @@ def gather_qmm(
         _activations(arrays, scheme, rows, given[1:]),
         _weights(w, arrays, scheme, given, transpose),
     )
-    return leave(_gather(arrays, rows, weights, inputs, experts, precision), x)
+    return leave(_gather(arrays, rows, weights, inputs, experts, precision), x, scales, biases, global_scale)
 
 
 def qqmm(
@@ -174,4 +174,4 @@ def qqmm(
     rounded = arrays.empty(rows.shape, dtype)
     source, target = arrays.lend(as_matrix(rows)), arrays.lend_output(as_matrix(rounded))
     _native.requantize(arrays.device, source, mode, largest[0], target, arrays.stream())
-    return leave(weights.matmul(rounded, precision=precision), x)
+    return leave(weights.matmul(rounded, precision=precision), x, w, global_scale_x, global_scale_w)

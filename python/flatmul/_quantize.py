@@ -3,7 +3,7 @@
 import math
 
 from . import _native
-from ._arrays import Array, enter, leave, promote, refuse_stream, type_name
+from ._arrays import Array, convert, enter, leave, promote, refuse_stream, type_name
 from ._scheme import Scheme, as_matrix
 
 
@@ -22,7 +22,8 @@ def quantize(
     `mode` is "affine", "mxfp4", "mxfp8" or "nvfp4". Only affine has a choice of `group_size` (32, 64 or 128; 64
     by default) and of `bits` (1 to 6 or 8; 4 by default). `global_scale` is nvfp4's: the largest magnitude.
 
-    Returns the packed uint32 codes and the scales, and for affine also the biases.
+    Returns the packed uint32 codes and the scales, and for affine also the biases. To torch's autograd they are
+    constants, as the result of `detach` is.
     """
     refuse_stream(stream)
     arrays, (floats, largest) = enter([w], [global_scale])
@@ -34,7 +35,7 @@ def quantize(
         source, outputs = arrays.lend(as_matrix(floats)), [arrays.lend_output(plane) for plane in planes]
         arrays.wait()
         _native.quantize(arrays.device, scheme.format, source, largest, outputs)
-    return tuple(leave(plane, w) for plane in planes)
+    return tuple(convert(plane, w) for plane in planes)
 
 
 def dequantize(
@@ -55,9 +56,9 @@ def dequantize(
     By default `dtype` is that of affine scales, float32 under a global scale, and otherwise bfloat16.
     """
     refuse_stream(stream)
-    arrays, (codes, scales, biases, largest) = enter([w, scales], [biases, global_scale])
+    arrays, (*stored, largest) = enter([w, scales], [biases, global_scale])
     scheme = Scheme.of(group_size, bits, mode)
-    planes, shape = scheme.read(arrays, codes, scales, biases)
+    planes, shape = scheme.read(arrays, *stored)
     (largest,) = scheme.global_scales(arrays, largest)
     usual = arrays.dtype(planes[1]) if mode == "affine" else "bfloat16" if largest is None else "float32"
     floats = arrays.empty(shape, usual if dtype is None else promote("dtype", type_name(dtype)))
@@ -65,4 +66,4 @@ def dequantize(
         sources = [arrays.lend(as_matrix(plane)) for plane in planes]
         arrays.wait()
         _native.dequantize(arrays.device, scheme.format, sources, largest, arrays.lend_output(floats))
-    return leave(floats, w)
+    return leave(floats, w, scales, biases, global_scale)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ._arrays import Array, Arrays, enter, leave, promote, type_name
+from ._arrays import Array, Arrays, enter, gradients, is_torch, leave, promote, type_name
 from ._native import Weights as NativeWeights
 from ._native import multiply_unprepared
 from ._scheme import Layout, Scheme, as_matrix, as_stack
@@ -135,10 +135,14 @@ class Weights:
 
         `precision` is "exact" (the default for float32), "high" (the default for 16 bits) or "fast".
         """
-        arrays, rows, y, own = self._arrays, x, out, self._arrays.kind
+        arrays, rows, y, offsets, own = self._arrays, x, out, bias, self._arrays.kind
         # Arrays of the weights' own library need no conversion. The native call checks their device.
-        if not (type(x) is own and (out is None or type(out) is own) and (bias is None or type(bias) is own)):
-            arrays, (rows, y, bias) = enter([x], [out, bias])
+        alike = type(x) is own and (out is None or type(out) is own) and (bias is None or type(bias) is own)
+        if not alike:
+            arrays, (rows, y, offsets) = enter([x], [out, bias])
+        into_tensor = out is not None and (own is not np.ndarray if alike else is_torch(out))
+        if into_tensor:
+            gradients().check_output(out)
         if self._stack:
             raise ValueError(f"these weights are a stack of experts, {self.shape}; use `gather`")
         self._check_input(rows)
@@ -152,9 +156,14 @@ class Weights:
         target = y
         if len(shape) != 2:
             rows, target = as_matrix(rows), arrays.flatten_output(y)
-        bias = None if bias is None else arrays.lend(bias)
-        self._multiply(arrays, rows, target, bias, precision, None)
-        return out if out is not None else y if rows is x else leave(y, x)
+        self._multiply(arrays, rows, target, None if bias is None else arrays.lend(offsets), precision, None)
+        if into_tensor:
+            gradients().overwritten(out, (x, bias))
+        if out is not None:
+            return out
+        if not alike:
+            return leave(y, x, bias)
+        return y if own is np.ndarray else gradients().computed(y, (x, bias))
 
     def gather(self, x: Array, ids: Array, precision: str | None = None) -> Array:
         """Each token's products with its experts, `[tokens, top, N]`, for a stack of weights.
@@ -233,8 +242,8 @@ def prepare(
 ) -> Weights:
     """Repack the weight arguments of `quantized_matmul` once, for the device that they are on.
 
-    The result holds its own copy. Leading axes make it a stack of experts, with one `global_scale` for all or
-    one for each. Without `scales`, `w` is floats that stay as they are.
+    The result holds its own copy, which is a constant to torch's autograd. Leading axes make it a stack of experts,
+    with one `global_scale` for all or one for each. Without `scales`, `w` is floats that stay as they are.
     """
     arrays, given = enter([w], [scales, biases, global_scale])
     scheme = None if scales is None else Scheme.of(group_size, bits, mode)

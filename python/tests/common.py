@@ -1,5 +1,14 @@
+import os
+
 import ml_dtypes
 import numpy as np
+import pytest
+import torch
+
+needs_cuda = pytest.mark.skipif(
+    not torch.cuda.is_available() and "cuda" not in os.environ.get("FLATMUL_REQUIRE", ""),
+    reason="no CUDA device",
+)
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [np.dtype("float32"), np.dtype("float16"), BF16]

@@ -73,8 +73,8 @@ def test_strided_inputs_are_not_copied():
 def test_torch_views_that_are_negated_or_need_gradients():
     negated = torch.complex(torch.zeros(4, 64), -torch.from_numpy(X)).conj().imag
     for x in negated, torch.from_numpy(X).clone().requires_grad_():
-        assert_same(WEIGHTS.matmul(x).numpy(), Y)
-        assert_same(flatmul.quantized_matmul(x, *PLANES).numpy(), Y)
+        assert_same(WEIGHTS.matmul(x).detach().numpy(), Y)
+        assert_same(flatmul.quantized_matmul(x, *PLANES).detach().numpy(), Y)
 
 
 def test_bad_outputs_are_refused_and_left_alone():
@@ -94,6 +94,49 @@ def test_bad_outputs_are_refused_and_left_alone():
         with pytest.raises(ValueError, match=complaint):
             WEIGHTS.matmul(x, out)
     assert not both.any()
+
+
+class Foreign:
+    """A tensor of some other library."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+class Unversioned(Foreign):
+    """One from before DLPack had versions."""
+
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__()
+
+
+@pytest.mark.parametrize("wrap", [Foreign, Unversioned, lambda tensor: tensor])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_any_dlpack_tensor_is_written_as_out(wrap, dtype):
+    wide = torch.zeros(2, 2, 30, dtype=dtype)
+    out = wrap(wide[..., 3:27])
+    assert WEIGHTS.matmul(X.reshape(2, 2, 64), out) is out
+    assert torch.equal(wide[..., 3:27].reshape(4, 24), torch.from_numpy(Y).to(dtype))
+    assert not wide[..., :3].any() and not wide[..., 27:].any()
+
+
+def test_a_read_only_dlpack_tensor_is_read_and_never_written():
+    assert_same(WEIGHTS.matmul(Foreign(np.broadcast_to(X, X.shape))), Y)
+    zeros = np.zeros_like(Y)
+    for wrap in Foreign, Unversioned:
+        with pytest.raises((ValueError, BufferError), match="read-?only"):
+            WEIGHTS.matmul(X, wrap(np.broadcast_to(zeros, zeros.shape)))
+    negated = torch.zeros(4, 24, dtype=torch.complex64).conj().imag
+    for out in negated, torch.from_numpy(zeros).requires_grad_():
+        with pytest.raises(ValueError, match="negated view"):
+            WEIGHTS.matmul(X, out)
+    assert not zeros.any()
 
 
 def test_an_index_out_of_range_is_an_error():

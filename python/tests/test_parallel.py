@@ -31,6 +31,10 @@ def check(rank, ranks, store):
         assert torch.equal(RowParallelLinear(down)(up(x)), y)
         assert torch.equal(ColumnParallelLinear(down)(up(x)), down(up(x)))
         assert all(torch.equal(theirs, y) for theirs in row._from_all(y))
+        for layer in RowParallelLinear(down), ColumnParallelLinear(down):
+            hidden = up(x).requires_grad_()
+            with pytest.raises(RuntimeError, match="no gradients"):
+                (hidden.sum() + layer(hidden).sum()).backward()
     with pytest.raises(ValueError, match="too few"):
         RowParallelLinear(QuantizedLinear.from_linear(nn.Linear(64, 8)))
     dist.destroy_process_group()

@@ -1,27 +1,19 @@
 """`flatmul.torch`, on the CPU and on CUDA."""
 
 import copy
+import inspect
 import io
-import os
 
 import flatmul
 import pytest
 import torch
 import transformers
+from common import needs_cuda
 from flatmul.torch import QuantizedLinear, attention, quantize_model, rms_norm
 from torch import nn
 
-needs_cuda = pytest.mark.skipif(
-    not torch.cuda.is_available() and "cuda" not in os.environ.get("FLATMUL_REQUIRE", ""),
-    reason="no CUDA device",
-)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
-def device(request):
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield request.param
+# These models have a layer whose inputs are not whole groups.
+pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:quantize_model covers")]
 
 
 def layer_on(device, **options):
@@ -138,8 +130,10 @@ def test_logits_have_the_same_bits_in_a_pass_in_steps_and_in_a_padded_batch(devi
     assert model.lm_head.state_dict()["weight"].dtype == torch.uint32
     own = tokens[:1, 3:]
     wanted = model(own).logits
+    # transformers has renamed it.
+    argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for cache in transformers.DynamicCache(config=model.config), transformers.StaticCache(model.config, 40):
-        steps = [model(piece, cache=cache).logits for piece in own.split([3] + [1] * 13, 1)]
+        steps = [model(piece, **{argument: cache}).logits for piece in own.split([3] + [1] * 13, 1)]
         assert torch.equal(torch.cat(steps, 1), wanted)
     real = torch.ones_like(tokens)
     real[0, :3] = 0

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._gradients import computed
 from . import _ops
 from ._linear import QuantizedLinear
 
@@ -38,8 +39,8 @@ class _Parallel(nn.Module):
 
     def _from_all(self, own: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(own) for _ in self._borders[1:]]
-        dist.all_gather(parts, own, self._group)
-        return parts
+        dist.all_gather(parts, own.detach(), self._group)
+        return [computed(part, [own]) for part in parts]
 
 
 class ColumnParallelLinear(_Parallel):
