@@ -52,6 +52,11 @@ fn a_draft_at_another_bit_width_changes_no_bit() {
 }
 
 #[test]
+fn a_rejected_draft_token_may_overflow() {
+    common::overflow::a_rejected_draft_token_may_overflow(&cpu(1));
+}
+
+#[test]
 fn a_quantized_cache_keeps_the_promise_and_loses_little() {
     let with = |kv_bits| Model::load(&tiny(), &cpu(2), LoadOptions { kv_bits, ..LoadOptions::default() });
     let truth = logits(&with(None).unwrap(), &tokens(60), 60);

@@ -7,6 +7,7 @@ mod common;
 
 use common::architectures::{feeds_and_drafts_change_no_bit, logits_are_those_of_transformers};
 use common::gguf::Gguf;
+use common::overflow::a_rejected_draft_token_may_overflow;
 use common::{assert_close, assert_draft_changes_no_bit, assert_same_bits, cpu, load, logits, tiny, tokens};
 use flatmul::{Device, DeviceId, Precision};
 use flatmul_llm::{Checkpoint, Draft};
@@ -84,7 +85,8 @@ fn main() -> std::process::ExitCode {
             ignored;
             exact_logits_agree_with_the_cpu,
             high_logits_agree_with_the_cpu,
-            a_draft_at_another_bit_width_changes_no_bit
+            a_draft_at_another_bit_width_changes_no_bit,
+            a_rejected_draft_token_may_overflow
         );
         add!(
             ignored || id == DeviceId::Wgpu;

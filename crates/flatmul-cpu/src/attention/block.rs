@@ -2,7 +2,7 @@
 
 use super::BLOCK;
 use super::state::EXTRA;
-use crate::simd::math::{exp, tanh};
+use crate::simd::math::{abs, exp, tanh};
 use crate::simd::product::{Product, tile};
 use crate::simd::{LANES, Line, MAX_ROWS, Simd, unroll, with_rows};
 
@@ -110,18 +110,32 @@ fn power<P: Product>(p: P, x: <P::S as Simd>::V) -> <P::S as Simd>::V {
 }
 
 /// Scales each row's state, and adds its weights' products with the first `depth` words of the packed values.
+/// `seen` has for each row a bit for each key that it sees.
 pub fn gather<P: Product, const WIDTH: usize>(
     p: P,
-    weights: &[[Line; SCORE_LINES]],
+    (weights, seen): (&[[Line; SCORE_LINES]], &[u64]),
     (values, depth): (&[[Line; WIDTH]], usize),
     states: &mut [Line],
 ) {
     let (s, words) = (p.simd(), if P::PAIRS { BLOCK / 2 } else { BLOCK });
     let lines = values.len() / words * WIDTH + EXTRA;
+    let hides = seen.iter().any(|&bits| bits != u64::MAX);
     with_rows!(ROWS = weights.len(), up to tile_rows::<P::S>(), p.enter(#[inline(always)] || {
         let all = weights.as_flattened().as_flattened();
         for (strip, values) in values.chunks_exact(words).enumerate() {
             let sums: [_; MAX_ROWS] = tile::<P, ROWS, WIDTH>(p, all, SCORE_LINES * LANES, &values[..depth], || ());
+            // A hidden key has a weight of zero, which does not cancel an infinity or a NaN. Such a value shows in the
+            // sums of every row, so it is enough to look at the first.
+            if hides {
+                let mut largest = s.zero();
+                unroll!(v < WIDTH, of 4, {
+                    largest = s.max_integers(largest, abs(s, sums[0][v]));
+                });
+                if s.largest_integer(largest) >= f32::INFINITY.to_bits() as i32 {
+                    gather_seen(p, (weights, seen), &values[..depth], &mut states[strip * WIDTH..], lines);
+                    continue;
+                }
+            }
             unroll!(r < ROWS, of 12, {
                 let factor = s.load(&weights[r][VECTORS + 1]);
                 let state = &mut states[r * lines + strip * WIDTH..][..WIDTH];
@@ -135,4 +149,38 @@ pub fn gather<P: Product, const WIDTH: usize>(
             *total = s.store(s.mul_add(s.load(total), s.load(factor), s.load(sum)));
         }
     }));
+}
+
+/// One strip of [`gather`], a row at a time and with zeros for the values that the row does not see. The sums have the
+/// same order, and so the same bits. The rows' states lie `lines` apart.
+#[cold]
+#[inline(never)]
+fn gather_seen<P: Product, const WIDTH: usize>(
+    p: P,
+    (weights, seen): (&[[Line; SCORE_LINES]], &[u64]),
+    values: &[[Line; WIDTH]],
+    states: &mut [Line],
+    lines: usize,
+) {
+    let (s, mut own) = (p.simd(), [[[0; LANES]; WIDTH]; BLOCK]);
+    p.enter(
+        #[inline(always)]
+        || {
+            for ((weights, seen), state) in weights.iter().zip(seen).zip(states.chunks_mut(lines)) {
+                for (word, (own, values)) in own.iter_mut().zip(values).enumerate() {
+                    let kept = match P::PAIRS {
+                        true => [0, 0xFFFF, 0xFFFF_0000, u32::MAX][(seen >> (2 * word) & 3) as usize],
+                        false => [0, u32::MAX][(seen >> word & 1) as usize],
+                    };
+                    for (own, line) in own.iter_mut().zip(values) {
+                        *own = s.store(s.and(s.load(line), s.splat_bits(kept)));
+                    }
+                }
+                let sums = tile::<P, 1, WIDTH>(p, weights.as_flattened(), 0, &own[..values.len()], || ());
+                for (state, &sum) in state[..WIDTH].iter_mut().zip(&sums[0]) {
+                    *state = s.store(s.mul_add(s.load(state), s.load(&weights[VECTORS + 1]), sum));
+                }
+            }
+        },
+    );
 }

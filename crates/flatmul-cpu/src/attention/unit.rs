@@ -208,7 +208,7 @@ impl<'a, P: Product> Unit<'a, P> {
         for tile in tiles() {
             block::gather(
                 p,
-                &blocks.scores[tile.clone()],
+                (&blocks.scores[tile.clone()], &seen[tile.clone()]),
                 (values, depth),
                 &mut states[tile.start * state..],
             );

@@ -3,6 +3,7 @@
 
 pub mod architectures;
 pub mod gguf;
+pub mod overflow;
 
 use flatmul::{Device, DeviceId, Precision};
 use flatmul_llm::checkpoint::random;
