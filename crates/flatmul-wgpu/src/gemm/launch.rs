@@ -10,12 +10,8 @@ use flatmul_core::{Operand, Result};
 
 use super::{Layout, TILE_ROWS};
 use crate::Hardware;
-use crate::gpu::{Binding, Dispatch, Gpu, Grid, MAX_GRID, Program};
+use crate::gpu::{Binding, Dispatch, Gpu, Grid, MAX_GRID, Program, ROUTED_ROWS};
 use crate::shader::THREADS;
-
-/// As in routes.wgsl.
-const ROUTED_ROWS: usize = 512;
-pub const ROUTES_BYTES: usize = 16 + ROUTED_ROWS * (16 + 8);
 
 /// How many rows go through the scratch at a time.
 #[derive(Clone, Copy)]

@@ -14,7 +14,6 @@ use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Matmul, MatmulEdges};
 use flatmul_core::{DType, Precision, Result};
 
-pub use self::launch::ROUTES_BYTES;
 use self::launch::{Passes, Ready};
 pub use self::layout::{Layout, RUN, TILE_ROWS};
 use crate::backend::Target;

@@ -20,7 +20,7 @@ struct Piece {
   rows: u32,
 }
 
-// ROUTES_BYTES in launch.rs is its size.
+// ROUTES_BYTES in gpu/mod.rs is its size.
 struct Routes {
   grid: vec4u,
   rows: array<Route, ROUTED_ROWS>,

@@ -19,7 +19,11 @@ use self::driver::Driver;
 pub use self::programs::Program;
 pub use self::stream::{Dispatch, Grid, MAX_GRID};
 use crate::Hardware;
-use crate::gemm::ROUTES_BYTES;
+
+/// The rows that [`Gpu::routes`] has room for, as in routes.wgsl.
+pub const ROUTED_ROWS: usize = 512;
+/// An indirect dispatch's grid, and then a route and a piece for each row.
+const ROUTES_BYTES: usize = 16 + ROUTED_ROWS * (16 + 8);
 
 pub struct Gpu {
     pub hardware: Hardware,
