@@ -93,11 +93,11 @@ fn weigh() -> f32 {
   if INTRICATE == 1 && p.mask == ADDITIVE {
 #each i OWN
     // A score that is NaN or infinite gives NaN, which `max` alone would drop.
-    shares[$i] = from_bits(select(bitcast<u32>(share(scores[$i], top)), NAN, magnitude(scores[$i]) >= INFINITY));
+    shares[$i] = from_bits(select(bitcast<u32>(share(scores[$i], top)), opaque(NAN), !is_finite(scores[$i])));
 #end
   } else {
 #each i OWN
-    shares[$i] = exp2((scores[$i] - top) * LOG2_E);
+    shares[$i] = exp2(times(scores[$i] - top, LOG2_E));
 #end
   }
   if hidden != 0 {
@@ -107,7 +107,7 @@ fn weigh() -> f32 {
   }
   var own = 0.0;
 #each i OWN
-  own += shares[$i];
+  own = plus(shares[$i], own);
 #end
   return own;
 }
@@ -128,7 +128,11 @@ fn main(thread: Thread) {
     if row.exists && part == 0 { lanes[own_entry] = vec4(LOWEST, 0, first_lane, 0); }
     return;
   }
-  if index == 0 { atomicStore(&lost_page, 0u); }
+  if index == 0 {
+    atomicStore(&lost_page, 0u);
+    atomicStore(&first_spoiled, span.y);
+    atomicStore(&last_spoiled, 0u);
+  }
   workgroupBarrier();
 
   var block = max(first_run * RUN, span.x / BLOCK * BLOCK);
@@ -137,11 +141,12 @@ fn main(thread: Thread) {
   leave_totals(own_entry + 1);
 
   workgroupBarrier();
+  mark_spoiled_columns(own_entry + 1);
   exchanged[index] = sum;
   workgroupBarrier();
   if row.exists && part == 0 {
     var all = 0.0;
-    for (var i = 0u; i < PARTS; i++) { all += exchanged[index + i]; }
+    for (var i = 0u; i < PARTS; i++) { all = plus(exchanged[index + i], all); }
     let lost = atomicLoad(&lost_page) != 0;
     if lost { atomicOr(&status, BAD_INDEX); }
     lanes[own_entry] = vec4(top, select(all, -1.0, lost), first_lane, 0);

@@ -35,7 +35,7 @@ fn main(thread: Thread) {
   }
   factors[thread.index] = share(own.x, top);
   workgroupBarrier();
-  var total = sink.y * share(sink.x, top);
+  var total = times(sink.y, share(sink.x, top));
   for (var lane = 0u; lane < LANES; lane++) { total = fma(states[lane].y, factors[lane], total); }
   let empty = lost || magnitude(total) == 0;
 
@@ -50,11 +50,11 @@ fn main(thread: Thread) {
       sums = fma(values, vec4(factors[batch + $i]), sums);
 #end
     }
-    sums = select(sums / total, vec4(0.0), empty);
+    let means = select(sums / total, vec4(0.0), empty);
     for (var i = 0u; i < 4 && 4 * quad + i < p.widths.y; i += 2) {
       let column = 4 * quad + i;
       let at = out_row(row.sequence, row.head, row.query) + column;
-      out_store_pair(at, vec2(sums[i], sums[i + 1]), column + 1 < p.widths.y);
+      out_store_pair(at, vec2(means[i], means[i + 1]), column + 1 < p.widths.y);
     }
   }
   if thread.index == 0 && log_sum_exp_kind() != 0 {

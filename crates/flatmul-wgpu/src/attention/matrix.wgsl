@@ -49,6 +49,7 @@ var<private> totals: array<Sums, CHUNKS * TILES>;
 
 fn own_key(i: u32) -> u32 { return part * OWN + i; }
 fn own_quad(i: u32) -> u32 { return in_tile * TABLE_PITCH + 2 * part + i; }
+fn owner_of(quad: u32) -> u32 { return quad / 2 % PARTS; }
 fn corner(tile: u32) -> u32 { return (strip * TABLE_PITCH + (first_column + tile * SIDE) / 4) * IN_QUAD; }
 
 // The queries go through the keys' memory, 32 at a time.
@@ -72,7 +73,7 @@ fn begin(thread: Thread, block: u32) {
   most = max(most, largest_of(floats_of(eights[$i])));
 #end
   let shift = shift_for_f16(bitcast<u32>(largest_among(PARTS, most)));
-  query_size = power_of_two(-shift) * p.scale;
+  query_size = pinned(power_of_two(-shift) * p.scale);
   var halves: array<vec4u, QUERY_EIGHTS>;
 #each i QUERY_EIGHTS
   halves[$i] = halves_of(floats_of(eights[$i]) * power_of_two(shift));
@@ -116,15 +117,13 @@ fn read_scores(unusual: bool) {
   scores[4 * $i + $j] = quad[$j];
 #end
 #end
-  // A bare product could be fused with what follows in one copy of this function, and not in the other.
-  let zero = from_bits(opaque(0u));
   if unusual {
 #each i OWN
-    scores[$i] = fma(scores[$i], sizes[own_key($i)].x * query_size, zero);
+    scores[$i] = times(scores[$i], times(sizes[own_key($i)].x, query_size));
 #end
   } else {
 #each i OWN
-    scores[$i] = fma(scores[$i], sizes_of(USUAL_SHIFTS).x * query_size, zero);
+    scores[$i] = times(scores[$i], times(sizes_of(USUAL_SHIFTS).x, query_size));
 #end
   }
 }
@@ -134,11 +133,11 @@ fn weigh_values(unusual: bool) -> vec2f {
   let own = weigh();
   if unusual {
 #each i OWN
-    shares[$i] *= sizes[own_key($i)].y;
+    shares[$i] = times(shares[$i], sizes[own_key($i)].y);
 #end
   } else {
 #each i OWN
-    shares[$i] *= sizes_of(USUAL_SHIFTS).y;
+    shares[$i] = times(shares[$i], sizes_of(USUAL_SHIFTS).y);
 #end
   }
   var most = 0.0;
@@ -148,7 +147,8 @@ fn weigh_values(unusual: bool) -> vec2f {
   return vec2(own, most);
 }
 
-fn has_outgrown(weighed: vec2f) -> bool { return (weighed.x > 256) | (weighed.y * 0x1p-7f > unit); }
+// The sum is infinite in a row's first block, so its bits are compared.
+fn has_outgrown(weighed: vec2f) -> bool { return (magnitude(weighed.x) > bitcast<u32>(256.0f)) | (weighed.y * 0x1p-7f > unit); }
 
 fn put_shares() {
   var eight: mat2x4f;
@@ -211,10 +211,10 @@ fn weigh_again(block: u32, unusual: bool) {
   let heaviest = max(largest_among(PARTS, weighed.y), LEAST_UNIT);
   var factor = 1.0;
   if outgrown {
-    let kept = unit * keep;
+    let kept = times(unit, keep);
     unit = max(kept, heaviest);
-    boost = 256 / unit;
-    factor = kept / unit;
+    boost = pinned(256 / unit);
+    factor = pinned(kept / unit);
   }
   if row.exists { put_shares(); }
   if block != first_block { rescale(factor); }
@@ -249,7 +249,7 @@ fn take_blocks(first: u32) -> u32 {
     let own = weigh_first(block);
     workgroupBarrier();
     again = unusual | (atomicLoad(&doubted_at) == block + BLOCK);
-    if !again { sum += own; }
+    if !again { sum = plus(own, sum); }
     if again | (next >= span.y) { break; }
     if multiplies { add_values(); }
     block = next;
@@ -264,7 +264,11 @@ fn leave_totals(at: u32) {
   show($c);
 #each i 2
   let quad = 8 * $c + 2 * part + $i;
-  if row.exists && quad < quads() { lanes[at + quad] = quad_at(own_quad($i)) * 0x1p-20f * unit; }
+  if row.exists && quad < quads() {
+    // Joined into one factor, the two could vanish.
+    let small = quad_at(own_quad($i)) * 0x1p-20f;
+    lanes[at + quad] = vec4(pinned(small.x), pinned(small.y), pinned(small.z), pinned(small.w)) * unit;
+  }
 #end
 #end
 }

@@ -18,19 +18,21 @@ const SHARED: &str = include_str!("lanes.wgsl");
 const SIGHT: &str = include_str!("sight.wgsl");
 const HEADS: &str = include_str!("heads.wgsl");
 const ATTEND: &str = include_str!("attend.wgsl");
+const SPOILED: &str = include_str!("spoiled.wgsl");
 
-static MATRIX: [&str; 9] = [
+static MATRIX: [&str; 10] = [
     NUMBERS,
     SHARED,
     CACHE,
     SIGHT,
     HEADS,
     ATTEND,
+    SPOILED,
     MATRICES,
     include_str!("narrow.wgsl"),
     include_str!("matrix.wgsl"),
 ];
-static PLAIN: [&str; 7] = [NUMBERS, SHARED, CACHE, SIGHT, HEADS, ATTEND, include_str!("plain.wgsl")];
+static PLAIN: [&str; 8] = [NUMBERS, SHARED, CACHE, SIGHT, HEADS, ATTEND, SPOILED, include_str!("plain.wgsl")];
 static FOLD: [&str; 3] = [NUMBERS, SHARED, include_str!("fold.wgsl")];
 
 /// As in lanes.wgsl and attend.wgsl.

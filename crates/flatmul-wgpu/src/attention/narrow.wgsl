@@ -34,15 +34,16 @@ fn largest_of(eight: mat2x4f) -> f32 {
 var<private> requested_$s: array<Eight, HELD_$s>;
 var<private> narrowed_$s: array<vec4u, HELD_$s>;
 
-// Returns the thread's largest element.
-fn narrow_$s(shift: i32) -> f32 {
-  var most = 0.0;
+// Returns the thread's largest element, and the `probe` of its elements. With `only_finite`, the others count as zeros.
+fn narrow_$s(shift: i32, only_finite: bool) -> vec2f {
+  var found = vec2(0.0);
 #each i HELD_$s
-  let eight = widened(requested_$s[$i]);
-  most = max(most, largest_of(eight));
+  var eight = widened(requested_$s[$i]);
+  if only_finite { eight = finite_part(eight); }
+  found = vec2(max(found.x, largest_of(eight)), probe(eight, found.y));
   narrowed_$s[$i] = halves_of(eight * power_of_two(shift));
 #end
-  return most;
+  return found;
 }
 
 fn put_$s() {
@@ -77,18 +78,26 @@ fn put_keys(end: u32) -> bool {
 #end
   }
   var most = vec2(0.0);
+  var spoiled = false;
   if index < BLOCK * LOADERS {
-    most = vec2(narrow_0(USUAL_SHIFTS.x), narrow_1(USUAL_SHIFTS.y));
+    let values = narrow_1(USUAL_SHIFTS.y, false);
+    most = vec2(narrow_0(USUAL_SHIFTS.x, false).x, values.x);
+    spoiled = !is_finite(values.y);
     let usual = are_usual(most) | (vec2(own_column(0u)) >= p.widths);
-    if place.found & !all(usual) { atomicStore(&unusual_at, end); }
+    if (place.found & !all(usual)) | spoiled { atomicStore(&unusual_at, end); }
     put_0();
   }
   workgroupBarrier();
   if atomicLoad(&unusual_at) != end { return false; }
+  if spoiled {
+    note_spoiled(end - BLOCK);
+    most.y = narrow_1(0, true).x;
+  }
   most = vec2(largest_among(LOADERS, most.x), largest_among(LOADERS, most.y));
   if index < BLOCK * LOADERS {
     let shifts = select(vec2(shift_for_f16(magnitude(most.x)), shift_for_f16(magnitude(most.y))), USUAL_SHIFTS, are_usual(most));
-    _ = vec2(narrow_0(shifts.x), narrow_1(shifts.y));
+    _ = narrow_0(shifts.x, false);
+    _ = narrow_1(shifts.y, true);
     if index % LOADERS == 0 { sizes[index / LOADERS] = sizes_of(shifts); }
     put_0();
   }

@@ -12,25 +12,30 @@ var<workgroup> left: array<vec4f, ROWS * PITCH>;
 var<private> totals: array<vec4f, 2 * SLICES>;
 
 fn own_key(i: u32) -> u32 { return part + PARTS * i; }
+fn owner_of(quad: u32) -> u32 { return quad % PARTS; }
 fn begin(thread: Thread, block: u32) {}
 
 #for s 2
-fn load_slice_$s(place: Place, first: u32) {
+fn load_slice_$s(block: u32, place: Place, first: u32) {
 #each i 2
   let eighth = $i * LOADERS + index % LOADERS;
   var loaded = eight_$s(place, first + 8 * eighth);
   if must_gather() { loaded = gathered_$s(place, first + 8 * eighth); }
-  let eight = widened(loaded);
+  var eight = widened(loaded);
+  if $s == 1 && !is_finite(probe(eight, 0.0)) {
+    note_spoiled(block);
+    eight = finite_part(eight);
+  }
   cached[index / LOADERS * PITCH + 2 * eighth] = eight[0];
   cached[index / LOADERS * PITCH + 2 * eighth + 1] = eight[1];
 #end
 }
 #end
 
-fn multiply_keys(place: Place) {
+fn multiply_keys(block: u32, place: Place) {
   var sums: array<vec4f, OWN>;
   for (var first = 0u; first < p.widths.x; first += SLICE) {
-    load_slice_0(place, first);
+    load_slice_0(block, place, first);
     let eight = floats_of(queries_at(first + 8 * part));
     left[in_tile * PITCH + 2 * part] = eight[0];
     left[in_tile * PITCH + 2 * part + 1] = eight[1];
@@ -46,14 +51,14 @@ fn multiply_keys(place: Place) {
     workgroupBarrier();
   }
 #for i OWN
-  scores[$i] = ((sums[$i].x + sums[$i].y) + (sums[$i].z + sums[$i].w)) * p.scale;
+  scores[$i] = times(sum_of(sums[$i]), p.scale);
 #end
 }
 
-fn add_values(place: Place, keep: f32) {
+fn add_values(block: u32, place: Place, keep: f32) {
   left[in_tile * PITCH + part] = vec4(shares[0], shares[1], shares[2], shares[3]);
 #each slice SLICES
-  load_slice_1(place, $slice * SLICE);
+  load_slice_1(block, place, $slice * SLICE);
   workgroupBarrier();
   var sums = mat2x4f();
   for (var owner = 0u; row.exists && owner < PARTS; owner++) {
@@ -73,11 +78,11 @@ fn add_values(place: Place, keep: f32) {
 
 fn take_blocks(block: u32) -> u32 {
   let place = place_in(block);
-  multiply_keys(place);
+  multiply_keys(block, place);
   mask_scores(block);
   let keep = raise_top(largest_among(PARTS, own_peak()));
   sum = fma(sum, keep, weigh());
-  add_values(place, keep);
+  add_values(block, place, keep);
   return block;
 }
 

@@ -48,9 +48,12 @@ fn sight_of(row: Row) -> Sight {
 
 // Within a relative 1e-6. Near zero the quotient would cancel, so the Taylor series takes over.
 fn hyperbolic_tangent(x: f32) -> f32 {
+  // A NaN takes the series too, since `clamp` would drop it.
+  if magnitude(x) >= bitcast<u32>(0.25f) && magnitude(x) <= INFINITY {
+    return plus(1.0, -2 / plus(1.0, exp2(clamp(x, -20.0, 20.0) * (2 * LOG2_E))));
+  }
   let square = x * x;
-  if square >= 0.0625 { return 1 - 2 / (1 + exp2(clamp(x, -20.0, 20.0) * (2 * LOG2_E))); }
-  return x * fma(fma(fma(fma(62.0 / 2835, square, -17.0 / 315), square, 2.0 / 15), square, -1.0 / 3), square, 1.0);
+  return times(x, fma(fma(fma(fma(62.0 / 2835, square, -17.0 / 315), square, 2.0 / 15), square, -1.0 / 3), square, 1.0));
 }
 
 struct Score {
@@ -67,11 +70,11 @@ fn score_of(sight: Sight, key: i32, product: f32) -> Score {
   if p.mask == TREE && node >= 0 && ((sight.path[node / 32] >> u32(node % 32)) & 1) == 0 { return hidden; }
   if p.mask == BOOLEAN && ((mask_word(at / 4) >> (at % 4 * 8)) & 0xFF) == 0 { return hidden; }
   var value = product;
-  if p.cap > 0 { value = p.cap * hyperbolic_tangent(value / p.cap); }
+  if p.cap > 0 { value = times(p.cap, hyperbolic_tangent(times(value, 1 / p.cap))); }
   if p.mask == ADDITIVE {
     let bias = mask_load(at);
     if is_minus_infinity(bias) { return hidden; }
-    value += bias;
+    value = plus(value, bias);
     value = select(value, LOWEST, is_minus_infinity(value));
   }
   return Score(true, value);

@@ -42,10 +42,10 @@ var<private> boost = 1.0f;
 fn small_float(code: u32, bits: u32, mantissa: u32) -> f32 {
   let rest = code & ((1u << (bits - 1)) - 1);
   let value = widen(F16, (((code >> (bits - 1)) & 1) << 15) | (rest << (10 - mantissa)));
-  return value * power_of_two(16 - (1i << (bits - mantissa - 2)));
+  return times(value, power_of_two(16 - (1i << (bits - mantissa - 2))));
 }
 
-fn e4m3(code: u32) -> f32 { return from_bits(select(bitcast<u32>(small_float(code, 8u, 3u)), NAN, (code & 0x7F) == 0x7F)); }
+fn e4m3(code: u32) -> f32 { return from_bits(select(bitcast<u32>(small_float(code, 8u, 3u)), opaque(NAN), (code & 0x7F) == 0x7F)); }
 
 // In a row's string of scales and biases.
 fn side_byte(plane: u32, index: u32) -> u32 {
@@ -78,7 +78,7 @@ fn side(words: Sides, plane: u32, index: u32) -> f32 {
   return widen(FLOAT_SCALES, bits);
 #else
 #if NESTED
-  return widen(F16, words.outer[plane] >> (plane * SCALE_BYTES % 4 * 8)) * f32(bitcast<i32>(bits << 24) >> 24);
+  return times(widen(F16, words.outer[plane] >> (plane * SCALE_BYTES % 4 * 8)), f32(bitcast<i32>(bits << 24) >> 24));
 #else
   let code = bits & 0xFF;
 #if E8M0_SCALES
@@ -146,7 +146,7 @@ fn element(i: u32) -> f32 {
 #if INTEGERS
   // In the mantissa of a power of two, a code needs no shift and no conversion.
   let base = (150 - place) << 23;
-  return from_bits(opaque(base) | (bits & (((1u << BITS) - 1) << place))) - (from_bits(base) + f32(ZERO));
+  return from_bits(opaque(base) | (bits & (((1u << BITS) - 1) << place))) - from_bits(base + (ZERO << place));
 #end
 #if E4M3
   return e4m3(bits >> place);

@@ -30,7 +30,7 @@ fn sum_of_segments(slot: u32, column: u32) -> vec2f {
 #each i 4
     let at = (min(first + $i, p.segments - 1) * p.slots + slot) * p.pitch;
     let pair = vec2(sums[at + column], sums[at + min(column + 1, p.pitch - 1)]);
-    sum = select(sum, sum + pair, first + $i < p.segments);
+    sum = select(sum, vec2(plus(pair.x, sum.x), plus(pair.y, sum.y)), first + $i < p.segments);
 #end
   }
   return sum;
@@ -43,11 +43,11 @@ fn result(route: Route, column: u32, total: f32) -> f32 {
   if p.has_factors == 1 {
     // Its exponent joins the others, so that no step overflows on the way.
     let factor = factors[p.first + row];
-    sum *= f32((factor & 0x7FFFFF) | select(0u, 0x800000u, factor >= 0x800000));
+    sum = pinned(sum * f32((factor & 0x7FFFFF) | select(0u, 0x800000u, factor >= 0x800000)));
     exponent += i32(max(factor >> 23, 1u)) - 150;
   }
-  sum = times_power_of_two(vec4(sum), exponent).x;
-  if bias_kind() != 0 { sum += bias_load(bias_row(0, 0, 0) + row); }
+  sum = times_power_of_two(sum, exponent);
+  if bias_kind() != 0 { sum = plus(sum, bias_load(bias_row(0, 0, 0) + row)); }
   return sum;
 }
 

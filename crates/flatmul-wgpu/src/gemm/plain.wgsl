@@ -22,7 +22,7 @@ fn main(thread: Thread) {
 #for i 8
       four = fma(weights_$i, bitcast<vec4f>(staged[at + $i]), four);
 #end
-      totals[row * TILE_ROWS + thread.index] += (four.x + four.y) + (four.z + four.w);
+      totals[row * TILE_ROWS + thread.index] += sum_of(four);
     }
   }
   for (var row = 0u; row < task.rows; row++) {

@@ -30,9 +30,9 @@ fn combine(outer: vec2u, inner: vec3u, column: u32) -> f32 {
   if p.operation == COPY { return x; }
   if p.operation == ADD { return y_load(y_row(0, 0, inner.z) + column) + x; }
   // GELU's (1 + tanh(u)) / 2 is the logistic function of 2u.
-  let logit = select(x, 1.59576912 * fma(0.044715 * x * x, x, x), p.operation == GELU);
+  let logit = select(x, times(1.59576912, fma(times(0.044715, x) * x, x, x)), p.operation == GELU);
   let small = share(-abs(logit), 0.0);
-  return x * select(1.0, small, logit < 0) / (1 + small) * b_load(b_row(0, 0, inner.z) + column);
+  return pinned(times(x, select(1.0, small, logit < 0)) / plus(1.0, small)) * b_load(b_row(0, 0, inner.z) + column);
 }
 
 @compute @workgroup_size(THREADS)

@@ -38,7 +38,7 @@ fn main(thread: Thread) {
     if id < p.rows {
       let both = scale_and_bias_of(i);
       value = product(element(i), product(both.x, factor));
-      if PLANES == 2 { value += both.y; }
+      if PLANES == 2 { value = plus(value, both.y); }
     }
     y_store(y_row(0, 0, token) + number * RUN + i, value);
   }

@@ -27,13 +27,13 @@ fn main(thread: Thread) {
     let value = element(token, head, column);
     squares = fma(value, value, squares);
   }
-  let factor = inverseSqrt(sum_of_all(thread, squares) / f32(p.columns) + p.epsilon);
+  let factor = inverseSqrt(plus(sum_of_all(thread, squares) / f32(p.columns), p.epsilon));
   storageBarrier();
   for (var column = 2 * thread.index; column < p.columns; column += 2 * THREADS) {
     var pair = vec2(0.0);
     let count = min(2u, p.columns - column);
     for (var i = 0u; i < count; i++) {
-      pair[i] = element(token, head, column + i) * factor * weight_load(weight_row(0, 0, head) + column + i);
+      pair[i] = times(element(token, head, column + i), factor) * weight_load(weight_row(0, 0, head) + column + i);
     }
     y_store_pair(y_row(0, token, head) + column, pair, count == 2);
   }

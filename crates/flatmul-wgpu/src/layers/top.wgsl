@@ -19,7 +19,7 @@ struct Parameters {
 
 // Larger floats rank higher, and NaN highest. No rank is 0.
 fn rank_of(value: f32) -> u32 {
-  if magnitude(value) > INFINITY { return SIGN | NAN; }
+  if magnitude(value) > INFINITY { return opaque(SIGN | NAN); }
   return select(SIGN | magnitude(value), ~bitcast<u32>(value), bitcast<u32>(value) > SIGN);
 }
 
@@ -50,7 +50,7 @@ fn main(thread: Thread) {
   let own_share = select(0.0, share_of(x_load(start + own), top), thread.index < p.picks);
   var sum = select(0.0, own_share, p.operation == OVER_PICKS);
   for (var column = thread.index; column < p.columns && p.operation != OVER_PICKS; column += THREADS) {
-    sum += share_of(x_load(start + column), top);
+    sum = plus(share_of(x_load(start + column), top), sum);
   }
   sum = sum_of_all(thread, sum);
   if thread.index >= p.picks { return; }

@@ -26,7 +26,7 @@ fn nearest_to(parts: Parts) -> u32 {
 fn completed(a: f32, b: f32, vanishes: bool, explodes: bool, size: u32) -> f32 {
   let sign = (bitcast<u32>(a) ^ bitcast<u32>(b)) & SIGN;
   let undefined = (vanishes && explodes) || max(magnitude(a), magnitude(b)) > INFINITY;
-  return from_bits(select(sign | select(select(size, 0u, vanishes), INFINITY, explodes), NAN, undefined));
+  return from_bits(select(sign | select(select(size, 0u, vanishes), INFINITY, explodes), opaque(NAN), undefined));
 }
 
 fn product(a: f32, b: f32) -> f32 {

@@ -1,8 +1,9 @@
 
 // What every program has: its operands' descriptions, its threads, and floats of 16 bits.
 //
-// A driver may flush subnormals, and Metal compiles as if there were no infinities and no NaNs. So those are found, made
-// and rounded through their bits.
+// A driver may flush subnormals, and Metal compiles with fast math, as if there were no infinities and no NaNs. So those are
+// found, made and rounded through bits that the compiler cannot follow. Fast math may also regroup `a * b * c` or `a + b + c`,
+// so no float operator takes the result of another: `times`, `plus` or `pinned` stands between them.
 
 const F32 = 1u;
 const F16 = 2u;
@@ -59,15 +60,25 @@ fn thread_number(thread: Thread) -> u32 { return group_number(thread) * THREADS 
 fn opaque(value: u32) -> u32 { return value + arrays[15].kind; }
 
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
-fn magnitude(value: f32) -> u32 { return bitcast<u32>(value) & ~SIGN; }
-fn is_minus_infinity(value: f32) -> bool { return bitcast<u32>(value) == (SIGN | INFINITY); }
+fn magnitude(value: f32) -> u32 { return bitcast<u32>(value) & opaque(~SIGN); }
+fn is_finite(value: f32) -> bool { return magnitude(value) < INFINITY; }
+fn is_minus_infinity(value: f32) -> bool { return bitcast<u32>(value) == opaque(SIGN | INFINITY); }
+
+// The same number, of which the compiler no longer knows how it was made.
+fn pinned(value: f32) -> f32 { return from_bits(opaque(bitcast<u32>(value))); }
+
+// `a * b` and `a + b`, each rounded on its own. They are one instruction, as the operators are.
+fn times(a: f32, b: f32) -> f32 { return fma(a, b, from_bits(opaque(SIGN))); }
+fn plus(a: f32, b: f32) -> f32 { return fma(a, pinned(1.0), b); }
+fn sum_of(four: vec4f) -> f32 { return plus(plus(four.x, four.y), plus(four.z, four.w)); }
 
 // For exponents from -126 to 127.
 fn power_of_two(exponent: i32) -> f32 { return from_bits(u32(exponent + 127) << 23); }
 
-fn times_power_of_two(value: vec4f, exponent: i32) -> vec4f {
+// In two steps, since the power itself may be out of range.
+fn times_power_of_two(value: f32, exponent: i32) -> f32 {
   let half = clamp(exponent >> 1, -126, 126);
-  return value * power_of_two(half) * power_of_two(half + (exponent & 1));
+  return times(pinned(value * power_of_two(half)), power_of_two(half + (exponent & 1)));
 }
 
 // The power of two that puts a magnitude just below 2^15, where f16 holds the most of the smaller ones.
