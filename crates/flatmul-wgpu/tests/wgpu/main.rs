@@ -1,6 +1,7 @@
 //! The back end on this machine's adapter, and on descriptions of others.
 
 mod adapter;
+mod fast_math;
 mod limits;
 mod metal;
 mod planner;
@@ -22,7 +23,11 @@ fn main() -> std::process::ExitCode {
         planner::costs_on_an_apple_gpu_have_no_inversion_and_no_cliff,
         planner::up_to_128_rows_take_one_tile_on_an_h100,
         planner::all_kernels_that_accept_a_problem_share_one_arithmetic,
-        metal::sources_match_their_snapshots,
+        fast_math::chains_and_special_constants_are_found,
+        fast_math::no_program_leaves_the_compiler_a_choice,
+        metal::products_and_attention_use_simdgroup_matrices,
+        metal::norms_reduce_in_simdgroups,
+        metal::tests_for_infinity_and_nan_are_hidden_from_the_compiler,
         metal::every_kernel_translates,
         metal::programs_for_matrices_of_16_are_valid,
     ];

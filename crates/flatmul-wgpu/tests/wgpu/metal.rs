@@ -1,7 +1,6 @@
 //! The kernels in the Metal Shading Language, as naga writes them for a description of an Apple GPU.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use flatmul_core::backend::{Backend, Source};
 use flatmul_core::dtype::FLOATS;
@@ -14,23 +13,50 @@ use flatmul_wgpu::{Hardware, Matrices, described, msl};
 use crate::Outcome;
 use crate::planner::{nvidia, product, usual};
 
-/// Set `FLATMUL_UPDATE_SNAPSHOTS` to write them anew.
-pub fn sources_match_their_snapshots() -> Outcome {
-    fn first<P: Problem>(backend: &dyn Backend, problem: P) -> flatmul::Result<String> {
-        msl(&Choice::cheapest(P::kernels(backend), problem)?.kernel().sources(&problem)[0])
-    }
+/// The first program of the kernel that an Apple GPU would take.
+fn first<P: Problem>(problem: impl FnOnce(&dyn Backend) -> P) -> flatmul::Result<String> {
     let backend = &*described(Hardware::apple());
-    for (name, text) in [
-        ("product", first(backend, product(backend, usual(), [1, 4096, 4096]))?),
-        ("attend", first(backend, Attention::plain(DType::BF16, 24, 4, 128))?),
-        ("norm", first(backend, Layers { dtype: DType::BF16 })?),
-    ] {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/snapshots/{name}.metal"));
-        if std::env::var_os("FLATMUL_UPDATE_SNAPSHOTS").is_some() {
-            std::fs::write(&path, &text)?;
-        }
-        let same = std::fs::read_to_string(&path)?.lines().eq(text.lines());
-        assert!(same, "{} is out of date; FLATMUL_UPDATE_SNAPSHOTS=1 writes it anew", path.display());
+    let problem = problem(backend);
+    msl(&Choice::cheapest(P::kernels(backend), problem)?.kernel().sources(&problem)[0])
+}
+
+/// The definition of a function, from its parameters on.
+fn function<'t>(text: &'t str, name: &str) -> &'t str {
+    let (_, rest) = text.split_once(&format!(" {name}(\n")).unwrap_or_else(|| panic!("there is no {name}"));
+    rest.split_once("\n}").map_or(rest, |(own, _)| own)
+}
+
+fn assert_has(text: &str, phrases: &[&str]) {
+    let missing = Vec::from_iter(phrases.iter().filter(|phrase| !text.contains(**phrase)));
+    assert!(missing.is_empty(), "the program lacks {missing:?}");
+}
+
+pub fn products_and_attention_use_simdgroup_matrices() -> Outcome {
+    let product = first(|backend| product(backend, usual(), [1, 4096, 4096]))?;
+    for text in [product, first(|_| Attention::plain(DType::BF16, 24, 4, 128))?] {
+        assert_has(&text, &["[[max_total_threads_per_threadgroup(128)]] kernel void"]);
+        assert_has(&text, &["simdgroup_half8x8 Left", "simdgroup_half8x8 Right", "simdgroup_float8x8 Sums"]);
+        assert_has(&text, &["simdgroup_multiply_accumulate(", "simdgroup_store("]);
+        // Metal loads a matrix only through a pointer to its own element type, and leaves a new one undefined.
+        assert_has(&text, &["NagaCooperativeLoad(const threadgroup half* ptr"]);
+        assert!(!text.contains("NagaCooperativeLoad(const threadgroup metal::"));
+        assert_has(function(&text, "no_sums"), &["NagaCooperativeLoad(&zeros[0]"]);
+    }
+    Ok(())
+}
+
+pub fn norms_reduce_in_simdgroups() -> Outcome {
+    let text = first(|_| Layers { dtype: DType::BF16 })?;
+    assert_has(&text, &["metal::simd_sum(", "metal::simd_broadcast_first("]);
+    Ok(())
+}
+
+/// With a constant mask, the compiler would recognize the test, and under fast math it knows the answer.
+pub fn tests_for_infinity_and_nan_are_hidden_from_the_compiler() -> Outcome {
+    let text = first(|_| Attention::plain(DType::BF16, 24, 4, 128))?;
+    assert_has(function(&text, "opaque"), &["arrays.inner[15].kind"]);
+    for name in ["magnitude", "is_minus_infinity", "pinned"] {
+        assert_has(function(&text, name), &["opaque("]);
     }
     Ok(())
 }
@@ -54,9 +80,9 @@ pub fn programs_for_matrices_of_16_are_valid() -> Outcome {
 
 /// Every kernel, with and without optional features. Formats take the precisions in turn, and each value of each of
 /// their properties occurs.
-pub fn every_kernel_translates() -> Outcome {
+pub fn every_source(hardware: &Hardware) -> HashSet<Source> {
     let (mut sources, [apple, plain]) =
-        (HashSet::new(), [Hardware::apple(), Hardware::apple().plain()].map(described));
+        (HashSet::new(), [hardware.clone(), hardware.clone().plain()].map(described));
     let (apple, mut seen) = (&*apple, HashSet::new());
     for backend in [apple, &*plain] {
         sources.extend(all(backend, Matmul { experts: Some(4), ..product(backend, usual(), [1, 512, 512]) }));
@@ -76,10 +102,14 @@ pub fn every_kernel_translates() -> Outcome {
     });
     for (encoding, &precision) in novel.zip(PRECISIONS.iter().cycle()) {
         let problem = Matmul { precision, ..product(apple, encoding, [1, 512, 512]) };
-        sources.extend(Choice::cheapest(apple.matmul_kernels(), problem)?.kernel().sources(&problem));
+        sources.extend(Choice::cheapest(apple.matmul_kernels(), problem).unwrap().kernel().sources(&problem));
         sources.extend(all(apple, Lookup { weights: problem.weights, dtype: DType::F32 }));
     }
-    let texts = sources.iter().map(msl).collect::<Result<Vec<_>, _>>()?;
+    sources
+}
+
+pub fn every_kernel_translates() -> Outcome {
+    let texts = every_source(&Hardware::apple()).iter().map(msl).collect::<Result<Vec<_>, _>>()?;
     assert!(texts.iter().all(|text| text.contains("kernel void")));
     assert!(texts.iter().filter(|text| text.contains("simdgroup_multiply_accumulate")).count() > 20);
     Ok(())
