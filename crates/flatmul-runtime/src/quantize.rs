@@ -28,7 +28,7 @@ fn run(weights: View<'_>, format: Format, global: Global) -> Result<Stored<'stat
 }
 
 /// Quantizes `[N, K]` floats. In MLX's formats the result is bit for bit that of its CPU back end, and affine scales take
-/// the type of `weights`. A dense format converts the type. GGUF's own types are refused.
+/// the type of `weights`. That goes for NaN and infinities too, which most formats turn into finite weights. A dense format converts the type. GGUF's own types are refused.
 ///
 /// The result lies in the same memory as `weights`. A GPU does the work itself, and gives the host's bytes.
 pub fn quantize(weights: View<'_>, format: Format) -> Result<Stored<'static>> {

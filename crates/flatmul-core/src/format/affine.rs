@@ -3,7 +3,11 @@
 /// Adding this to a value in `0..2^23` rounds it to an integer, ties to even, in the low mantissa bits.
 const ROUNDER: f32 = 8_388_608.0;
 
-/// The smallest and largest of `values`, a multiple of eight. Between 0.0 and -0.0 the earlier one wins.
+/// The NaN that the scale of a group can be. Its bits are spelled out, since those of `f32::NAN` are not promised.
+const NAN: f32 = f32::from_bits(0x7FC0_0000);
+
+/// The smallest and largest of `values`, a multiple of eight. Between 0.0 and -0.0 the earlier one wins, and NaNs are
+/// passed over.
 #[inline]
 fn extremes(values: &[f32]) -> (f32, f32) {
     let (mut low, mut high) = ([f32::INFINITY; 8], [f32::NEG_INFINITY; 8]);
@@ -26,16 +30,19 @@ fn extremes(values: &[f32]) -> (f32, f32) {
 ///
 /// The grid is anchored at the extreme of larger magnitude and stretched so that zero lies on it. About half
 /// of all scales are therefore negative.
+///
+/// A NaN among numbers gets code 0. An infinity makes the scale NaN, with the sign that MLX's arithmetic gives on x86.
 #[inline]
 pub fn quantize_group(values: &[f32], bits: usize, codes: &mut [u8]) -> (f32, f32) {
     let (low, high) = extremes(values);
     let levels = ((1 << bits) - 1) as f32;
     let step = ((high - low) / levels).max(1e-7);
     let (scale, bias) = if bits == 1 {
-        (step, low)
+        (if low == high && low.is_infinite() { -NAN } else { step }, low)
     } else {
         let (anchor, step) = if low.abs() > high.abs() { (low, step) } else { (high, -step) };
         match (anchor / step).round_ties_even() {
+            _ if anchor.is_infinite() => (if low == high { NAN } else { -NAN }, anchor),
             0.0 => (step, 0.0),
             steps => (anchor / steps, anchor),
         }

@@ -94,13 +94,30 @@ fn stored(kind: Scale, value: f32) -> f32 {
     back[0]
 }
 
-/// Puts a group's largest magnitude at the largest code, as far as the scale's type allows. Returns the scale.
+/// The NaN that MLX has on x86 where dividing `value` gives one. Processors differ in its sign, which a code keeps.
+fn nan_for(dtype: DType, value: f32) -> f32 {
+    let negative = dtype != DType::BF16 && (value.is_sign_negative() || !value.is_nan());
+    f32::NAN.copysign(if negative { -1.0 } else { 1.0 })
+}
+
+/// Puts a group's largest magnitude at the largest code, as far as the scale's type allows. Returns the scale, in which
+/// NaNs have no part.
 fn symmetric(encoding: Encoding, dtype: DType, global: Global, values: &[f32], codes: &mut [u8]) -> f32 {
     let (kind, quantizer) = (encoding.scale.expect("a quantized format"), entry(encoding.format).quantizer);
-    let ratio = values.iter().fold(0.0, |most, value| value.abs().max(most)) / encoding.top();
+    let largest = values.iter().fold(0.0, |most, value| if value.abs() > most { value.abs() } else { most });
+    let ratio = largest / encoding.top();
     let mut encode = |element: &dyn Fn(f32) -> f32| {
-        codes.iter_mut().zip(values).for_each(|(code, &value)| *code = encoding.encode(element(value)))
+        for (code, &value) in codes.iter_mut().zip(values) {
+            let element = element(value);
+            *code = encoding.encode(if element.is_nan() { nan_for(dtype, value) } else { element });
+        }
     };
+    if kind == Scale::E8M0 && ratio.is_infinite() {
+        // MLX takes the scale's exponent as an integer, which overflows on x86. It then divides the elements by zero,
+        // and stores byte 128 for f32 and byte 0 for the other types.
+        encode(&|value| value / 0.0);
+        return stored(kind, if dtype == DType::F32 { 2.0 } else { 0.0 });
+    }
     let boost = global.boost();
     let scale = match quantizer {
         Quantizer::Quotients => stored(kind, round(dtype, ratio) * boost),

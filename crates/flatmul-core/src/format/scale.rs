@@ -76,7 +76,15 @@ impl Scale {
                 narrow(DType::F16, &[factor], out);
                 each(&mut out[2..], &|value| (value / factor).round().clamp(-63.0, 63.0) as i8 as u8)
             }
-            Self::Float(dtype) => narrow(dtype, values, out),
+            Self::Float(DType::F32) => narrow(DType::F32, values, out),
+            Self::Float(dtype) => {
+                narrow(dtype, values, out);
+                // These are the NaNs to which MLX rounds.
+                for (out, value) in out.as_chunks_mut().0.iter_mut().zip(values).filter(|(_, v)| v.is_nan()) {
+                    let sign = u16::from(value.is_sign_negative()) << 15;
+                    *out = u16::to_le_bytes(if dtype == DType::F16 { sign | 0x7D00 } else { 0x7FC0 });
+                }
+            }
         }
     }
 }

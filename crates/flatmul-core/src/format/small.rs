@@ -50,8 +50,12 @@ impl Small {
         if code & sign == 0 { magnitude } else { -magnitude }
     }
 
-    /// The nearest finite code, and the even one on a tie. As in MLX, only E2M1 drops the sign of a zero.
+    /// The nearest finite code, and the even one on a tie. As in MLX, only E2M1 drops the sign of a zero. A NaN stays
+    /// one, except in E2M1, which has none and gives its largest value.
     pub fn encode(self, value: f32) -> u8 {
+        if value.is_nan() && self != Self::E2M1 {
+            return 0x7F | u8::from(value.is_sign_negative()) << 7;
+        }
         let ((mantissa, least), magnitude) = (self.shape(), value.abs().min(self.top()));
         let exponent = ((magnitude.to_bits() >> 23) as i32 - 127).max(least);
         let steps = (magnitude * power_of_two(mantissa - exponent)).round_ties_even() as i32;

@@ -3,9 +3,9 @@
 use std::sync::atomic::AtomicU32;
 
 use flatmul_core::DType;
-use flatmul_core::dtype::{narrow, widen};
+use flatmul_core::dtype::widen;
 use flatmul_core::format::affine::quantize_group;
-use flatmul_core::format::bits;
+use flatmul_core::format::{Scale, bits};
 use flatmul_core::problem::AppendOperands;
 
 use crate::memory::{Rows, exclusive};
@@ -59,8 +59,8 @@ fn quantize(
     for (index, from) in from.chunks(group * dtype.size()).enumerate() {
         widen(dtype, from, values);
         let (scale, bias) = quantize_group(values, width, levels);
-        narrow(dtype, &[scale], &mut scales[index * dtype.size()..]);
-        narrow(dtype, &[bias], &mut biases[index * dtype.size()..]);
+        Scale::Float(dtype).narrow(&[scale], &mut scales[index * dtype.size()..]);
+        Scale::Float(dtype).narrow(&[bias], &mut biases[index * dtype.size()..]);
         bits::pack(width, levels, &mut codes[index * group * width / 8..]);
     }
 }

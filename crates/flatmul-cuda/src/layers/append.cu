@@ -40,7 +40,7 @@ KERNEL(append, Append, THREADS, 1) {
     if (p.bits) {
       UNROLL for (int i = 0; i < 2; i++)
         store_global<4>(4 * i < p.bits, own(p.cache.elements) + column * p.bits / 8 + 4 * i, codes >> 32 * i);
-      store_float(TYPE, own(p.cache.scales), column / p.group, scale, column % p.group == 0);
+      store_scale(TYPE, own(p.cache.scales), column / p.group, scale, column % p.group == 0);
       store_float(TYPE, own(p.cache.biases), column / p.group, bias, column % p.group == 0);
     } else {
       UNROLL for (int i = 0; i < 8; i++)

@@ -39,20 +39,29 @@ KERNEL(quantize, Conversion, THREADS, 1) {
     }
     const float ratio = largest_in(lanes, peak) / to.top;
     u64 codes = 0;
+    // The code of a NaN has the sign that `nan_for` in the core's quantize.rs gives it. Widening an f16 would lose a NaN's
+    // sign, so that is read from memory.
+    const auto put = [&](int i, float element) {
+      u32 code = encode(to, element);
+      if (element != element && to.code != INTEGER && to.bits == 8 && p.type != BF16 && present) {
+        const u32 upper_half = load_global<2>(p.dense + (8 * piece + i + 1) * size_of(p.type) - 2);
+        code |= (values[i] == values[i] ? 1 : upper_half >> 15) << 7;
+      }
+      codes |= u64(code) << i * to.bits;
+    };
     if (p.quantizer == AFFINE) {
       codes = quantize_affine(values, to.bits, lanes, scale, bias);
       store_float(to.floats, to.biases, piece / lanes, bias, leads);
     } else if (p.quantizer == QUOTIENTS) {
       const Quotients rule(p.type, to.scale, ratio, p.boost);
-      UNROLL for (int i = 0; i < 8; i++) codes |= u64(encode(to, rule.element(values[i]))) << i * to.bits;
+      UNROLL for (int i = 0; i < 8; i++) put(i, rule.element(values[i]));
       store_global<1>(leads, to.scales + piece / lanes, rule.byte);
     } else {
       scale = p.quantizer == INVERSE ? rounded(to.floats, ratio) : ratio == 0 ? 1 : rounded(F16, ratio);
       const bool normal = (as_bits(scale) >> 23) - 1 < 254;
-      UNROLL for (int i = 0; i < 8; i++)
-        codes |= u64(encode(to, scale == 0 ? 0 : normal ? values[i] * (1 / scale) : values[i] / scale)) << i * to.bits;
+      UNROLL for (int i = 0; i < 8; i++) put(i, scale == 0 ? 0 : normal ? values[i] * (1 / scale) : values[i] / scale);
     }
-    if (p.quantizer != QUOTIENTS) store_float(to.floats, to.scales, piece / lanes, scale, leads);
+    if (p.quantizer != QUOTIENTS) store_scale(to.floats, to.scales, piece / lanes, scale, leads);
     UNROLL for (int i = 0; i < 8; i++)
       store_global<1>(present && i < to.bits, to.codes + piece * to.bits + i, codes >> 8 * i);
   });

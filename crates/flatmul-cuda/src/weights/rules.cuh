@@ -24,6 +24,7 @@ struct SmallFloat {
         top(kind == E2M1 ? 6 : kind == E4M3 ? 448 : 57344) {}
 
   DEVICE u32 encode(float value) const {
+    if (bits == 8 && value != value) return 0x7F;
     const float magnitude = magnitude_of(value) < top ? magnitude_of(value) : top;
     const int exponent = most(int(as_bits(magnitude) >> 23) - 127, least_exponent);
     const int steps = nearest(magnitude * as_float((127 + mantissa - exponent) << 23));
@@ -55,16 +56,26 @@ DEVICE float decode_scale(int kind, u32 byte) {
 struct Quotients {
   int type;
   float ratio, boost, scale;
+  bool overflows;  // whether an infinity has overflowed the exponent of E8M0
   u32 byte;
 
   DEVICE Quotients(int type, int kind, float ratio, float boost) : type(type), ratio(rounded(type, ratio)), boost(boost) {
-    byte = encode_scale(kind, this->ratio * boost), scale = decode_scale(kind, byte);
+    overflows = kind == E8M0 && ratio == -minus_infinity();
+    byte = overflows ? (type == F32 ? 128 : 0) : encode_scale(kind, this->ratio * boost);
+    scale = decode_scale(kind, byte);
   }
 
   DEVICE float element(float value) const {
-    return scale == 0 ? 0 : ratio == 0 ? value : rounded(type, value / scale) * boost;
+    return scale == 0 ? 0 : ratio == 0 ? value : rounded(type, value / (overflows ? 0 : scale)) * boost;
   }
 };
+
+// Stores a scale. A NaN keeps its sign, and has the bits to which MLX rounds it.
+DEVICE void store_scale(int type, u64 array, u64 index, float scale, bool present) {
+  const bool is_narrow_nan = type != F32 && scale != scale;
+  store_float(type, array, index, scale, present && !is_narrow_nan);
+  store_global<2>(present && is_narrow_nan, array + 2 * index, type == F16 ? as_bits(scale) >> 31 << 15 | 0x7D00 : 0x7FC0);
+}
 
 // MLX's affine rule. Each of `lanes` neighbouring lanes has eight elements of a group. Returns their codes.
 DEVICE u64 quantize_affine(const float (&values)[8], int bits, int lanes, float& scale, float& bias) {
@@ -83,6 +94,9 @@ DEVICE u64 quantize_affine(const float (&values)[8], int bits, int lanes, float&
     rank = largest_in(lanes, rank);
     scale = size, bias = depth == 0 ? as_float(u32(rank) << 31) : -depth;
   }
+  const bool is_constant = high == -depth;
+  if (magnitude_of(anchor) == -minus_infinity() && (bits > 1 || is_constant))
+    scale = as_float(bits > 1 && is_constant ? 0x7FC00000 : 0xFFC00000);
   u64 codes = 0;
   UNROLL for (int i = 0; i < 8; i++) {
     const float level = larger((values[i] - bias) / scale, 0);

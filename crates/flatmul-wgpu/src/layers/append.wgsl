@@ -14,20 +14,36 @@ struct Parameters {
 #output scales
 #output biases
 
+// From the bits of a float to an integer that has its order, and back. `min` and `max` are undefined for a NaN.
+fn ordered(bits: i32) -> i32 { return bits ^ ((bits >> 31) & 0x7FFFFFFF); }
+
 // MLX's scale and bias, step for step as in the core's affine.rs.
 fn grid_of(start: u32, levels: f32) -> vec2f {
-  var low = x_load(start);
-  var high = low;
-  for (var i = 1u; i < p.cache.group; i++) {
-    low = min(low, x_load(start + i));
-    high = max(high, x_load(start + i));
+  var least = i32(INFINITY);
+  var most = ~least;
+  for (var i = 0u; i < p.cache.group; i++) {
+    let value = x_load(start + i);
+    if magnitude(value) > INFINITY { continue; }
+    least = min(least, ordered(bitcast<i32>(value)));
+    most = max(most, ordered(bitcast<i32>(value)));
   }
-  let size = max(quotient(high - low, levels), 1e-7);
-  let from_below = abs(low) > abs(high);
+  let low = bitcast<f32>(ordered(least));
+  let high = bitcast<f32>(ordered(most));
+  let from_below = magnitude(low) > magnitude(high);
   let anchor = select(high, low, from_below);
+  if magnitude(anchor) == INFINITY { return vec2(from_bits(NAN | select(SIGN, 0u, least == most)), anchor); }
+  let size = max(quotient(high - low, levels), 1e-7);
   let step = select(-size, size, from_below);
   let steps = round(quotient(anchor, step));
   return select(vec2(quotient(anchor, steps), anchor), vec2(step, 0), steps == 0);
+}
+
+// A NaN of 16 bits gets the bits to which MLX rounds it, in place of those that `narrow` gives.
+fn store_scale(at: u32, scale: f32) {
+  scales_store(at, scale);
+  if scales_kind() == F32 || magnitude(scale) <= INFINITY { return; }
+  let wanted = select(0x7FC0u, ((bitcast<u32>(scale) & SIGN) >> 16) | 0x7D00, scales_kind() == F16);
+  atomicXor(&scales_words[at / 2], (narrow(scales_kind(), scale) ^ wanted) << (at % 2 * 16));
 }
 
 @compute @workgroup_size(THREADS)
@@ -62,14 +78,17 @@ fn main(thread: Thread) {
   var word = 0u;
   for (var i = column; i < column + 8; i++) {
     let level = quotient(x_load(source + i) - grid.y, grid.x);
-    word |= u32(round(clamp(level, 0.0, levels))) << (i * p.bits % 32);
+    // As an unsigned integer, a NaN or a negative level is above infinity.
+    let bits = bitcast<u32>(level);
+    let clamped = from_bits(select(min(bits, bitcast<u32>(levels)), 0u, bits > INFINITY));
+    word |= u32(round(clamped)) << (i * p.bits % 32);
     if (i + 1) * p.bits % 32 == 0 {
       elements_store_word(start + i * p.bits / 32, word);
       word = 0;
     }
   }
   if column % p.cache.group == 0 {
-    scales_store(scales_row(place.outer, head, place.slot) + column / p.cache.group, grid.x);
+    store_scale(scales_row(place.outer, head, place.slot) + column / p.cache.group, grid.x);
     biases_store(biases_row(place.outer, head, place.slot) + column / p.cache.group, grid.y);
   }
 }

@@ -15,8 +15,9 @@ struct Parameters {
 #input global_scale
 #output y
 
-// The nearest finite small float. Only E2M1 drops the sign of a zero.
+// The nearest finite small float. Only E2M1 drops the sign of a zero, and has no NaN.
 fn nearest_small(value: f32, mantissa: i32, least_exponent: i32, top: f32) -> f32 {
+  if mantissa > 1 && magnitude(value) > INFINITY { return value; }
   let size = min(magnitude(value), magnitude(top));
   let step = max(i32(size >> 23) - 127, least_exponent) - mantissa;
   let nearest = round(from_bits(size) * power_of_two(-step)) * power_of_two(step);
@@ -48,13 +49,19 @@ fn main(thread: Thread) {
     if size <= INFINITY { largest = max(largest, size); }
   }
   let ratio = rounded(x_kind(), quotient(from_bits(largest), p.top));
-  let scale = stored_scale(product(ratio, boost));
+  var scale = stored_scale(product(ratio, boost));
+  var divisor = scale;
+  // An infinity overflows the exponent of E8M0.
+  if p.e4m3_scales == 0 && largest == INFINITY {
+    scale = stored_scale(select(0.0, 2.0, x_kind() == F32));
+    divisor = 0.0;
+  }
   var unit = product(scale, factor);
   if p.e4m3_scales == 0 && x_kind() == F16 { unit = rounded(F16, unit); }
   var pair = vec2(0.0);
   for (var i = 0u; i < 2; i++) {
     var element = x_load(x_row(0, 0, row) + column + i);
-    if magnitude(ratio) != 0 { element = product(rounded(x_kind(), quotient(element, scale)), boost); }
+    if magnitude(ratio) != 0 { element = product(rounded(x_kind(), quotient(element, divisor)), boost); }
     if magnitude(scale) == 0 { element = 0.0; }
     pair[i] = product(nearest_small(element, p.mantissa, p.least_exponent, p.top), unit);
   }

@@ -31,7 +31,8 @@ inline float fused_toward_zero(float a, float b, float c) {
   const float near = wide;
   return __builtin_fabs(near) > __builtin_fabs(wide) ? __builtin_nextafterf(near, 0) : near;
 }
-inline float larger(float a, float b) { return __builtin_fmaxf(a, b); }
+// A GPU passes over a signalling NaN too, which the C library does not.
+inline float larger(float a, float b) { return a != a ? b : b != b ? a : __builtin_fmaxf(a, b); }
 inline float square_root(float x) { return __builtin_sqrtf(x); }
 inline float power_of_two(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float logarithm(float x) { return __builtin_log2f(x); }
