@@ -50,7 +50,7 @@ enum Form {
   STORED_AS_IS,  // dense weights of the operands' type
   SUBNORMAL,     // a masked code is read as a subnormal, and one multiply-add makes the weight
   UNBIASED,      // the same in bf16 for integers and small floats, with a scale that is rounded unless it is a byte
-  CENTRED,       // one multiply-add takes a code from the middle code, and another has a rounded scale and middle weight
+  CENTRED,       // one multiply-add takes a code from a central code, and another has a rounded scale and that code's weight
   OFFSET,        // a code is set into the mantissa of 1024, which one more multiply-add removes
   THROUGH_F32,   // any weights: computed in f32, then rounded
 };
@@ -184,18 +184,31 @@ struct Slab {
     return splat(fused_pair<KIND>(two, factors, MINUS_ZEROS), pair % 2);
   }
 
+  // A pair's integer codes plus `offsets`, exactly. In bf16 the codes count over 64. In f16 they count from 1024 >> lift.
+  template <Type KIND>
+  DEVICE u32 shifted(int pair, u32 offsets) const {
+    if constexpr (KIND == BF16) return fused_pair<BF16>(masked(pair), ((254 - lift(pair)) << 7) * 0x10001u, offsets);
+    const u32 raised = select_bits(mask(pair), aligned(pair), 0x64006400), down = (15 - lift(pair)) << 10;
+    return fused_pair<F16>(raised, down * 0x10001, offsets);
+  }
+
+  // The code whose weight is nearest to zero, where a row's group has a bias.
+  DEVICE float zero_code(int pair) const {
+    constexpr float TOP = (1 << least(BITS, 8)) - 1;
+    const float code = larger(-parameter(pair, false, 1) * reciprocal(parameter(pair, false, 0)), 0);
+    return nearest(-larger(-code, -TOP));
+  }
+
   // A pair's codes less MIDDLE, exactly. bf16 has integers only, and over 64.
   template <Type KIND, int MIDDLE>
   DEVICE u32 centred(int pair) const {
     if constexpr (KIND == BF16) {
-      return fused_pair<BF16>(masked(pair), ((254 - lift(pair)) << 7) * 0x10001u, (0x8000 | (127 + BITS - 7) << 7) * 0x10001u);
+      return shifted<BF16>(pair, (0x8000 | (127 + BITS - 7) << 7) * 0x10001u);
     } else if constexpr (CODE != INTEGER) {
       constexpr int DROP = CODE == E2M1 ? 14 : CODE == E4M3 ? 8 : 0;
       return fused_pair<F16>(spread<F16, CODE>(masked(pair), lift(pair)), ((15 + DROP) << 10) * 0x10001u, MINUS_ZEROS);
     } else {
-      const u32 raised = select_bits(mask(pair), aligned(pair), 0x64006400), down = (15 - lift(pair)) << 10;
-      const u32 back = 0x8000 | (25 - lift(pair)) << 10 | MIDDLE << lift(pair);
-      return fused_pair<F16>(raised, down * 0x10001, back * 0x10001);
+      return shifted<F16>(pair, (0x8000 | (25 - lift(pair)) << 10 | MIDDLE << lift(pair)) * 0x10001u);
     }
   }
 
@@ -225,16 +238,26 @@ struct Slab {
     } else if constexpr (HOW == CENTRED) {
       // Rounding a bias would cost too much: it is several times as large as the weights that it makes.
       constexpr int MIDDLE = CODE == INTEGER ? 1 << (least(BITS, 8) - 1) : 0;
+      // The weights that meet an outlier among the activations are often near zero, and must keep their relative precision.
+      // So the centre is each group's own zero. Where groups run along N, such weights have a small scale of their own.
+      constexpr bool FROM_ZERO = SIDES == 2 && !ACROSS;
       const auto own = [&](auto value) {
         const auto in_units = [&](int pair, bool high) { return value(pair, high) * (KIND == F16 ? unit.inverse : 1); };
         const u32 two = rounded_word<KIND>(pair, in_units);
         return ACROSS ? two : splat(two, pair % 2);
       };
       const u32 middles = SIDES < 2 ? MINUS_ZEROS : own([&](int pair, bool high) {
-        return fused(parameter(pair, high, 0), MIDDLE, parameter(pair, high, 1));
+        return fused(parameter(pair, high, 0), FROM_ZERO ? zero_code(pair) : MIDDLE, parameter(pair, high, 1));
       });
       const u32 scales = own([&](int pair, bool high) { return parameter(pair, high, 0) * (KIND == F16 ? 1 : 64); });
-      return fused_pair<KIND>(centred<KIND, MIDDLE>(pair), scales, middles);
+      if constexpr (FROM_ZERO) {
+        const u32 offsets = rounded_word<KIND>(pair, [&](int pair, bool) {
+          return KIND == F16 ? -(1024 >> lift(pair)) - zero_code(pair) : zero_code(pair) * (-1.0f / 64);
+        });
+        return fused_pair<KIND>(shifted<KIND>(pair, splat(offsets, pair % 2)), scales, middles);
+      } else {
+        return fused_pair<KIND>(centred<KIND, MIDDLE>(pair), scales, middles);
+      }
     } else if constexpr (HOW == OFFSET) {
       const auto own = [&](int which) { return ACROSS ? word(pair, which) : splat(word(pair, which), pair % 2); };
       return fused_pair<F16>(centred<F16, 0>(pair), own(0), own(1));

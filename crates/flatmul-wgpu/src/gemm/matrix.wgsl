@@ -102,8 +102,16 @@ fn main(thread: Thread) {
 fn decoded(eighth: u32) -> vec4u {
   var pairs: vec4u;
 #if PAIRED
-  // f16 holds these scales and biases exactly, so two weights are decoded at a time.
-  let both = vec2h(scale_and_bias_of(8 * eighth));
+  // f16 holds these scales exactly, so two weights are decoded at a time.
+  var factors = scale_and_bias_of(8 * eighth);
+  var zero = f32(ZERO);
+  if PLANES == 2 {
+    // Codes are counted from the one whose weight is nearest to zero. Otherwise a driver that does not fuse the multiply-add
+    // would leave little of such a weight, which may meet an outlier among the activations.
+    zero = round(clamp(-factors.y / select(factors.x, 1.0, factors.x == 0), 0.0, f32((1u << BITS) - 1)));
+    factors.y = fma(zero, factors.x, factors.y);
+  }
+  let both = vec2h(factors);
 #for i 4
   {
     let first = 8 * eighth + $i / 2 * 2;
@@ -114,7 +122,7 @@ fn decoded(eighth: u32) -> vec4u {
     const BASE = ((25 - PLACE) << 10) * 0x10001;
     const MASK = (((1u << BITS) - 1) << PLACE) * 0x10001;
     let raised = bitcast<vec2h>(((codes >> ($i % 2 * BITS - PLACE)) & MASK) | opaque(BASE));
-    pairs[$i] = bitcast<u32>(fma(raised - f16((1024u >> PLACE) + ZERO), both.xx, both.yy));
+    pairs[$i] = bitcast<u32>(fma(raised - f16(f32(1024u >> PLACE) + zero), both.xx, both.yy));
   }
 #end
 #else
