@@ -134,6 +134,8 @@ class Weights:
         has the type `dtype`, or that of `x`. `bias` `[N]` is added before it is rounded.
 
         `precision` is "exact" (the default for float32), "high" (the default for 16 bits) or "fast".
+        Their relative errors are at most 1e-5, 4e-3 and, on a real model's activations, 0.25; "fast" typically
+        has 1e-2. Activations below 1.2e-38, and products below 1e-35, may be flushed to zero.
         """
         arrays, rows, y, offsets, own = self._arrays, x, out, bias, self._arrays.kind
         # Arrays of the weights' own library need no conversion. The native call checks their device.

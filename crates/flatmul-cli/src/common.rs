@@ -14,7 +14,8 @@ pub struct Common {
     /// auto, cpu, cuda, cuda:N or wgpu
     #[arg(long, global = true, default_value = "auto")]
     pub device: DeviceId,
-    /// The ceiling on error: exact, high or fast [default: high; exact for f32 activations]
+    /// The ceiling on a product's relative error: exact (1e-5), high (4e-3) or fast (on a CPU about 1e-2, and up to 0.25
+    /// in rows with outliers) [default: high; exact for f32 activations]
     #[arg(long, global = true)]
     pub precision: Option<Precision>,
     /// CPU threads [default: one for each core]

@@ -29,16 +29,18 @@ pub(crate) use named;
 
 /// A ceiling on error, chosen by the caller and never by the batch. A back end may be more exact.
 ///
-/// The figures are relative L2 errors on normal data, before the output is rounded. Every level keeps the
-/// input's exponent range.
+/// The figures are relative L2 errors, before the output is rounded. Every level keeps the input's exponent range, except
+/// at the very bottom of f32's: an activation below 1.2e-38, or a product below 1e-35, may be flushed to zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
     /// f32 products: 1e-5. The default for f32 activations.
     Exact,
-    /// 16-bit operands: 4e-3, or 5e-4 for f16 activations. The default for 16-bit activations.
+    /// 16-bit operands: 4e-3, or 5e-4 for f16 activations, also where some channels are 1e5 times as large as the rest.
+    /// The default for 16-bit activations.
     High,
-    /// int8 activations: 8e-3. Never a default.
+    /// int8 activations on a CPU: 8e-3 on normal data only. On a real model's activations a typical row has 1e-2, and
+    /// the worst stay below 0.25. Never a default.
     Fast,
 }
 
@@ -52,7 +54,7 @@ pub fn default_precision(activations: DType) -> Precision {
     if activations == DType::F32 { Precision::Exact } else { Precision::High }
 }
 
-/// The relative L2 error that a precision allows on normal data, before the output is rounded.
+/// The relative L2 error that a precision allows, before the output is rounded. That of `Fast` is for normal data.
 pub fn error_ceiling(precision: Precision, activations: DType) -> f64 {
     match (precision, activations) {
         (Precision::Exact, _) => 1e-5,

@@ -26,6 +26,7 @@ impl<S: Simd> Method for Floats<S> {
 
     /// Activations stream from the shared cache at two bytes a cycle, which costs less than decoding more often.
     const BAND_BYTES: usize = 4 << 20;
+    const SHARES_SCALES: bool = false;
 
     fn simd(self) -> S {
         self.0
@@ -56,24 +57,20 @@ impl<S: Simd> Method for Floats<S> {
         panels.columns.div_ceil(CHUNK) * CHUNK_LINES
     }
 
-    fn stage<'a>(
+    fn stage(
         self,
         panels: &Panels,
-        dtype: DType,
-        rows: usize,
-        x: impl Fn(usize) -> &'a [u8],
-        to: &mut [Line],
+        (dtype, x): (DType, &[u8]),
+        (row, rows): (usize, usize),
+        pass: &mut [Line],
     ) {
         let s = self.0;
         s.enter(
             #[inline(always)]
             || {
-                for row in 0..rows {
-                    let x = x(row);
-                    for line in 0..self.row_lines(panels) {
-                        let place = (line / CHUNK_LINES * rows + row) * CHUNK_LINES + line % CHUNK_LINES;
-                        to[place] = s.store(load_floats(s, dtype, x, line * LANES));
-                    }
+                for line in 0..self.row_lines(panels) {
+                    let place = (line / CHUNK_LINES * rows + row) * CHUNK_LINES + line % CHUNK_LINES;
+                    pass[place] = s.store(load_floats(s, dtype, x, line * LANES));
                 }
             },
         );
@@ -87,7 +84,7 @@ impl<S: Simd> Method for Floats<S> {
         } else {
             walk::<S, 1>(self.0, panel, band, &mut totals.0);
         }
-        finish(0, rows.start, &totals.0[..rows.len()]);
+        finish(0, rows.start, &mut totals.0[..rows.len()]);
     }
 }
 

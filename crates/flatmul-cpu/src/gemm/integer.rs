@@ -49,6 +49,7 @@ impl<S: Simd> Method for Integers<S> {
     type S = S;
 
     const BAND_BYTES: usize = 448 << 10;
+    const SHARES_SCALES: bool = true;
 
     fn simd(self) -> S {
         self.s
@@ -82,16 +83,9 @@ impl<S: Simd> Method for Integers<S> {
         quantize::row_lines(panels, self.planes)
     }
 
-    fn stage<'a>(
-        self,
-        panels: &Panels,
-        dtype: DType,
-        rows: usize,
-        x: impl Fn(usize) -> &'a [u8],
-        to: &mut [Line],
-    ) {
+    fn stage(self, panels: &Panels, x: (DType, &[u8]), place: (usize, usize), pass: &mut [Line]) {
         let stage = if self.planes == 1 { quantize::stage_row::<S, 1> } else { quantize::stage_row::<S, 2> };
-        (0..rows).for_each(|row| stage(self.s, panels, (dtype, x(row)), (row, rows), to));
+        stage(self.s, panels, x, place, pass);
     }
 
     fn multiply(self, weights: &Panel<'_>, band: &Band<'_>, finish: impl Finish) {
@@ -112,7 +106,7 @@ impl<S: Simd> Method for Integers<S> {
                 &mut ahead,
                 &mut totals,
             );
-            finish(0, rows.start, &totals.0[..rows.len()]);
+            finish(0, rows.start, &mut totals.0[..rows.len()]);
         }
     }
 }

@@ -10,6 +10,7 @@ mod batches;
 mod decode;
 mod float;
 mod integer;
+mod outliers;
 mod quantize;
 mod rescaled;
 mod source;
@@ -17,15 +18,16 @@ mod walk;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use flatmul_core::backend::{Context, Kernel, Launch};
 use flatmul_core::packing::{Joined, Part};
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Matmul, MatmulEdges, MatmulOperands, Routes};
-use flatmul_core::{DType, Result};
+use flatmul_core::{DType, Precision, Result};
 
 use self::batches::{Batch, Places};
+use self::outliers::Outliers;
 use self::source::{Panel, Source};
 use crate::ceilings::estimate;
 use crate::layout::{PANEL, Panels, TILES};
@@ -52,6 +54,8 @@ trait Method: Copy + Send + Sync + 'static {
 
     /// The most bytes of staged activations in a band.
     const BAND_BYTES: usize;
+    /// Whether neighbouring activations are rounded to one scale, so that an outlier would cost the others their bits.
+    const SHARES_SCALES: bool;
 
     fn simd(self) -> Self::S;
     fn name(self) -> &'static str;
@@ -64,15 +68,8 @@ trait Method: Copy + Send + Sync + 'static {
     fn depth(self, panels: &Panels) -> usize;
     /// Lines that one staged row takes.
     fn row_lines(self, panels: &Panels) -> usize;
-    /// Stages one pass of `rows` rows, which `x` gives.
-    fn stage<'a>(
-        self,
-        panels: &Panels,
-        dtype: DType,
-        rows: usize,
-        x: impl Fn(usize) -> &'a [u8],
-        to: &mut [Line],
-    );
+    /// Stages `x` in a pass. `place` has its number among the rows of the pass, and their count.
+    fn stage(self, panels: &Panels, x: (DType, &[u8]), place: (usize, usize), pass: &mut [Line]);
     /// The panels of one task.
     fn task_panels(self, _panels: &Panels) -> usize {
         1
@@ -81,9 +78,9 @@ trait Method: Copy + Send + Sync + 'static {
 }
 
 /// Takes the number of a panel in its task, that of a row, and the totals from that row on.
-trait Finish: Fn(usize, usize, &[Totals]) {}
+trait Finish: Fn(usize, usize, &mut [Totals]) {}
 
-impl<F: Fn(usize, usize, &[Totals])> Finish for F {}
+impl<F: Fn(usize, usize, &mut [Totals])> Finish for F {}
 
 /// Some passes of staged activations.
 struct Band<'a> {
@@ -134,6 +131,8 @@ struct Loaded<M> {
     staged_rows: usize,
     /// The most passes in a band.
     band_passes: usize,
+    /// Where the precision needs them set aside.
+    outliers: Option<Outliers>,
 }
 
 /// The panels that hold rows of a part.
@@ -146,13 +145,16 @@ impl<M: Method> Gemm<M> {
         let (method, panels) = (self.method, Panels::new(&problem.weights.packing));
         let row_lines = method.row_lines(&panels);
         let passes_in = |bytes: usize| (bytes / (method.pass_rows() * row_lines * LINE)).max(1);
+        let staged_rows = (passes_in(STAGED_BYTES) * method.pass_rows()).min(problem.rows);
+        let sets_aside = M::SHARES_SCALES && problem.precision == Precision::High;
         Loaded {
             kernel: self.clone(),
             problem: *problem,
             panels,
             row_lines,
-            staged_rows: (passes_in(STAGED_BYTES) * method.pass_rows()).min(problem.rows),
+            staged_rows,
             band_passes: passes_in(M::BAND_BYTES).min(BAND_ROWS / method.pass_rows()),
+            outliers: sets_aside.then(|| Outliers::new(problem, staged_rows, self.threads.count())),
         }
     }
 }
@@ -180,7 +182,7 @@ impl<M: Method> Kernel<Matmul> for Gemm<M> {
 
     fn scratch_bytes(&self, problem: &Matmul) -> usize {
         let sized = self.sized(problem);
-        sized.staged_rows * (sized.row_lines * LINE + problem.experts.map_or(0, |_| batches::ROW_BYTES))
+        sized.outliers_at() + sized.outliers.map_or(0, |outliers| outliers.scratch_bytes())
     }
 
     fn load(&self, problem: Accepted<'_, Matmul>) -> Result<Box<dyn Launch<Matmul>>> {
@@ -207,6 +209,11 @@ impl<M: Method> Launch<Matmul> for Loaded<M> {
 }
 
 impl<M: Method> Loaded<M> {
+    /// The scratch holds the staged rows, then any tables of experts, and from this byte on the outliers.
+    fn outliers_at(&self) -> usize {
+        self.staged_rows * (self.row_lines * LINE + self.problem.experts.map_or(0, |_| batches::ROW_BYTES))
+    }
+
     /// # Safety
     /// As for [`Launch::run`].
     unsafe fn run_from(&self, source: &Source<'_>, operands: &MatmulOperands, scratch: usize) -> Result<()> {
@@ -262,16 +269,27 @@ impl<M: Method> Loaded<M> {
             return;
         }
         let (batches, x_bytes) = (&*batches, problem.k() * problem.dtype.size());
-        threads.run(passes, rows * problem.k() >= PARALLEL_STAGING, &|pass, _| {
+        let (lists, any_outliers) = (scratch + self.outliers_at(), AtomicBool::new(false));
+        threads.run(passes, rows * problem.k() >= PARALLEL_STAGING, &|pass, worker| {
             let batch = &batches[batches.partition_point(|batch| batch.first_pass <= pass) - 1];
             let own = passes_of(batch).piece(pass - batch.first_pass);
             let first = batch.start + own.start;
             // SAFETY: the scratch holds all these rows, and each pass has its own.
             let to = unsafe { exclusive(scratch, first * row_lines..(first + own.len()) * row_lines) };
-            // SAFETY: `x` is an input.
-            let row = |row| unsafe { shared(places.input(first + row), 0..x_bytes) };
-            method.stage(panels, problem.dtype, own.len(), row, to);
+            for row in 0..own.len() {
+                // SAFETY: `x` is an input.
+                let x = unsafe { shared(places.input(first + row), 0..x_bytes) };
+                // SAFETY: this pass alone has the row, and the worker has staged its previous one.
+                let rest = self.outliers.and_then(|outliers| unsafe {
+                    outliers.set_aside(method.simd(), lists, (first + row, worker), x)
+                });
+                if rest.is_some() {
+                    any_outliers.store(true, Ordering::Relaxed);
+                }
+                method.stage(panels, (problem.dtype, rest.unwrap_or(x)), (row, own.len()), to);
+            }
         });
+        let outliers = self.outliers.filter(|_| any_outliers.into_inner());
 
         // SAFETY: staging has ended, and the bias is an input.
         let (staged, bias) = unsafe {
@@ -291,8 +309,12 @@ impl<M: Method> Loaded<M> {
             };
             let index = touched.start + task * together % touched.len();
             source.lend((method.simd(), worker), panels, [index, together], &|lent| {
-                method.multiply(lent, &band, |own, first, totals: &[Totals]| {
+                method.multiply(lent, &band, |own, first, totals: &mut [Totals]| {
                     let (panel, first) = ((lent.tail, index + own), batch.start + first);
+                    if let Some(outliers) = &outliers {
+                        // SAFETY: staging has listed the outliers of these rows, and has ended.
+                        unsafe { outliers.add_products(method.simd(), (lists, first), lent, own, totals) }
+                    }
                     for (y, columns) in operands.outputs() {
                         let part = Part { first: part.first + columns.start, rows: columns.len(), ..part };
                         // SAFETY: these are rows of the output, and this task alone has them for this panel.

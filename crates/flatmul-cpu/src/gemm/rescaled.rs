@@ -4,10 +4,10 @@
 //! of the codes `q`, an output is `Σ (q - m) (x * scale) + Σ x (bias + m * scale)`. For each group, `x * scale` becomes
 //! two planes of int8 with a scale for each chunk, and integer.rs multiplies those. The second sum is f32.
 
-use flatmul_core::DType;
-use flatmul_core::format::CHUNK;
+use flatmul_core::format::{CHUNK, Quantizer};
 use flatmul_core::planner::{Declined, require};
 use flatmul_core::problem::Matmul;
+use flatmul_core::{DType, Packing};
 
 use super::float::Floats;
 use super::integer::{Integers, has_integer_products};
@@ -26,8 +26,11 @@ const CHUNK_BLOCKS: usize = CHUNK / BLOCK;
 
 /// Whether this method takes a problem, and why not.
 pub fn suits(problem: &Matmul) -> Result<(), Declined> {
-    let encoding = problem.weights.packing.encoding;
+    let Packing { encoding, magnitudes, .. } = problem.weights.packing;
     require(encoding.across() && encoding.group >= PANEL, "it is for groups of whole panels along N")?;
+    // This quantizer gives a group of zeros the scale 1, which would leave the other columns of its chunk few bits.
+    let may_have_zeros = encoding.quantizer() == Quantizer::HalfInverse && magnitudes.largest_scale > 0;
+    require(!may_have_zeros, "a group of zeros may have a scale far above the others")?;
     has_integer_products(problem)
 }
 
@@ -39,6 +42,7 @@ impl<S: Simd> Method for Rescaled<S> {
 
     /// As many rows as have integers.
     const BAND_BYTES: usize = 2 * Integers::<S>::BAND_BYTES;
+    const SHARES_SCALES: bool = true;
 
     fn simd(self) -> S {
         self.0
@@ -68,15 +72,8 @@ impl<S: Simd> Method for Rescaled<S> {
         Floats(self.0).row_lines(panels)
     }
 
-    fn stage<'a>(
-        self,
-        panels: &Panels,
-        dtype: DType,
-        rows: usize,
-        x: impl Fn(usize) -> &'a [u8],
-        to: &mut [Line],
-    ) {
-        Floats(self.0).stage(panels, dtype, rows, x, to)
+    fn stage(self, panels: &Panels, x: (DType, &[u8]), place: (usize, usize), pass: &mut [Line]) {
+        Floats(self.0).stage(panels, x, place, pass)
     }
 
     fn task_panels(self, panels: &Panels) -> usize {

@@ -125,6 +125,20 @@ pub fn decode_step<S: Simd, const BITS: usize>(s: S, block: &[Line; BITS], step:
     codes
 }
 
+/// One column of a block, which has a line for each bit: in each lane, its code.
+#[inline(always)]
+pub fn decode_column<S: Simd>(s: S, block: &[Line], column: usize) -> S::V {
+    let mut codes = s.zero();
+    unroll!(field < 4, of 4, {
+        let Place { line, stored, decoded, mask } = place(block.len(), field, column / 4);
+        if mask != 0 {
+            let own = s.shift_right(s.load(&block[line]), stored + 8 * (column % 4) as u32);
+            codes = s.or(codes, s.shift_left(s.and(own, s.splat_bits(mask & 0xFF)), decoded));
+        }
+    });
+    codes
+}
+
 /// The two places in a line that have a lane's pairs of bytes.
 fn pairs(lane: usize, in_halves: bool) -> [usize; 2] {
     if in_halves { [lane, LANES + lane] } else { [2 * lane, 2 * lane + 1] }
@@ -142,13 +156,13 @@ pub fn read_lane<const BITS: usize>(block: &[u8], lane: usize, in_halves: bool, 
     stored.copy_from_slice(&whole[..stored.len()]);
 }
 
-/// What [`levels_of_e2m1`] gives for zero.
-pub const E2M1_ZERO: f32 = 12.0;
+/// What [`levels_of_e2m1`] gives for zero. Its product with any scale is exact, so a weight of zero decodes to zero.
+pub const E2M1_ZERO: f32 = 16.0;
 
-/// E2M1 codes as the unsigned integers `2 * value + 12`, in each byte.
+/// E2M1 codes as the unsigned integers `2 * value + 16`, in each byte.
 #[inline(always)]
 pub fn levels_of_e2m1<S: Simd>(s: S, codes: S::V) -> S::V {
-    s.look_up([12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0], codes)
+    s.look_up([16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4], codes)
 }
 
 /// What [`as_f16`] has divided E4M3 values by.

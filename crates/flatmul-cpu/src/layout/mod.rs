@@ -23,7 +23,7 @@ use flatmul_core::{Encoding, Matrix, Packing};
 
 pub(crate) use self::codes::with_bits;
 use self::codes::{E2M1_ZERO, E4M3_DIVISOR};
-pub use self::codes::{decode_step, float_step, levels_of_e2m1};
+pub use self::codes::{decode_column, decode_step, float_step, levels_of_e2m1};
 pub use self::pack::{pack, pack_panel};
 pub use self::scales::Columns;
 use crate::simd::{LANES, LINE, Line};
