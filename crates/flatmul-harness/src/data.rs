@@ -14,6 +14,14 @@ pub const DISTINCT_ROWS: usize = 251;
 /// Or this many groups of rows, where rows come in groups.
 const DISTINCT_GROUPS: usize = 7;
 
+/// How much larger than their neighbours outliers can be.
+pub const OUTLIER_FACTOR: f32 = 1e5;
+
+/// Four of `k` columns, of which two are neighbours and one is the last.
+pub fn outlier_channels(k: usize) -> [usize; 4] {
+    [k / 7, k / 7 + 1, k / 2 + 6, k - 1]
+}
+
 /// The size of the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scales {
@@ -38,13 +46,15 @@ pub struct Recipe {
     pub scales: Scales,
     /// Weights are integers of up to 8 bits times a power of two, which every float type holds.
     pub exact: bool,
+    /// The weights of the [`outlier_channels`] are divided by [`OUTLIER_FACTOR`] before they are quantized.
+    pub outliers: bool,
     pub seed: u64,
 }
 
 impl Recipe {
     /// Normal weights of a typical size.
     pub fn normal(encoding: Encoding, rows: usize, columns: usize) -> Self {
-        Self { encoding, rows, columns, scales: Scales::Typical, exact: false, seed: 1 }
+        Self { encoding, rows, columns, scales: Scales::Typical, exact: false, outliers: false, seed: 1 }
     }
 
     fn period(&self) -> usize {
@@ -67,6 +77,13 @@ impl Recipe {
             }
             _ => 0,
         })
+    }
+
+    /// What a weight is divided by, at a place in the arrays that [`Self::typical`] makes. Where groups run along N,
+    /// their rows are the columns of the matrix.
+    fn divisor(&self, row: usize, column: usize) -> f32 {
+        let channel = if self.encoding.across() { row } else { column };
+        if self.outliers && outlier_channels(self.columns).contains(&channel) { OUTLIER_FACTOR } else { 1.0 }
     }
 
     /// The rows that the whole matrix repeats.
@@ -118,12 +135,15 @@ impl Recipe {
             (Code::Unsigned(bits), Some(Scale::Float(dtype))) if has_bias => {
                 (dtype, Format::affine(bits, encoding.group)?)
             }
-            _ => return Ok(drawn(encoding, rows, columns, self.exact, &mut random)),
+            _ => return Ok(drawn(self, encoding, rows, columns, &mut random)),
         };
-        let values = match self.exact {
+        let mut values = match self.exact {
             true => grid_values(encoding, rows * columns, &mut random),
             false => random.normals(rows * columns, 0.02),
         };
+        if self.outliers {
+            (0..).zip(&mut values).for_each(|(i, value)| *value /= self.divisor(i / columns, i % columns));
+        }
         let planes = [to_bytes(dtype, &values).into(), Cow::default(), Cow::default()];
         let dense = Matrix::new(Encoding::new(Format::dense(dtype)?, dtype), rows, columns, planes)?;
         Matrix::new(encoding, rows, columns, dense.quantize(format, Global::None)?.into_planes())
@@ -158,20 +178,22 @@ const E4M3_RAISE: f32 = 4096.0;
 
 /// Codes and scales that are drawn, not found by a quantizer.
 fn drawn(
+    recipe: &Recipe,
     encoding: Encoding,
     rows: usize,
     columns: usize,
-    exact: bool,
     random: &mut Random,
 ) -> Matrix<'static> {
+    let (exact, across) = (recipe.exact, recipe.encoding.across());
     let (kind, mut matrix) =
         (encoding.scale.expect("a quantized format"), Matrix::zeroed(encoding, rows, columns));
     let (levels, has_bias) = (1usize << encoding.bits(), encoding.offset == Offset::Bias);
     let centred = Encoding { offset: if has_bias { Offset::Middle } else { encoding.offset }, ..encoding };
-    let code = |random: &mut Random| match (exact, encoding.code) {
+    let code = |random: &mut Random, divisor: f32| match (exact, encoding.code) {
         (true, Code::Unsigned(_)) => random.below(levels) as u8,
         (true, _) => centred.encode(random.below(25) as f32 / 2.0 - 6.0),
-        (false, _) => centred.encode(random.normal() * centred.top() / 2.5),
+        (false, _) if has_bias && divisor > 1.0 => (levels / 8 * 3) as u8,
+        (false, _) => centred.encode(random.normal() * centred.top() / 2.5 / divisor),
     };
     let scale = |random: &mut Random| {
         let size = match (exact, encoding.code) {
@@ -185,12 +207,17 @@ fn drawn(
     let step = encoding.row_bytes(CHUNK)[1];
     for row in 0..rows {
         let [codes, scales, biases] = matrix.row_mut(row);
-        bits::pack(encoding.bits(), &Vec::from_iter((0..columns).map(|_| code(random))), codes);
-        let values = Vec::from_iter((0..columns / encoding.group).map(|_| scale(random)));
+        // A channel has scales of its own only where groups run along N.
+        let of_code = |column| if across { 1.0 } else { recipe.divisor(row, column) };
+        let of_scale = if across { recipe.divisor(row, 0) } else { 1.0 };
+        bits::pack(encoding.bits(), &Vec::from_iter((0..columns).map(|i| code(random, of_code(i)))), codes);
+        let values = Vec::from_iter((0..columns / encoding.group).map(|_| scale(random) / of_scale));
         for (chunk, values) in values.chunks(CHUNK / encoding.group).enumerate() {
             kind.narrow(values, &mut scales[chunk * step..]);
             if has_bias {
-                let bias = |scale: &f32| -scale * (levels / 8 * (3 + random.below(2))) as f32;
+                // The code that stands for zero varies, unless the outliers' weights have to be that code.
+                let choices = if recipe.outliers { 1 } else { 2 };
+                let bias = |scale: &f32| -scale * (levels / 8 * (3 + random.below(choices))) as f32;
                 kind.narrow(&Vec::from_iter(values.iter().map(bias)), &mut biases[chunk * step..]);
             }
         }
@@ -213,6 +240,21 @@ fn grid_values(encoding: Encoding, count: usize, random: &mut Random) -> Vec<f32
         values.extend(codes.iter().map(|&code| (code as f32 - zero) * step));
     }
     values
+}
+
+/// Rows for a quantizer, with NaN and infinities of both signs: a few among zeros and normal values, or nothing else.
+pub fn non_finite_rows(random: &mut Random, dtype: DType, columns: usize) -> Vec<f32> {
+    let (nan, inf) = (f32::NAN, f32::INFINITY);
+    let mut rows = Vec::new();
+    for special in [&[nan][..], &[-nan], &[inf], &[-inf], &[inf, -inf], &[-nan, inf]] {
+        rows.extend((0..columns).map(|column| match column % 29 {
+            place if place < special.len() => special[place],
+            5 | 6 => 0.0 * random.normal(),
+            _ => round(dtype, random.normal()),
+        }));
+        rows.extend(special.iter().cycle().take(columns));
+    }
+    rows
 }
 
 /// Normal values that `dtype` holds.

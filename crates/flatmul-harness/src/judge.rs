@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use flatmul_core::DType;
-use flatmul_core::dtype::to_floats;
+use flatmul_core::dtype::{to_bytes, to_floats};
 use flatmul_core::reference::Sum;
 
 /// An element may be off by this many times the ceiling, relative to the root of its summed squared terms.
@@ -112,6 +112,21 @@ pub fn same_bits(
         differing.len(),
         got.len()
     )
+}
+
+/// [`same_bits`], but any NaN equals any other. Processors differ in which NaN their arithmetic gives.
+pub fn same_numbers(
+    dtype: DType,
+    got: &[u8],
+    wanted: &[u8],
+    other: &str,
+    place: impl Fn(usize) -> String,
+) -> Result<()> {
+    let [got, wanted] = [got, wanted].map(|bytes| {
+        let values = to_floats(dtype, bytes).into_iter();
+        to_bytes(dtype, &Vec::from_iter(values.map(|value| if value.is_nan() { f32::NAN } else { value })))
+    });
+    same_bits(dtype, &got, &wanted, other, place)
 }
 
 /// Names the elements of a row-major matrix.

@@ -33,7 +33,7 @@ fn cpu(set: &str) -> Result<Device, Failed> {
 
 /// As many as the manifest lists.
 fn every_vector_runs() -> Result<(), Failed> {
-    assert_eq!(passes(&Device::open(DeviceId::Cpu)?, "vectors", Depth::Pairwise)?.cases(), 406);
+    assert_eq!(passes(&Device::open(DeviceId::Cpu)?, "vectors", Depth::Pairwise)?.cases(), 427);
     Ok(())
 }
 

@@ -199,6 +199,16 @@ def edge_rows(rng: np.random.Generator, group_size: int, huge: float) -> tuple[l
     return list(rows), np.stack([groups.ravel() for groups in rows.values()])
 
 
+def add_quantized(
+    suite: Suite, s: Fields, options: Fields, dtype: str, w: mx.array, kinds: list[str]
+) -> None:
+    packed = quantized(w, s, **options)
+    dense = mx.dequantize(packed["wq"], packed["scales"], packed.get("biases"), **s, **options, dtype=w.dtype)
+    name = f"{Path(suite.file).stem}/{label(s)}{'_global' if options else ''}_{dtype}"
+    inputs, outputs = {"w": w, **options}, {**packed, "dequantized": dense}
+    suite.add(name, "quantize", s, inputs, outputs, "exact", dtype=dtype, rows=kinds)
+
+
 def quantize_suite(draw: Draw) -> Suite:
     suite = Suite("quantize")
     for dtype, group_size in itertools.product(FLOATS, (16, 32, 64, 128)):
@@ -212,13 +222,34 @@ def quantize_suite(draw: Draw) -> Suite:
             bound = mx.array(draw.rng.uniform(100, 200), mx.float32)
             variants.append((NVFP4, {"global_scale": bound}))
         for s, options in variants:
-            packed = quantized(w, s, **options)
-            dense = mx.dequantize(
-                packed["wq"], packed["scales"], packed.get("biases"), **s, **options, dtype=FLOATS[dtype]
-            )
-            name = f"quantize/{label(s)}{'_global' if options else ''}_{dtype}"
-            inputs, outputs = {"w": w, **options}, {**packed, "dequantized": dense}
-            suite.add(name, "quantize", s, inputs, outputs, "exact", dtype=dtype, rows=kinds)
+            add_quantized(suite, s, options, dtype, w, kinds)
+    return suite
+
+
+def extremes_suite(draw: Draw) -> Suite:
+    """The quantizers on NaN, on infinities and at both ends of each type's range."""
+    suite = Suite("extremes")
+    nan, inf = np.nan, np.inf
+    for dtype in FLOATS:
+        top, least = {"f32": (3.4e38, 2**-149), "f16": (65504, 2**-24), "bf16": (3.38e38, 2**-133)}[dtype]
+        some = {"nan": [nan], "minus_nan": [-nan], "inf": [inf], "minus_inf": [-inf], "largest": [top, -top]}
+        some |= {"both_infinities": [-inf, inf], "nan_and_inf": [nan, inf, -nan]}
+        rows = {
+            kind: np.r_[first, 0.0, -0.0, draw.rng.normal(size=30 - len(first))]
+            for kind, first in some.items()
+        }
+        alike = {"nan": nan, "minus_nan": -nan, "inf": inf, "minus_inf": -inf, "largest": top}
+        rows |= {f"all_{kind}": np.full(32, value) for kind, value in alike.items()}
+        # Larger subnormals are left out: a scale below 2^-127 wraps around in MLX, and is 2^-127 here.
+        rows["subnormal"] = draw.rng.integers(-2, 3, 32) * least
+        rows["least_with_nan"] = np.r_[least, -nan, np.zeros(30)]
+        values = np.stack(list(rows.values())).astype(np.float32)
+        # MLX's own conversion to bf16 would drop the sign of a NaN.
+        upper_halves = mx.array((values.view(np.uint32) >> 16).astype(np.uint16))
+        w = upper_halves.view(mx.bfloat16) if dtype == "bf16" else to_mlx(values, dtype)
+        for s in MICRO_FLOAT + [scheme("affine", 32, bits) for bits in (1, 3, 8)]:
+            add_quantized(suite, s, {}, dtype, w, list(rows))
+        add_quantized(suite, NVFP4, {"global_scale": mx.array(3.0)}, dtype, w, list(rows))
     return suite
 
 
@@ -448,7 +479,7 @@ def gguf_suite(draw: Draw) -> Suite:
     return suite
 
 
-SUITES = (quantize_suite, qmm_suite, gather_suite, qqmm_suite, attention_suite, gguf_suite)
+SUITES = (quantize_suite, qmm_suite, gather_suite, qqmm_suite, attention_suite, gguf_suite, extremes_suite)
 
 
 def manifest_text(summary: Fields, cases: list[Fields]) -> str:

@@ -1,6 +1,9 @@
 //! Stored layouts that are spelled out here, the quantizers that have no golden vectors, and refusals.
 
 use flatmul::*;
+use flatmul_core::random::Random;
+use flatmul_core::reference;
+use flatmul_runtime::{inspect, unprepared};
 
 fn cpu() -> Result<Device> {
     Device::open(DeviceId::Cpu)
@@ -58,6 +61,49 @@ fn weights_by_columns_are_packed_along_n_and_grouped_along_k() -> Result<()> {
     Ok(())
 }
 
+/// An array of `exported.txt`, which is written `type:rows:columns:bytes in hexadecimal`.
+fn exported_array(text: &str) -> Result<(Vec<u8>, DType, [usize; 2])> {
+    let fields = Vec::from_iter(text.split(':'));
+    let byte = |at| u8::from_str_radix(&fields[3][at..at + 2], 16).unwrap();
+    let bytes = (0..fields[3].len()).step_by(2).map(byte).collect();
+    Ok((bytes, fields[0].parse()?, [1, 2].map(|axis| fields[axis].parse().unwrap())))
+}
+
+#[test]
+fn the_arrays_that_the_first_release_exported_open_whole() -> Result<()> {
+    let (device, lines) = (cpu()?, include_str!("exported.txt").lines());
+    let lines = Vec::from_iter(lines.filter(|line| !line.starts_with('#')));
+    assert_eq!(lines.len(), 69);
+    for line in lines {
+        let fields = Vec::from_iter(line.split(' '));
+        let (format, way) = (fields[0].parse()?, fields[1]);
+        let arrays = fields[4..].iter().map(|text| exported_array(text)).collect::<Result<Vec<_>>>()?;
+        let views = arrays.iter().map(|(bytes, dtype, shape)| View::from_bytes(bytes, *dtype, shape));
+        let mut stored = match (way, &views.collect::<Result<Vec<_>>>()?[..]) {
+            ("blocks", &[blocks]) => Stored::gguf(format, blocks)?,
+            ("by-columns", &[codes, scales, biases]) => {
+                Stored::affine_by_columns(format, codes, scales, biases)?
+            }
+            (_, &[codes, scales, biases]) => Stored::affine(format, codes, scales, biases)?,
+            (_, &[codes, scales]) => Stored::scaled(format, codes, scales)?,
+            (_, floats) => Stored::dense(floats[0])?,
+        };
+        if way == "transposed" {
+            stored = stored.transposed()?;
+        }
+        if let Ok(largest) = fields[2].parse() {
+            stored = stored.with_global_scale(largest)?;
+        }
+        let again = device.prepare(&stored)?.export()?;
+        assert!(again == stored, "{format}, {way}: the arrays changed");
+        let hash = floats(&again)?
+            .iter()
+            .fold(0u64, |hash, weight| hash.wrapping_mul(1_000_003).wrapping_add(weight.to_bits().into()));
+        assert_eq!(format!("{hash:016x}"), fields[3], "{format}, {way}: the weights changed");
+    }
+    Ok(())
+}
+
 #[test]
 fn a_global_factor_multiplies_and_a_global_scale_is_the_top() -> Result<()> {
     // Every code is 6, and the scale is 448.
@@ -88,6 +134,9 @@ fn symmetric_quantizers_put_the_largest_magnitude_at_the_top_code() -> Result<()
     assert_eq!(first("fp8_e5m2", &[57344.0, 9.0, 11.0])?, [57344.0, 8.0, 12.0]);
     // A power of two is rounded up, so that nothing is clipped.
     assert_eq!(first("mxint4", &[7.5, 1.0])?, [8.0, 2.0]);
+    // The least power of two is 2^-127. In MLX a smaller one wraps around, and the weights come back huge.
+    let least = f32::MIN_POSITIVE / 2.0;
+    assert_eq!(first("mxfp4", &[least, least / 8.0])?, [least, 0.0]);
     let zeros = quantize(View::from_slice(&[0f32; 32], &[1, 32])?, "q8".parse()?)?;
     assert_eq!(zeros.scales().unwrap().to_vec::<f32>()?, [1.0]);
     Ok(())
@@ -108,6 +157,60 @@ fn every_quantizer_keeps_weights_as_well_as_its_bits_allow() -> Result<()> {
             if is_float { 0.26 } else { 1.01 / ((1 << (format.bits().min(9) - 1)) - 1).max(1) as f32 };
         assert!(worst <= bound, "{format}: {worst}");
     }
+    Ok(())
+}
+
+/// The largest relative L2 error of a row of `y` as the product of `x` with `[N, K]` weights.
+fn worst_error(x: &[f32], weights: &[f32], y: &[f32], k: usize) -> f64 {
+    let error = |(x, y): (&[f32], &[f32])| {
+        let dot = |row: &[f32]| x.iter().zip(row).map(|(&x, &w)| f64::from(x) * f64::from(w)).sum::<f64>();
+        let pairs = weights.chunks(k).map(dot).zip(y);
+        let (errors, norms) = pairs.fold((0.0, 0.0), |(errors, norms), (wanted, &got)| {
+            (errors + (wanted - f64::from(got)).powi(2), norms + wanted * wanted)
+        });
+        f64::sqrt(errors / norms)
+    };
+    x.chunks(k).zip(y.chunks(weights.len() / k)).map(error).max_by(f64::total_cmp).unwrap()
+}
+
+/// `rows` rows of f32 times prepared weights, at `high`.
+fn product_at_high(stored: &Stored<'_>, x: &[f32], rows: usize) -> Result<Vec<f32>> {
+    let (device, mut y) = (cpu()?, vec![0.0; rows * stored.rows()]);
+    let operation = Matmul::new(&device.prepare(stored)?, DType::F32).precision(Precision::High);
+    let (x, shape) = (View::from_slice(x, &[rows, stored.columns()])?, [rows, stored.rows()]);
+    device.plan(operation.max_rows(rows))?.run(x, ViewMut::from_slice(&mut y, &shape)?)?;
+    Ok(y)
+}
+
+#[test]
+fn unprepared_weights_keep_the_ceiling_and_the_bits_under_outliers() -> Result<()> {
+    let (m, n, k, mut random) = (5, 70, 256, Random::new(1));
+    let (mut weights, mut x) = (random.normals(n * k, 0.02), random.normals(m * k, 1.0));
+    weights.iter_mut().step_by(k / 4).for_each(|weight| *weight /= 1e5);
+    // The first row has none.
+    x.iter_mut().skip(k).step_by(k / 4).for_each(|value| *value *= 1e5);
+    let (stored, mut y) =
+        (quantize(View::from_slice(&weights, &[n, k])?, Format::affine(4, 64)?)?, vec![0f32; m * n]);
+    let (input, output) = (View::from_slice(&x, &[m, k])?, ViewMut::from_slice(&mut y, &[m, n])?);
+    unprepared::multiply(&cpu()?, &[&stored], input, output, Some(Precision::High), None)?;
+    // Dequantizing would round each step, and so lose the weights that are nearly zero.
+    let matrix = inspect::matrix(&stored);
+    let exact = Vec::from_iter((0..n).flat_map(|row| reference::weight_row(&matrix, row)).map(|w| w as f32));
+    assert!(worst_error(&x, &exact, &y, k) < 4e-3);
+    assert_eq!(y, product_at_high(&stored, &x, m)?);
+    Ok(())
+}
+
+#[test]
+fn a_pruned_channel_of_transposed_q8_costs_the_others_nothing() -> Result<()> {
+    let (n, k, mut random) = (64, 128, Random::new(2));
+    let (mut lying, x) = (random.normals(k * n, 0.002), random.normals(k, 1.0));
+    // The quantizer gives these zeros the scale 1.
+    lying[..n].fill(0.0);
+    let stored = quantize(View::from_slice(&lying, &[k, n])?, "q8".parse()?)?;
+    let lying = floats(&stored)?;
+    let weights = Vec::from_iter((0..n * k).map(|i| lying[i % k * n + i / k]));
+    assert!(worst_error(&x, &weights, &product_at_high(&stored.transposed()?, &x, 1)?, k) < 4e-3);
     Ok(())
 }
 

@@ -83,7 +83,10 @@ impl Case {
             (Operands { device, spacing }, Random::new(8), n * variant.output.size());
         let stored: Vec<_> = self.matrices()?.into_iter().map(inspect::stored).collect();
         let weights = device.prepare_siblings(&Vec::from_iter(&stored))?;
-        let pool = to_bytes(variant.dtype, &normals(&mut random, variant.dtype, POOL * k, 1.0));
+        let mut pool = normals(&mut random, variant.dtype, POOL * k, 1.0);
+        // Some rows have an outlier, which a back end may multiply apart.
+        pool.iter_mut().step_by(2 * k + 37).for_each(|value| *value = 2048.0);
+        let pool = to_bytes(variant.dtype, &pool);
         let bias = operands.input(DType::F32, &[experts * n], &random.normals(experts * n, 0.1))?;
         let alone = |expert: usize| {
             let operation = self.operation(&weights.sibling(expert)?).max_rows(POOL);

@@ -76,6 +76,10 @@ fn add_products(cases: &mut Cases<'_>) -> Result<()> {
     add("K is 64 x 171", Setup::new(Variant::affine(4, 64, F16), 128, 10_944), &[1, 16])?;
     add("more rows than a grid's side", Setup::new(Variant::affine(4, 32, BF16), 32, 32), &[65_535, 65_536])?;
     add("more tiles of N than a grid's side", Setup::new(Variant::usual(), 65_537 * 16, 64), &[1])?;
+    for variant in both_ways(Variant::affine(8, 64, BF16)) {
+        let setup = Setup::new(variant, 64, 256);
+        add("activations near the bottom of f32's range", Setup { inputs: Inputs::Tiny, ..setup }, &[3])?;
+    }
     for precision in PRECISIONS {
         let setup = Setup::new(Variant { precision, ..Variant::affine(4, 64, F32) }, 64, 256);
         add("1e5 on both sides of a threshold", Setup { inputs: Inputs::Outlier, ..setup }, &[63, 64, 65])?;

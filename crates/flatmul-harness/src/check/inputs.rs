@@ -11,8 +11,8 @@ use flatmul_runtime::inspect;
 use super::Depth;
 use super::cases::Cases;
 use super::guarded::{Operands, Spacing, run_in};
-use crate::data::{Recipe, normals};
-use crate::judge::{Tolerance, in_matrix, same_bits};
+use crate::data::{Recipe, non_finite_rows, normals};
+use crate::judge::{Tolerance, in_matrix, same_bits, same_numbers};
 
 /// The device gives the bits of the host's quantizer and dequantizer, which the vectors hold to MLX's.
 fn requantize(operands: Operands<'_>, dtype: DType, format: Format, largest: Option<f32>) -> Result<()> {
@@ -23,7 +23,8 @@ fn requantize(operands: Operands<'_>, dtype: DType, format: Format, largest: Opt
     // Ties of every grid, under a scale that is a power of two.
     values
         .extend((0..columns).map(|i| if i % 16 == 0 { 6.0 } else { random.below(193) as f32 / 16.0 - 6.0 }));
-    let (shape, bytes) = ([sizes.len() + 1, columns], to_bytes(dtype, &values));
+    values.extend(non_finite_rows(&mut random, dtype, columns));
+    let (shape, bytes) = ([values.len() / columns, columns], to_bytes(dtype, &values));
     let host = View::from_bytes(&bytes, dtype, &shape)?;
     let stored = largest
         .map_or_else(|| quantize(host, format), |top| quantize_with_global_scale(host, format, top))?;
@@ -33,7 +34,7 @@ fn requantize(operands: Operands<'_>, dtype: DType, format: Format, largest: Opt
     let global = largest.map(|largest| operands.input(DType::F32, &[1], &[largest])).transpose()?;
     let global = global.as_ref().map(|global| global.view()).transpose()?;
     run_in(plan.requantize(x.view()?, format, global, y.view_mut()?), &mut operands.scratch(&plan)?)?;
-    same_bits(
+    same_numbers(
         dtype,
         &y.read()?,
         &stored.dequantize_to(dtype)?.codes().bytes()?,

@@ -12,6 +12,7 @@ mod guarded;
 mod inputs;
 mod layers;
 mod matmul;
+mod outliers;
 mod prepared;
 mod product;
 mod resident;
@@ -90,6 +91,7 @@ fn list<'d>(device: &'d Device, options: &'d Options) -> Result<(Vec<String>, Ve
     let mut cases = Cases::new(device, options);
     let homes = matmul::add(&mut cases)?;
     experts::add(&mut cases)?;
+    outliers::add(&mut cases)?;
     inputs::add(&mut cases)?;
     attention::add(&mut cases)?;
     argmax::add(&mut cases);

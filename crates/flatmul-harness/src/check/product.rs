@@ -16,11 +16,11 @@ use flatmul_runtime::inspect;
 
 use super::cases::Named;
 use super::guarded::{Guarded, Operands, Spacing};
-use crate::data::{Recipe, Scales, normals};
+use crate::data::{OUTLIER_FACTOR, Recipe, Scales, normals, outlier_channels};
 use crate::judge::{Tolerance, same_bits};
 
 /// A batch draws its rows from this many. Each is judged once, and must have those bits wherever it recurs.
-const POOL: usize = 13;
+pub const POOL: usize = 13;
 
 /// Every format in every container, with one type for affine scales.
 pub fn typical_encodings() -> impl Iterator<Item = Encoding> {
@@ -69,6 +69,11 @@ pub enum Inputs {
     Extreme,
     /// Each row holds one 1e5. The result must be finite; its error is not bounded.
     Outlier,
+    /// Rows whose [`outlier_channels`] are up to 1e5 times as large as the rest, where the weights are that much
+    /// smaller. So the result rests on the small elements. The last rows have outliers that meet ordinary weights.
+    Channels,
+    /// As small as activations can be before their products may be flushed to zero.
+    Tiny,
 }
 
 /// Everything about a product but its rows, their layout and the kernel.
@@ -100,7 +105,8 @@ impl Setup {
         let (Variant { encoding, scales, .. }, exact) = (self.variant, self.inputs == Inputs::Exact);
         [(self.around[0], 1), (self.n, 2), (self.around[1], 3)].map(|(rows, place)| {
             let seed = (self.k as u64) << 32 ^ (self.n as u64) << 2 ^ place;
-            Recipe { encoding, rows, columns: self.k, scales, exact, seed }
+            let outliers = self.inputs == Inputs::Channels;
+            Recipe { encoding, rows, columns: self.k, scales, exact, outliers, seed }
         })
     }
 
@@ -143,6 +149,21 @@ impl Setup {
                 row[random.below(k)] = round(dtype, 1e5);
                 row
             }
+            Inputs::Channels => {
+                // At this size, f16 holds the largest outlier.
+                let mut row = random.normals(k, 0.1);
+                let factors = [1e3, 1.0, OUTLIER_FACTOR, 15.0, 40.0, 120.0, 300.0, 3e3, 1e4, 3e4];
+                match factors.get(index) {
+                    Some(factor) => {
+                        for channel in outlier_channels(k) {
+                            row[channel] = (0.1f32.copysign(row[channel]) + row[channel] / 2.0) * factor;
+                        }
+                    }
+                    None => row.iter_mut().skip(index).step_by(11).for_each(|value| *value *= 1e3),
+                }
+                row.into_iter().map(|value| round(dtype, value)).collect()
+            }
+            Inputs::Tiny => normals(random, dtype, k, 1e-33),
         }
     }
 

@@ -11,7 +11,7 @@ use super::Depth;
 use super::cases::Cases;
 use super::guarded::{Operands, Spacing};
 use super::prepared::{legal, noise, siblings};
-use crate::data::{Recipe, Scales};
+use crate::data::{Recipe, Scales, non_finite_rows};
 
 const SUITE: &str = "resident";
 
@@ -31,6 +31,7 @@ fn awkward_floats(dtype: DType, plain_rows: usize) -> Vec<f32> {
     ];
     rows.extend([tiny, 1e-5, 1.0, 3000.0, huge].map(|size| row(&|x| size * x)));
     rows.extend((0..plain_rows).map(|_| row(&|x| 0.02 * x * x * x)));
+    rows.push(non_finite_rows(&mut random, dtype, 384));
     rows.concat()
 }
 
@@ -41,7 +42,12 @@ fn quantizes(
     plain_rows: usize,
     spacing: Spacing,
 ) -> Result<()> {
-    let bytes = to_bytes(dtype, &awkward_floats(dtype, plain_rows));
+    let mut floats = awkward_floats(dtype, plain_rows);
+    if format.group_size().is_none() {
+        // A dense format only converts the type, and each processor has its own NaN.
+        floats.iter_mut().filter(|value| value.is_nan()).for_each(|value| *value = f32::INFINITY);
+    }
+    let bytes = to_bytes(dtype, &floats);
     let shape = [bytes.len() / dtype.size() / 384, 384];
     let (host, there) = (
         View::from_bytes(&bytes, dtype, &shape)?,

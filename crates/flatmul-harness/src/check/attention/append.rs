@@ -1,9 +1,10 @@
 //! The suite `append`: new rows land in every storage as the bytes that `quantize` gives, and nothing else changes.
 
 use anyhow::{Result, ensure};
-use flatmul::{Append, DType, Format};
-use flatmul_core::dtype::FLOATS;
+use flatmul::{Append, DType, Device, Format, View, quantize};
+use flatmul_core::dtype::{FLOATS, to_bytes};
 use flatmul_core::problem::{Attention, Cache};
+use flatmul_core::random::Random;
 
 use super::causal;
 use super::runs::Way;
@@ -12,6 +13,7 @@ use super::storage::Placement;
 use crate::check::Depth;
 use crate::check::cases::Cases;
 use crate::check::guarded::run_in;
+use crate::data::non_finite_rows;
 
 /// Appends each sequence's last keys to a cache that has the others, and returns its planes.
 pub fn run(scene: &Scene, way: Way<'_>, placement: &Placement, before: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
@@ -50,6 +52,26 @@ fn check(scene: &Scene, way: Way<'_>) -> Result<()> {
     Ok(())
 }
 
+/// Fills a quantized cache with rows that hold NaN and infinities.
+fn non_finite(device: &Device, dtype: DType, format: Format) -> Result<()> {
+    let floats = non_finite_rows(&mut Random::new(9), dtype, 128);
+    let (rows, bytes) = (floats.len() / 128, to_bytes(dtype, &floats));
+    let stored = quantize(View::from_bytes(&bytes, dtype, &[rows, 128])?, format)?;
+    let wanted =
+        Vec::from_iter([Some(stored.codes()), stored.scales(), stored.biases()].into_iter().flatten());
+    let [codes, scales, biases] =
+        [0, 1, 2].map(|i| device.zeros(wanted[i].dtype(), &[1, 1, rows, wanted[i].shape()[1]]));
+    let (mut codes, mut scales, mut biases) = (codes?, scales?, biases?);
+    let x = device.upload(View::from_bytes(&bytes, dtype, &[1, 1, rows, 128])?)?;
+    let plan = device.plan(Append::new(dtype).cache_format(format))?;
+    plan.call(x.view(), codes.view_mut()).groups(scales.view_mut(), biases.view_mut()).run()?;
+    for ((got, wanted), name) in [codes, scales, biases].iter().zip(wanted).zip(["codes", "scales", "biases"])
+    {
+        ensure!(got.view().bytes()? == wanted.bytes()?, "the {name} are not those of `quantize`");
+    }
+    Ok(())
+}
+
 pub fn add(cases: &mut Cases<'_>) -> Result<()> {
     let (device, light) = (cases.device, cases.depth == Depth::Light);
     let mut kinds = vec![(None, 64), (None, 33)];
@@ -59,6 +81,11 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
         kinds.push((Some(Format::affine(bits, group)?), size));
     }
     let dtypes: &[DType] = if light { &[DType::BF16] } else { &FLOATS };
+    for (&dtype, (bits, group)) in dtypes.iter().flat_map(|d| [(4, 32), (8, 64)].map(|kind| (d, kind))) {
+        let format = Format::affine(bits, group)?;
+        let description = format!("NaN and infinities of {dtype} into {format}");
+        cases.add("append", None, description, Vec::new(), move || non_finite(device, dtype, format));
+    }
     for (index, (&dtype, &(format, size))) in
         dtypes.iter().flat_map(|d| kinds.iter().map(move |k| (d, k))).enumerate()
     {

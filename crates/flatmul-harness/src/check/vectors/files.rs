@@ -14,13 +14,14 @@ macro_rules! embed {
 }
 
 static MANIFEST: &str = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/vectors/manifest.json"));
-static FILES: [(&str, &[u8]); 6] = embed!(
+static FILES: [(&str, &[u8]); 7] = embed!(
     "quantize.safetensors",
     "quantized_matmul.safetensors",
     "attention.safetensors",
     "gguf.safetensors",
     "gather_qmm.safetensors",
-    "qqmm.safetensors"
+    "qqmm.safetensors",
+    "extremes.safetensors"
 );
 
 #[derive(Deserialize)]

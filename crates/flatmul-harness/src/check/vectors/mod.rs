@@ -14,6 +14,7 @@ use self::files::{Operation, Vector};
 use super::Depth;
 use super::attention::causal;
 use super::cases::Cases;
+use crate::judge::{in_matrix, same_numbers};
 
 const SUITE: &str = "vectors";
 
@@ -73,7 +74,10 @@ fn quantizer(device: &Device, vector: &Vector) -> Result<()> {
     for (role, got) in arrays.into_iter().filter(|(role, _)| vector.has(role)) {
         same_bytes(vector, role, got.with_context(|| format!("there is no {role}"))?)?;
     }
-    same_bytes(vector, "dequantized", ours.dequantize_to(vector.view("dequantized")?.dtype())?.codes())
+    let wanted = vector.view("dequantized")?;
+    let (dtype, dense) = (wanted.dtype(), ours.dequantize_to(wanted.dtype())?);
+    ensure!(dense.codes().shape() == wanted.shape(), "it is dequantized to {dense:?}, not {wanted:?}");
+    same_numbers(dtype, &dense.codes().bytes()?, &wanted.bytes()?, "in MLX", in_matrix(wanted.shape()[1]))
 }
 
 fn blocks(device: &Device, vector: &Vector) -> Result<()> {
