@@ -108,7 +108,8 @@ fn decoded(eighth: u32) -> vec4u {
   if PLANES == 2 {
     // Codes are counted from the one whose weight is nearest to zero. Otherwise a driver that does not fuse the multiply-add
     // would leave little of such a weight, which may meet an outlier among the activations.
-    zero = round(clamp(-factors.y / select(factors.x, 1.0, factors.x == 0), 0.0, f32((1u << BITS) - 1)));
+    let ratio = pinned(-factors.y) / pinned(select(factors.x, 1.0, factors.x == 0));
+    zero = round(clamp(ratio, 0.0, f32((1u << BITS) - 1)));
     factors.y = fma(zero, factors.x, factors.y);
   }
   let both = vec2h(factors);

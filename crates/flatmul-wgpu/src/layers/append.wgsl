@@ -19,7 +19,7 @@ fn ordered(bits: i32) -> i32 { return bits ^ ((bits >> 31) & 0x7FFFFFFF); }
 
 // MLX's scale and bias, step for step as in the core's affine.rs.
 fn grid_of(start: u32, levels: f32) -> vec2f {
-  var least = i32(INFINITY);
+  var least = i32(opaque(INFINITY));
   var most = ~least;
   for (var i = 0u; i < p.cache.group; i++) {
     let value = x_load(start + i);
@@ -31,7 +31,7 @@ fn grid_of(start: u32, levels: f32) -> vec2f {
   let high = bitcast<f32>(ordered(most));
   let from_below = magnitude(low) > magnitude(high);
   let anchor = select(high, low, from_below);
-  if magnitude(anchor) == INFINITY { return vec2(from_bits(NAN | select(SIGN, 0u, least == most)), anchor); }
+  if magnitude(anchor) == INFINITY { return vec2(from_bits(opaque(NAN) | select(SIGN, 0u, least == most)), anchor); }
   let size = max(quotient(high - low, levels), 1e-7);
   let step = select(-size, size, from_below);
   let steps = round(quotient(anchor, step));
