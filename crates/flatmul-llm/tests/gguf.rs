@@ -75,6 +75,29 @@ fn head_norms_experts_and_rope_scaling_are_read() {
 }
 
 #[test]
+fn the_amplitude_of_rope_follows_the_keys_that_llama_cpp_reads() {
+    let twin = |amplitude: Option<f64>| {
+        let rope = json!({
+            "type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "attention_factor": amplitude,
+        });
+        checkpoint(json!({ "model_type": "qwen3", "rope_scaling": rope }))
+    };
+    let yarn = json!({
+        "qwen3.rope.scaling.type": "yarn", "qwen3.rope.scaling.factor": 4.0,
+        "qwen3.rope.scaling.original_context_length": 256,
+    });
+    for (key, value, amplitude) in [
+        ("yarn_attn_factor", 0.878, None),
+        ("yarn_ext_factor", 0.5, None),
+        ("attn_factor", 0.5, Some(0.5 * (1.0 + 0.1 * 4f64.ln()))),
+    ] {
+        let file = with(Gguf::of("qwen3", &twin(None)), yarn.clone());
+        let file = with(file, json!({ format!("qwen3.rope.scaling.{key}"): value }));
+        assert_same_bits(&file_logits(&file), &exact_logits(&twin(amplitude)), key);
+    }
+}
+
+#[test]
 fn a_quantized_embedding_serves_as_the_missing_output_layer() {
     let source = checkpoint(json!({ "tie_word_embeddings": true }));
     let (mut tied, mut twice) = (Gguf::of("llama", &source), Gguf::of("llama", &source));

@@ -14,7 +14,7 @@ use crate::gguf::{Header, TensorInfo};
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// Each key, after the architecture's name, with the place of its value in a config. The first five are required.
-const SETTINGS: [(&str, &[&str]); 19] = [
+const SETTINGS: [(&str, &[&str]); 18] = [
     ("block_count", &["num_hidden_layers"]),
     ("context_length", &["max_position_embeddings"]),
     ("embedding_length", &["hidden_size"]),
@@ -30,7 +30,6 @@ const SETTINGS: [(&str, &[&str]); 19] = [
     ("rope.freq_base", &["rope_theta"]),
     ("rope.scaling.factor", &["rope_scaling", "factor"]),
     ("rope.scaling.original_context_length", &["rope_scaling", "original_max_position_embeddings"]),
-    ("rope.scaling.yarn_attn_factor", &["rope_scaling", "attention_factor"]),
     ("rope.scaling.yarn_beta_fast", &["rope_scaling", "beta_fast"]),
     ("rope.scaling.yarn_beta_slow", &["rope_scaling", "beta_slow"]),
     ("rope.scaling.yarn_truncate", &["rope_scaling", "truncate"]),
@@ -38,8 +37,17 @@ const SETTINGS: [(&str, &[&str]); 19] = [
 /// Keys that must equal the head size.
 const HEAD_SIZES: [&str; 2] = ["attention.value_length", "rope.dimension_count"];
 /// Keys that are read on their own, or that change no result.
-const OTHERS: [&str; 5] =
-    ["rope.scaling.type", "rope.scale_linear", "rope.scaling.finetuned", "tensor_data_layout", "vocab_size"];
+const OTHERS: [&str; 6] = [
+    "rope.scaling.type",
+    "rope.scale_linear",
+    "rope.scaling.attn_factor",
+    "rope.scaling.finetuned",
+    "tensor_data_layout",
+    "vocab_size",
+];
+/// Keys that llama.cpp's converter writes, and that llama.cpp does not read for these architectures. The first cannot
+/// be taken for the amplitude: it may be a config's `attn_factor`, which transformers ignores too.
+const IGNORED: [&str; 2] = ["rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor"];
 
 /// ggml's number for each type of block that we read, with a block's elements and bytes.
 const BLOCKS: [(u32, &str, u64, u64); 8] = [
@@ -81,9 +89,10 @@ pub fn open(path: &Path) -> Result<(Config, Value, Mapped)> {
         add().with_context(|| format!("cannot load {}", part.display()))?;
     }
     let finish = || {
-        let Settings { mut json, head_sizes } = settings.context("a file has a part")?;
+        let Settings { mut json, head_sizes, rope_gain } = settings.context("a file has a part")?;
         json["vocab_size"] = embedding.context("tensor token_embd.weight is missing")?.into();
-        let config = Config { gguf: true, ..Config::parse(&json)? };
+        let mut config = Config { gguf: true, ..Config::parse(&json)? };
+        config.rope.amplitude *= rope_gain;
         for (key, size) in head_sizes {
             ensure!(
                 size == config.head_size,
@@ -133,6 +142,8 @@ struct Settings {
     /// A config, but for its vocabulary.
     json: Value,
     head_sizes: Vec<(String, usize)>,
+    /// Multiplies the amplitude that the kind of rope gives.
+    rope_gain: f64,
 }
 
 impl Settings {
@@ -149,7 +160,7 @@ impl Settings {
         for key in header.keys().filter_map(|key| key.strip_prefix(&name)?.strip_prefix('.')) {
             let known = SETTINGS.iter().any(|setting| setting.0 == key)
                 && (name == "qwen3moe" || !key.starts_with("expert"));
-            let known = known || HEAD_SIZES.contains(&key) || OTHERS.contains(&key);
+            let known = known || HEAD_SIZES.contains(&key) || OTHERS.contains(&key) || IGNORED.contains(&key);
             let harmless = known || get(key).is_ok_and(|value| value.as_ref().is_some_and(is_off));
             ensure!(harmless, "`{name}.{key}` is not supported");
         }
@@ -178,6 +189,9 @@ impl Settings {
         for key in HEAD_SIZES.map(|key| format!("{name}.{key}")) {
             head_sizes.extend(header.get(&key)?.map(|size| (key, size)));
         }
-        Ok(Self { json, head_sizes })
+        let key = format!("{name}.rope.scaling.attn_factor");
+        let rope_gain = header.get(&key)?.unwrap_or(1.0);
+        ensure!(rope_gain > 0.0, "`{key}` must be positive, not {rope_gain}");
+        Ok(Self { json, head_sizes, rope_gain })
     }
 }

@@ -32,7 +32,7 @@ pub struct Rope {
     factor: f64,
     slowed: Slowed,
     /// Multiplies the cosines and sines.
-    amplitude: f64,
+    pub(super) amplitude: f64,
     /// For each pair, what its angle is divided by as well. It may be empty.
     pub(super) divisors: Vec<f32>,
 }
