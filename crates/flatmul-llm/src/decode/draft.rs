@@ -54,7 +54,7 @@ impl<'a> Drafter<'a> {
         match self {
             Self::Ngram => Ok(ngram::guess(sequence)),
             Self::Model(model) if sequence.len() > model.context => Ok(None),
-            Self::Model(model) => model.guess(sequence, sampling).map(Some).context("the draft model"),
+            Self::Model(model) => model.guess(sequence, sampling).context("the draft model"),
         }
     }
 
@@ -84,10 +84,11 @@ impl DraftModel<'_> {
         self.session.feed(&self.unread, logit_rows)
     }
 
-    /// The draft samples with the very noise that the model will use, so like logits give the same token.
-    fn guess(&mut self, sequence: &[u32], sampling: Sampling) -> Result<Guess> {
+    /// The draft samples with the very noise that the model will use, so like logits give the same token. A
+    /// draft whose activations overflow has no guess, and the model goes on without one.
+    fn guess(&mut self, sequence: &[u32], sampling: Sampling) -> Result<Option<Guess>> {
         self.read(sequence, 1)?;
         let choice = sampling.choose_from(&mut self.session, 0, sequence.len())?;
-        Ok(Guess { token: choice.token, confidence: choice.logprob.exp().into() })
+        Ok(choice.map(|choice| Guess { token: choice.token, confidence: choice.logprob.exp().into() }))
     }
 }

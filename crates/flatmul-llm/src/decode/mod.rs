@@ -12,7 +12,8 @@ mod softmax;
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use flatmul::DType;
 
 pub use draft::Draft;
 pub use sample::Sampling;
@@ -41,6 +42,8 @@ pub struct Settings<'a> {
 /// One answer in the making. Once it is made, only a GPU's recordings allocate.
 pub struct Generation<'a> {
     session: Session<'a>,
+    /// The type of the model's activations.
+    dtype: DType,
     drafter: Option<Drafter<'a>>,
     pace: Pace,
     settings: Settings<'a>,
@@ -74,6 +77,7 @@ impl<'a> Generation<'a> {
         sequence.extend(prompt);
         Ok(Self {
             session: Session::new(model, bounds)?,
+            dtype: model.dtype(),
             drafter: draft.map(|draft| Drafter::new(draft, model, bounds)).transpose()?,
             pace: Pace::new(),
             settings,
@@ -136,6 +140,7 @@ impl<'a> Generation<'a> {
         let mut position = start;
         loop {
             let choice = self.settings.sampling.choose_from(&mut self.session, position - start, position)?;
+            let choice = choice.with_context(|| not_finite(self.dtype, position))?;
             self.logprobs.push(choice.logprob);
             if self.sequence.get(position) != Some(&choice.token) {
                 self.sequence.truncate(position);
@@ -175,4 +180,15 @@ impl<'a> Generation<'a> {
     pub fn accepted(&self) -> usize {
         self.accepted
     }
+}
+
+fn not_finite(dtype: DType, position: usize) -> String {
+    let cause = match dtype {
+        DType::F16 => {
+            "an activation overflowed f16, which ends at 65504; `--precision exact` makes activations f32"
+        }
+        // These reach 3e38, which no sound model comes near.
+        _ => "the checkpoint's weights are damaged, so download or save it again",
+    };
+    format!("the logits at position {position} are not finite: {cause}")
 }

@@ -25,14 +25,6 @@ pub(super) struct Choice {
     pub logprob: f32,
 }
 
-fn check_finite(is_finite: bool, position: usize) -> Result<()> {
-    ensure!(
-        is_finite,
-        "the logits at position {position} are not finite: a weight is not, or an activation overflowed"
-    );
-    Ok(())
-}
-
 impl Sampling {
     pub const GREEDY: Self = Self { temperature: 0.0, top_p: 1.0, seed: 0 };
 
@@ -45,28 +37,30 @@ impl Sampling {
         Ok(Self { temperature, top_p, seed })
     }
 
-    /// The token at `position` of the sequence, given the logits after the tokens before it.
+    /// The token at `position` of the sequence, given the logits after the tokens before it. `None` if they are not
+    /// finite.
     pub(super) fn choose_from(
         self,
         session: &mut Session<'_>,
         row: usize,
         position: usize,
-    ) -> Result<Choice> {
+    ) -> Result<Option<Choice>> {
         if self.temperature > 0.0 {
-            return self.choose(session.logits(row)?, position);
+            return Ok(self.choose(session.logits(row)?, position));
         }
         // The device has found it, so the logits stay there.
         let (token, logprob) = session.likeliest(row)?;
-        check_finite(!logprob.is_nan(), position)?;
-        Ok(Choice { token, logprob })
+        Ok((!logprob.is_nan()).then_some(Choice { token, logprob }))
     }
 
-    fn choose(self, logits: &[f32], position: usize) -> Result<Choice> {
+    fn choose(self, logits: &[f32], position: usize) -> Option<Choice> {
         let top = largest(logits);
         let total = mass(logits, top, 1.0, f32::NEG_INFINITY);
-        check_finite(top.is_finite() && total.is_finite(), position)?;
+        if !(top.is_finite() && total.is_finite()) {
+            return None;
+        }
         let token = self.draw(logits, top, position);
-        Ok(Choice { token: token as u32, logprob: (f64::from(logits[token] - top) - total.ln()) as f32 })
+        Some(Choice { token: token as u32, logprob: (f64::from(logits[token] - top) - total.ln()) as f32 })
     }
 
     /// A winner outside the nucleus rules out itself and every token that is no likelier, and the race is run
@@ -158,9 +152,9 @@ mod tests {
     }
 
     #[test]
-    fn logits_that_are_not_finite_are_an_error() {
+    fn logits_that_are_not_finite_give_no_token() {
         for logits in [[0.0, f32::NAN], [f32::NAN; 2], [f32::INFINITY, 0.0], [f32::NEG_INFINITY; 2]] {
-            assert!(Sampling::new(1.0, 1.0, 0).unwrap().choose(&logits, 0).is_err(), "{logits:?}");
+            assert!(Sampling::new(1.0, 1.0, 0).unwrap().choose(&logits, 0).is_none(), "{logits:?}");
         }
     }
 }
