@@ -80,6 +80,7 @@ def main() -> None:
         write_twin(json.loads((args.model / "config.json").read_text()), twin)
         theirs = [args.llama_bench, "-m", twin, "-t", args.threads, "-r", 1, "-o", "jsonl", "-fa", "0,1"]
         ours = [args.flatmul, "generate", "--raw", "--json", "--device", "cpu", "--model", args.model]
+        ours += ["--format", "affine4-g64"]
         ours += ["--threads", args.threads]
         for _ in range(args.rounds):
             runs = lines(*theirs, "-p", PROMPT_TOKENS, "-n", ANSWER_TOKENS)

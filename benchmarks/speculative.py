@@ -33,12 +33,14 @@ def main() -> None:
     parser.add_argument("--flatmul", default="target/release/flatmul")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--format", default="affine4-g64")
     parser.add_argument("--max-tokens", default="128")
     parser.add_argument("--rounds", type=int, default=3)
     args, others = parser.parse_known_args()
 
     def generate(prompt: str, *flags: str) -> Any:
         command = [args.flatmul, "generate", prompt, "--json", "--model", args.model]
+        command += ["--format", args.format]
         command += ["--max-tokens", args.max_tokens, *flags, *others]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode:

@@ -1,12 +1,14 @@
 //! The flags that every command takes, lists of numbers, and printing a result.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::str::FromStr;
 
 use anyhow::Result;
 use clap::Args;
-use flatmul::{DType, Device, DeviceBuilder, DeviceId, Precision};
+use flatmul::{DType, Device, DeviceBuilder, DeviceId, Format, Precision};
 use serde::Serialize;
+
+use crate::terminal;
 
 #[derive(Args)]
 #[command(next_help_heading = "Common options")]
@@ -48,13 +50,13 @@ impl Common {
     /// Prints one result: `object` under `--json`, and otherwise `text`.
     pub fn print(&self, object: &impl Serialize, text: impl std::fmt::Display) -> Result<()> {
         let line = if self.json { serde_json::to_string(object)? } else { text.to_string() };
-        Ok(writeln!(std::io::stdout(), "{line}")?)
+        Ok(terminal::write(std::io::stdout(), &(line + "\n"))?)
     }
 }
 
 /// A remark on standard error. One that cannot be written is no reason to stop.
 pub fn note(text: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stderr(), "{text}");
+    let _ = terminal::write(std::io::stderr(), &format!("{text}\n"));
 }
 
 /// Whether the reader of our output has left, as `head` does.
@@ -65,6 +67,18 @@ pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
 /// Reads `--dtype`.
 pub fn float_type(text: &str) -> Result<DType, &'static str> {
     text.parse().ok().filter(|dtype: &DType| dtype.is_float()).ok_or("expected f32, f16 or bf16")
+}
+
+/// What `--format` says of a model: a format, or `None` for `auto`.
+#[derive(Clone, Copy)]
+pub struct ModelFormat(pub Option<Format>);
+
+impl FromStr for ModelFormat {
+    type Err = <Format as FromStr>::Err;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        (text != "auto").then(|| text.parse()).transpose().map(Self)
+    }
 }
 
 /// Positive numbers written like `1,8,16` or `1..128`. A range includes both ends.

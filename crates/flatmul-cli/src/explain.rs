@@ -1,7 +1,5 @@
 //! `flatmul explain`.
 
-use std::io::Write;
-
 use anyhow::{Result, bail};
 use flatmul::{DType, Device, DeviceId};
 use flatmul_core::backend::{Source, Work};
@@ -165,7 +163,8 @@ impl Explainer<'_> {
         let prefix = if self.emit.is_some() { "// " } else { "" };
         self.common.print(&object, format_args!("{prefix}{}", lines.join(&format!("\n{prefix}"))))?;
         for (index, source) in sources.iter().enumerate().filter(|_| !self.common.json) {
-            writeln!(std::io::stdout(), "\n// Program {} of {}\n{source}", index + 1, sources.len())?;
+            let text = format!("\n// Program {} of {}\n{source}\n", index + 1, sources.len());
+            crate::terminal::write(std::io::stdout(), &text)?;
         }
         Ok(())
     }

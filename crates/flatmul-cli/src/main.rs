@@ -8,15 +8,17 @@ mod explain;
 mod generate;
 mod problems;
 mod quantize;
+mod terminal;
 mod test;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::builder::Styles;
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Quantized matmul and attention kernels whose results do not depend on the batch.
 #[derive(Parser)]
-#[command(name = "flatmul", version)]
+#[command(name = "flatmul", bin_name = "flatmul", version)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -41,7 +43,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Arguments { command, common } = Arguments::parse();
+    let Arguments { command, common } = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(help) if !help.use_stderr() => help.exit(),
+        Err(error) => {
+            // The message quotes arguments, whose control characters could not be told from those of clap's colours.
+            let plain = Arguments::command().styles(Styles::plain()).try_get_matches().err().unwrap_or(error);
+            common::note(plain.render().ansi().to_string().trim_end());
+            return ExitCode::from(2);
+        }
+    };
     let result = match command {
         Command::Generate(arguments) => generate::run(&arguments, &common),
         Command::Quantize(arguments) => quantize::run(&arguments, &common),

@@ -5,7 +5,7 @@ use flatmul_harness::check::{self, Depth, Options};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use crate::common::Common;
+use crate::common::{Common, note};
 
 /// A broken kernel fails most of its cases, and the first few tell why.
 const SHOWN_FAILURES: usize = 5;
@@ -40,7 +40,7 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
 
     let width = report.lines.iter().map(|line| line.kernel.len()).max().unwrap_or(0);
     let printed = report.lines.iter().try_for_each(|line| {
-        line.failures.iter().take(SHOWN_FAILURES).for_each(|failure| eprintln!("FAILED {failure}"));
+        line.failures.iter().take(SHOWN_FAILURES).for_each(|failure| note(format_args!("FAILED {failure}")));
         let (kernel, cases, failed) = (&line.kernel, line.cases, line.failures.len());
         let object = json!({ "kernel": kernel, "cases": cases, "failed": failed });
         common.print(&object, format_args!("{kernel:<width$} {cases:>6} cases {failed:>5} failed"))
@@ -48,6 +48,10 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
     // A failed case decides the exit code even if the reader of the report has left.
     let (cases, failed) = (report.cases(), report.failures().count());
     ensure!(failed == 0, "{failed} of {cases} cases failed on {}", device.name());
-    eprintln!("all {cases} cases passed on {}, with {} compiled programs", device.name(), report.sources);
+    note(format_args!(
+        "all {cases} cases passed on {}, with {} compiled programs",
+        device.name(),
+        report.sources
+    ));
     printed
 }

@@ -15,10 +15,11 @@ pub mod hub;
 mod model;
 mod noise;
 mod pool;
+mod staging;
 mod text;
 
 pub use checkpoint::Checkpoint;
-pub use convert::Conversion;
+pub use convert::{Conversion, Source};
 pub use decode::{Draft, Generation, MAX_DRAFT_TOKENS, Sampling, Settings};
 pub use files::read_text;
 pub use model::{Bounds, LoadOptions, Model, Session, cache_format};

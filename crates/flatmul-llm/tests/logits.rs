@@ -174,13 +174,10 @@ fn quantizing_on_load_equals_a_quantized_checkpoint() {
     // 480 inputs are no whole number of groups, so mlx-lm leaves that layer float.
     let format_of = |path: &str| Format::affine(4, 64).ok().filter(|_| !path.ends_with("down_proj"));
     random::write(folder.path(), &config, SEED, format_of).unwrap();
+    let options = LoadOptions { format: Format::affine(4, 64).ok(), ..LoadOptions::default() };
     let [stored, float] =
         [Checkpoint::open(folder.path()), random::checkpoint(&config, SEED)].map(|checkpoint| {
-            logits(
-                &Model::load(&checkpoint.unwrap(), &cpu(2), LoadOptions::default()).unwrap(),
-                &tokens(20),
-                20,
-            )
+            logits(&Model::load(&checkpoint.unwrap(), &cpu(2), options).unwrap(), &tokens(20), 20)
         });
     assert_same_bits(&float, &stored, "quantized on load");
 }

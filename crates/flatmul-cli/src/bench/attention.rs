@@ -5,7 +5,7 @@ use flatmul::{DType, Device};
 use flatmul_harness::time::AttentionBench;
 use serde_json::json;
 
-use crate::common::{Common, List};
+use crate::common::{Common, List, note};
 use crate::problems::Heads;
 
 #[derive(clap::Args)]
@@ -30,12 +30,12 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: DType, common: &Common
     keys.0.iter().try_for_each(|&keys| AttentionBench::check(&problem(keys)?, heads.page_size))?;
     let (mask, size, precision) = (largest.mask, largest.head_size, largest.precision);
     let cache = largest.cache.format.map_or(String::new(), |format| format!(", {format} cache"));
-    eprintln!(
+    note(format_args!(
         "{}/{} heads of {size}, {dtype}{cache}, {precision}, on {}",
         largest.heads,
         largest.kv_heads,
         device.name()
-    );
+    ));
     for &kl in &keys.0 {
         let mut bench = AttentionBench::new(device, problem(kl)?, heads.page_size)?;
         for entry in super::entries(device, queries.0.iter().map(|&ql| bench.problem(ql)), *all_kernels)? {

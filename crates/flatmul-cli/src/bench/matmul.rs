@@ -10,7 +10,7 @@ use flatmul_harness::time::MatmulBench;
 use serde_json::json;
 
 use super::plot::{Curve, Point, svg};
-use crate::common::{Common, List};
+use crate::common::{Common, List, note};
 use crate::problems::Products;
 
 #[derive(clap::Args)]
@@ -36,7 +36,7 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: DType, common: &Common
     let plot = arguments.plot.as_ref().map(create).transpose()?;
     let (format, all) = (shapes[0].format, arguments.all_kernels);
     let title = format!("{format}, {dtype} activations, {}, on {}", shapes[0].precision, device.name());
-    eprintln!("{title}");
+    note(&title);
 
     let mut curves = Vec::new();
     for shape in shapes {

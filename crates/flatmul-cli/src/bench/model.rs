@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use flatmul::{DType, Device, Format};
+use flatmul::{DType, Device};
 use flatmul_core::random::Random;
 use flatmul_llm::checkpoint::random;
 use flatmul_llm::{Bounds, Checkpoint, LoadOptions, Model, Session};
 use indicatif::ProgressBar;
 use serde_json::json;
 
-use crate::common::{Common, List};
+use crate::common::{Common, List, ModelFormat, note};
 use crate::download;
 
 /// Every row keeps its logits, which for a large vocabulary take half a megabyte.
@@ -27,9 +27,9 @@ pub struct Arguments {
     /// A model as for `generate`, or random weights: random:tiny, random:small, random:1b or random:8b
     #[arg(long, default_value = download::DEFAULT_MODEL)]
     model: PathBuf,
-    /// What a float checkpoint is quantized to [default: affine4-g64]
-    #[arg(long)]
-    format: Option<Format>,
+    /// What a float checkpoint is quantized to, or auto
+    #[arg(long, default_value = "affine4-g64")]
+    format: ModelFormat,
     /// Quantize the KV cache to 4 or 8 bits
     #[arg(long, value_name = "BITS", value_parser = crate::common::kv_bits)]
     kv_bits: Option<u32>,
@@ -53,13 +53,16 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: Option<DType>, common:
     );
     let threads = common.threads.map(usize::from);
     let options = LoadOptions {
-        format: arguments.format,
+        format: arguments.format.0,
         precision: common.precision,
         dtype,
         kv_bits: arguments.kv_bits,
         threads,
     };
     let model = Model::load(&checkpoint, device, options)?;
+    if model.recipe().has_choices() {
+        note(model.recipe());
+    }
 
     let mut random = Random::new(0);
     let tokens: Vec<u32> = (0..context + rows).map(|_| random.below(vocabulary) as u32).collect();
@@ -130,7 +133,10 @@ impl Bench<'_> {
 
     fn fingerprint(&mut self, row: usize) -> Result<u64> {
         let (logits, mut hasher) = (self.session.logits(row)?, DefaultHasher::new());
-        ensure!(logits.iter().all(|logit| logit.is_finite()), "the logits are not finite");
+        ensure!(
+            logits.iter().all(|logit| logit.is_finite()),
+            "the logits are not finite; if f16 activations overflowed, give `--dtype bf16`"
+        );
         logits.iter().for_each(|logit| hasher.write_u32(logit.to_bits()));
         Ok(hasher.finish())
     }

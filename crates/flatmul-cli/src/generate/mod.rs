@@ -2,7 +2,6 @@
 
 mod prompt;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -14,8 +13,8 @@ use flatmul_llm::{
 };
 use serde::Serialize;
 
-use crate::common::{Common, note};
-use crate::download;
+use crate::common::{Common, ModelFormat, note};
+use crate::{download, terminal};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,9 +26,9 @@ pub struct Arguments {
     /// A model's folder, its GGUF or safetensors file, or its id on the Hugging Face hub, with :TAG to pick a GGUF file
     #[arg(long, value_name = "ID|DIR|FILE", default_value = download::DEFAULT_MODEL)]
     model: PathBuf,
-    /// What a float checkpoint is quantized to [default: affine4-g64]
-    #[arg(long)]
-    format: Option<Format>,
+    /// What a float checkpoint is quantized to, such as affine4-g64 or bf16; auto chooses by the model's size
+    #[arg(long, default_value = "auto")]
+    format: ModelFormat,
     /// Quantize the KV cache to 4 or 8 bits
     #[arg(long, value_name = "BITS", value_parser = crate::common::kv_bits)]
     kv_bits: Option<u32>,
@@ -79,7 +78,7 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
     checkpoint.config().check_prompt(&prompt)?;
     let draft_model = arguments.draft.as_deref().filter(|draft| draft.as_os_str() != "ngram");
     let draft_checkpoint = draft_model.map(|model| open_draft(model, &tokenizer)).transpose()?;
-    if arguments.format.is_some() && checkpoint.is_quantized() {
+    if arguments.format.0.is_some() && checkpoint.is_quantized() {
         note("the checkpoint is already quantized, so --format has no effect");
     }
 
@@ -92,9 +91,16 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
             LoadOptions { format, precision: common.precision, dtype: None, kv_bits, threads },
         )
     };
-    let model = load(checkpoint, arguments.format, arguments.kv_bits)?;
-    let draft_model =
-        draft_checkpoint.map(|checkpoint| load(checkpoint, None, None)).transpose().context("--draft")?;
+    let model = load(checkpoint, arguments.format.0, arguments.kv_bits)?;
+    if model.recipe().has_choices() {
+        note(model.recipe());
+    }
+    // A draft decides only the speed, so it does not follow the model into a wide format.
+    let draft_format = arguments.format.0.and(Some(Format::affine(4, 64)?));
+    let draft_model = draft_checkpoint
+        .map(|checkpoint| load(checkpoint, draft_format, None))
+        .transpose()
+        .context("--draft")?;
     let draft = arguments.draft.as_ref().map(|_| draft_model.as_ref().map_or(Draft::Ngram, Draft::Model));
     let settings = Settings {
         sampling,
@@ -170,10 +176,10 @@ fn encode(arguments: &Arguments, text: &str, tokenizer: &Tokenizer) -> Result<Ve
 /// Runs to the end, and gives the text and the seconds of the first step and of the others.
 fn answer(generation: &mut Generation, mut stream: TextStream, shows: bool) -> Result<(String, [f64; 2])> {
     let (mut text, mut seconds) = (String::new(), [0.0; 2]);
+    let mut out = shows.then(|| terminal::Pieces::new(std::io::stdout()));
     let mut emit = |piece: String| {
         text += &piece;
-        let mut out = std::io::stdout();
-        if shows { out.write_all(piece.as_bytes()).and_then(|()| out.flush()) } else { Ok(()) }
+        out.as_mut().map_or(Ok(()), |out| out.push(&piece))
     };
     loop {
         let (phase, clock) = (usize::from(!generation.tokens().is_empty()), Instant::now());
@@ -182,6 +188,7 @@ fn answer(generation: &mut Generation, mut stream: TextStream, shows: bool) -> R
         tokens.iter().try_for_each(|&token| anyhow::Ok(emit(stream.push(token)?)?))?;
     }
     emit(stream.finish()?)?;
+    out.map(terminal::Pieces::finish).transpose()?;
     Ok((text, seconds))
 }
 

@@ -18,7 +18,8 @@ fn logits(device: &Device, feeds: &[usize]) -> Result<(Vec<f32>, (u32, f32))> {
     ] {
         config[key] = size.into();
     }
-    let options = LoadOptions { kv_bits: Some(8), ..LoadOptions::default() };
+    let options =
+        LoadOptions { format: Some("affine4-g64".parse()?), kv_bits: Some(8), ..LoadOptions::default() };
     let model = Model::load(&random::checkpoint(&config, 1)?, device, options)?;
     let mut session = Session::new(&model, Bounds { tokens: 20, rows: 1, logit_rows: 6 })?;
     let (mut all, mut likeliest) = (Vec::new(), (0, 0.0));

@@ -1,7 +1,5 @@
 //! The layers that a config implies, with their paths and shapes.
 
-use flatmul::Format;
-
 use super::Config;
 
 /// A product's weights. Its tensors are its path with `.weight`, `.bias` and so on.
@@ -12,7 +10,7 @@ pub struct Layer {
     pub shape: [usize; 2],
     pub experts: Option<usize>,
     pub(super) requires_bias: bool,
-    is_router: bool,
+    pub(super) is_router: bool,
 }
 
 /// A norm's weights.
@@ -33,14 +31,9 @@ pub struct BlockLayers {
 }
 
 impl Layer {
-    /// What mlx-lm makes of this layer when it quantizes a model to `format`. `None` leaves it float.
-    pub fn format_under(&self, format: Format) -> Option<Format> {
-        let fits =
-            |format: &Format| format.group_size().is_none_or(|group| self.shape[1].is_multiple_of(group));
-        match self.is_router && format.group_size().is_some() {
-            true => Format::affine(8, 64).ok().filter(|own| fits(own) && fits(&format)),
-            false => Some(format).filter(fits),
-        }
+    /// How many weights it has, in all its experts.
+    pub(super) fn weights(&self) -> u64 {
+        self.shape.into_iter().chain(self.experts).map(|size| size as u64).product()
     }
 }
 

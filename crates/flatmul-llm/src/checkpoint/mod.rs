@@ -1,14 +1,18 @@
 //! A model as it is stored: its settings and its named tensors.
 
 mod architecture;
+mod choice;
 mod config;
 mod gguf;
 mod layers;
 mod quantization;
 pub mod random;
+mod range;
+mod recipe;
 mod rope;
 mod shards;
 mod tensors;
+mod tying;
 mod write;
 
 use std::collections::BTreeSet;
@@ -23,8 +27,11 @@ pub(crate) use architecture::Experts;
 pub use config::Config;
 pub use layers::{Layer, Norm};
 pub(crate) use quantization::check_format;
+pub use recipe::Recipe;
+pub(crate) use recipe::Target;
 pub(crate) use shards::{INDEX, shard_names};
 use tensors::{Tensor, Tensors};
+use tying::Tying;
 pub use write::LayerReport;
 
 use crate::files;
@@ -41,6 +48,7 @@ pub struct Checkpoint {
     /// What `config` was read from.
     json: Value,
     tensors: Box<dyn Tensors>,
+    tying: Tying,
     /// The names that nothing has asked for yet.
     unread: Mutex<BTreeSet<String>>,
 }
@@ -60,7 +68,8 @@ impl Checkpoint {
 
     fn new(config: Config, json: Value, tensors: Box<dyn Tensors>) -> Result<Self> {
         let unread = Mutex::new(tensors.names().into_iter().map(str::to_owned).collect());
-        let mut checkpoint = Self { config, json, tensors, unread };
+        let mut checkpoint = Self { config, json, tensors, tying: Tying::Separate, unread };
+        checkpoint.tying = checkpoint.find_tying()?;
         // Where a config has Llama 3's rule for rope, GGUF has its result.
         if checkpoint.find(gguf::ROPE_DIVISORS)?.is_some() {
             let divisors = checkpoint.floats(gguf::ROPE_DIVISORS, &[checkpoint.config.head_size / 2])?;
@@ -70,7 +79,7 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    /// Finds every fault that needs no weight's value, so that a broken checkpoint fails before any work.
+    /// Finds every fault in the tensors' names, types and shapes, so that a broken checkpoint fails before any work.
     fn check(&self) -> Result<()> {
         let embedding = self.config.embedding().path;
         for layer in self.config.layers() {
@@ -98,9 +107,7 @@ impl Checkpoint {
 
     /// Whether the embedding also serves as the output layer.
     pub fn is_tied(&self) -> bool {
-        self.config
-            .tied
-            .unwrap_or_else(|| matches!(self.tensors.get(&(self.config.head().path + ".weight")), Ok(None)))
+        self.tying != Tying::Separate
     }
 
     fn borrows_weights(&self, layer: &Layer) -> bool {
@@ -121,6 +128,9 @@ impl Checkpoint {
     /// The weights of a layer: one matrix, or one for each expert.
     pub fn matrices(&self, layer: &Layer) -> Result<Vec<Matrix<'_>>> {
         let Layer { path, shape: [outputs, inputs], .. } = layer;
+        if self.tying == Tying::AsHead && *path == self.config.embedding().path {
+            return self.matrices(&self.config.head());
+        }
         let Some(count) = layer.experts else { return Ok(vec![self.matrix(path, layer.shape, None)?]) };
         let stacked = self.find(&format!("{path}.weight"))?.is_some();
         let Some((block, name)) = path.split_once("switch_mlp.").filter(|_| !stacked) else {

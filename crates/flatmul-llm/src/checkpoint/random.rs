@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use flatmul::{Format, View, bf16};
 use serde_json::{Value, json};
 
-use super::{Checkpoint, Config, Layer, Tensor, Tensors};
+use super::{Checkpoint, Config, Layer, Recipe, Tensor, Tensors};
 use crate::noise::Noise;
 
 /// The `config.json` of a size: `tiny` and `small` are for tests, and `1b` and `8b` have Llama 3's shapes.
@@ -51,7 +51,9 @@ pub fn write(
 ) -> Result<()> {
     std::fs::create_dir_all(folder)?;
     ensure!(folder.read_dir()?.next().is_none(), "{} is not empty", folder.display());
-    checkpoint(config, seed)?.write(folder, None, |layer| format_of(&layer.path), &mut |_| Ok(()))?;
+    let checkpoint = checkpoint(config, seed)?;
+    let recipe = Recipe::default().quantizing(&checkpoint, |layer| (format_of(&layer.path), None))?;
+    checkpoint.write(folder, &recipe, &mut |_| Ok(()))?;
     for (name, json) in ["tokenizer", "tokenizer_config"].into_iter().zip(byte_tokenizer()) {
         std::fs::write(folder.join(format!("{name}.json")), format!("{json:#}\n"))?;
     }

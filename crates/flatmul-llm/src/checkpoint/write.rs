@@ -4,14 +4,15 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use flatmul::{DType, Format, Stored, View, quantize};
+use anyhow::{Context, Result, bail};
+use flatmul::{DType, View};
 use rayon::prelude::*;
 use serde::Serialize;
 use serde_json::{Map, json};
 
+use super::recipe::arrays;
 use super::shards::{DTYPES, INDEX, SINGLE};
-use super::{Checkpoint, Layer, Matrix, quantization, widened};
+use super::{Checkpoint, Layer, Matrix, Recipe, Target, quantization, range};
 
 /// A file takes no further layer that would bring it above this.
 const SHARD_BYTES: usize = 5 << 30;
@@ -31,7 +32,7 @@ pub struct LayerReport {
 
 enum Content<'a> {
     Vector(View<'a>),
-    Layer(Layer, Option<Format>),
+    Layer(Layer, Target),
 }
 
 /// Tensors that are made together, each with its name, type and shape.
@@ -45,21 +46,19 @@ fn bytes_in((_, dtype, shape): &(String, DType, Vec<usize>)) -> usize {
 }
 
 impl Checkpoint {
-    /// Writes this float checkpoint's weights and `config.json` to `folder`, each layer in the format that `format_of`
-    /// gives, or else as floats. `default` is the format that the config names first. An error of `report` ends the work.
+    /// Writes this float checkpoint's weights and `config.json` to `folder`. An error of `report` ends the work.
     pub(crate) fn write(
         &self,
         folder: &Path,
-        default: Option<Format>,
-        format_of: impl Fn(&Layer) -> Option<Format>,
+        recipe: &Recipe,
         report: &mut dyn FnMut(LayerReport) -> Result<()>,
     ) -> Result<()> {
-        let (items, mut json) = (self.items(format_of)?, self.json.clone());
+        let (items, mut json) = (self.items(recipe)?, self.json.clone());
         let formats = items.iter().filter_map(|item| match &item.content {
-            Content::Layer(layer, format) => Some((&layer.path, (*format)?)),
+            Content::Layer(layer, target) => Some((&layer.path, target.format?)),
             Content::Vector(_) => None,
         });
-        if let Some(default) = default.or(formats.clone().next().map(|first| first.1)) {
+        if let Some(default) = recipe.usual.or(formats.clone().next().map(|first| first.1)) {
             json["quantization"] = quantization::settings(default)?;
             for (path, format) in formats.filter(|own| own.1 != default) {
                 json["quantization"][path] = quantization::settings(format)?;
@@ -100,16 +99,6 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// The type that floats are written in. Like mlx-lm, we follow the config's older spelling alone.
-    fn written(&self, stored: DType) -> DType {
-        match self.json["torch_dtype"].as_str() {
-            Some("float32") => DType::F32,
-            Some("float16") => DType::F16,
-            Some("bfloat16") => DType::BF16,
-            _ => stored,
-        }
-    }
-
     fn float_matrices(&self, layer: &Layer) -> Result<Vec<View<'_>>> {
         let floats = self.matrices(layer)?.into_iter().map(|matrix| match matrix {
             Matrix::Float(floats) => Ok(floats),
@@ -118,10 +107,10 @@ impl Checkpoint {
         floats.collect()
     }
 
-    fn items(&self, format_of: impl Fn(&Layer) -> Option<Format>) -> Result<Vec<Item<'_>>> {
+    fn items(&self, recipe: &Recipe) -> Result<Vec<Item<'_>>> {
         let vector = |name, view| Item {
             content: Content::Vector(view),
-            tensors: vec![(name, self.written(View::dtype(&view)), view.shape().to_vec())],
+            tensors: vec![(name, recipe.rounded(View::dtype(&view)), view.shape().to_vec())],
         };
         let mut items = Vec::new();
         for norm in self.config.norms() {
@@ -133,14 +122,13 @@ impl Checkpoint {
                 continue;
             }
             // A first row shows the arrays' types and widths.
-            let (format, first) = (format_of(&layer), self.float_matrices(&layer)?[0]);
-            let row = encode(first.narrow(0, 0..1)?, self.written(first.dtype()), format)
-                .context(layer.path.clone())?;
+            let target = recipe.target(&layer);
+            let row = target.encode(self.float_matrices(&layer)?[0].narrow(0, 0..1)?)?;
             let tensors = arrays(&row).zip(["weight", "scales", "biases"]).map(|(array, suffix)| {
                 let shape = layer.experts.into_iter().chain([layer.shape[0], array.shape()[1]]);
                 (format!("{}.{suffix}", layer.path), array.dtype(), shape.collect())
             });
-            items.push(Item { tensors: tensors.collect(), content: Content::Layer(layer, format) });
+            items.push(Item { tensors: tensors.collect(), content: Content::Layer(layer, target) });
         }
         Ok(items)
     }
@@ -171,9 +159,9 @@ impl Checkpoint {
             match content {
                 Content::Vector(view) => {
                     let row = view.reshape(&[1, view.shape()[0]])?;
-                    put(&encode(row, tensors[0].1, None)?.codes().bytes()?)?;
+                    put(&Target::floats(tensors[0].1).encode(row)?.codes().bytes()?)?;
                 }
-                Content::Layer(layer, format) => report(self.write_layer(layer, *format, &mut put)?)?,
+                Content::Layer(layer, target) => report(self.write_layer(layer, *target, &mut put)?)?,
             }
         }
         file.flush().and_then(|()| file.get_ref().sync_all()).context(name)
@@ -183,23 +171,19 @@ impl Checkpoint {
     fn write_layer(
         &self,
         layer: &Layer,
-        format: Option<Format>,
+        target: Target,
         put: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<LayerReport> {
         let ([rows, columns], matrices) = (layer.shape, self.float_matrices(layer)?);
-        let (height, dtype) = (BAND.div_ceil(columns), self.written(matrices[0].dtype()));
+        let height = BAND.div_ceil(columns);
         let starts =
             matrices.iter().flat_map(|matrix| (0..rows).step_by(height).map(move |first| (matrix, first)));
         let (mut waiting, mut squares) = ([Vec::new(), Vec::new()], [0.0; 2]);
         for wave in Vec::from_iter(starts).chunks(BANDS) {
             let bands = wave.par_iter().map(|&(matrix, first)| {
                 let floats = matrix.narrow(0, first..rows.min(first + height))?;
-                let stored = encode(floats, dtype, format)?;
-                let after: Vec<f32> = stored.dequantize_to(DType::F32)?.codes().to_vec()?;
-                let sums =
-                    widened(floats)?.into_iter().zip(after).fold([0.0; 2], |[change, size], (old, new)| {
-                        [change + f64::from(new - old).powi(2), size + f64::from(old).powi(2)]
-                    });
+                let stored = target.encode(floats)?;
+                let sums = range::squares(floats, &stored)?;
                 Ok((stored, sums))
             });
             for (stored, sums) in bands.collect::<Result<Vec<_>>>()? {
@@ -210,34 +194,12 @@ impl Checkpoint {
                 squares = [squares[0] + sums[0], squares[1] + sums[1]];
             }
         }
-        ensure!(
-            squares[0].is_finite(),
-            "{} has weights that are NaN or infinite, or too large for {dtype}",
-            layer.path
-        );
         waiting.iter().try_for_each(|bytes| put(bytes))?;
         Ok(LayerReport {
             layer: layer.path.clone(),
-            format: format.map_or(dtype.to_string(), |format| format.to_string()),
+            format: target.format.map_or(target.dtype.to_string(), |format| format.to_string()),
             shape: layer.experts.into_iter().chain(layer.shape).collect(),
             error: (squares[0] / squares[1].max(f64::MIN_POSITIVE)).sqrt(),
         })
     }
-}
-
-/// `floats` as `dtype`, and then in `format` if there is one.
-fn encode(floats: View<'_>, dtype: DType, format: Option<Format>) -> Result<Stored<'_>> {
-    let dense = if floats.dtype() == dtype {
-        Stored::dense(floats)?
-    } else {
-        quantize(floats, Format::dense(dtype)?)?
-    };
-    Ok(match format {
-        Some(format) => quantize(dense.codes(), format)?,
-        None => dense,
-    })
-}
-
-fn arrays<'a>(stored: &'a Stored<'_>) -> impl Iterator<Item = View<'a>> {
-    [Some(stored.codes()), stored.scales(), stored.biases()].into_iter().flatten()
 }

@@ -1,11 +1,11 @@
 //! From a checkpoint to a device: quantizing and packing, on all threads.
 
 use anyhow::{Context, Result};
-use flatmul::{Buffer, DType, Device, Format, Precision, Stored, View, quantize};
+use flatmul::{Buffer, DType, Device, Format, Precision, Stored, View};
 use rayon::prelude::*;
 
 use super::{Block, Linear, Model, cache_format};
-use crate::checkpoint::{Checkpoint, Layer, Matrix, Norm, widened};
+use crate::checkpoint::{Checkpoint, Layer, Matrix, Norm, Recipe, Target, widened};
 use crate::pool;
 
 /// Blocks are loaded in this many waves. However many threads there are, only one wave's weights are held twice.
@@ -17,8 +17,7 @@ const MIN_BAND_ROWS: usize = 256;
 /// How [`Model::load`] loads. The default is the command's.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LoadOptions {
-    /// What a float checkpoint is quantized to; every layer must fit it. `None` means affine4-g64 for the layers
-    /// that fit that, while the others stay float. A quantized checkpoint is used as it is.
+    /// What a float checkpoint is quantized to, where `None` is `auto`. A quantized checkpoint is used as it is.
     pub format: Option<Format>,
     /// `None` means `Exact` for f32 activations, and else `High`.
     pub precision: Option<Precision>,
@@ -32,18 +31,18 @@ pub struct LoadOptions {
 
 impl Model {
     pub fn load(checkpoint: &Checkpoint, device: &Device, options: LoadOptions) -> Result<Self> {
-        let dtype = match (options.dtype, options.precision, checkpoint.dtype()?) {
-            (Some(dtype), ..) => dtype,
-            (_, Some(Precision::Exact), _) => DType::F32,
-            (.., DType::F16) => DType::F16,
-            _ => DType::BF16,
-        };
-        let default_precision = if dtype == DType::F32 { Precision::Exact } else { Precision::High };
-        let loader =
-            Loader { checkpoint, device, format: options.format, quantizes: !checkpoint.is_quantized() };
         let config = checkpoint.config();
         let cache_format = options.kv_bits.map(|bits| cache_format(bits, config.head_size)).transpose()?;
         pool::run(options.threads, || {
+            let recipe = Recipe::new(checkpoint, options.format)?;
+            let dtype = match (options.dtype, options.precision, recipe.rounded(checkpoint.dtype()?)) {
+                (Some(dtype), ..) => dtype,
+                (_, Some(Precision::Exact), _) => DType::F32,
+                (.., DType::F16) => DType::F16,
+                _ => DType::BF16,
+            };
+            let default_precision = if dtype == DType::F32 { Precision::Exact } else { Precision::High };
+            let loader = Loader { checkpoint, device, recipe: &recipe };
             // The largest matrices go first, while there is the most room for their second copies.
             let embedding = loader.linear(&[config.embedding()])?.parts.remove(0);
             let head = match checkpoint.is_tied() {
@@ -71,6 +70,7 @@ impl Model {
                 blocks,
                 norm: loader.norm(&config.last_norm())?,
                 head,
+                recipe,
             })
         })
     }
@@ -79,8 +79,7 @@ impl Model {
 struct Loader<'a> {
     checkpoint: &'a Checkpoint,
     device: &'a Device,
-    format: Option<Format>,
-    quantizes: bool,
+    recipe: &'a Recipe,
 }
 
 impl<'a> Loader<'a> {
@@ -91,7 +90,7 @@ impl<'a> Loader<'a> {
         let products: Vec<_> =
             layers.products.par_iter().map(|layers| self.linear(layers)).collect::<Result<_>>()?;
         let head_norms = layers.head_norms.map(|[queries, keys]| {
-            let repeated = |norm, heads| anyhow::Ok(widened(self.checkpoint.norm(norm)?)?.repeat(heads));
+            let repeated = |norm, heads| anyhow::Ok(self.widened(self.checkpoint.norm(norm)?)?.repeat(heads));
             let all = [repeated(&queries, config.heads)?, repeated(&keys, config.kv_heads)?].concat();
             anyhow::Ok(
                 self.device
@@ -107,7 +106,13 @@ impl<'a> Loader<'a> {
     }
 
     fn norm(&self, norm: &Norm) -> Result<Buffer> {
-        Ok(self.device.upload(self.checkpoint.norm(norm)?)?)
+        let row = self.recipe.vector(self.checkpoint.norm(norm)?)?;
+        Ok(self.device.upload(row.codes().reshape(&[norm.size])?)?)
+    }
+
+    /// The values that the recipe gives a norm or a bias.
+    fn widened(&self, vector: View<'_>) -> Result<Vec<f32>> {
+        widened(self.recipe.vector(vector)?.codes())
     }
 
     fn linear(&self, layers: &[Layer]) -> Result<Linear> {
@@ -140,24 +145,21 @@ impl<'a> Loader<'a> {
             Matrix::Quantized(stored) => return Ok(vec![stored]),
             Matrix::Float(floats) => floats,
         };
-        let format = layer.format_under(self.format.unwrap_or(Format::affine(4, 64)?)).or(self.format);
-        let Some(format) =
-            format.filter(|&format| self.quantizes && Format::dense(floats.dtype()).ok() != Some(format))
-        else {
+        let target = self.recipe.target(layer);
+        if target == Target::floats(floats.dtype()) {
             return Ok(vec![Stored::dense(floats)?]);
-        };
+        }
         let rows = layer.shape[0];
         let height = rows.div_ceil(BANDS).next_multiple_of(MIN_BAND_ROWS);
-        let band = |index: usize| {
-            quantize(floats.narrow(0, index * height..rows.min((index + 1) * height))?, format)
-        };
-        Ok((0..rows.div_ceil(height)).into_par_iter().map(band).collect::<Result<_, _>>()?)
+        let band =
+            |index: usize| target.encode(floats.narrow(0, index * height..rows.min((index + 1) * height))?);
+        (0..rows.div_ceil(height)).into_par_iter().map(band).collect()
     }
 
     fn bias(&self, layers: &[Layer]) -> Result<Option<Buffer>> {
         let (mut joined, mut found) = (Vec::new(), false);
         for layer in layers {
-            let bias = self.checkpoint.bias(layer)?.map(widened).transpose()?;
+            let bias = self.checkpoint.bias(layer)?.map(|bias| self.widened(bias)).transpose()?;
             found |= bias.is_some();
             joined.extend(bias.unwrap_or_else(|| vec![0.0; layer.shape[0]]));
         }

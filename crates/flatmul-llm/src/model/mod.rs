@@ -13,7 +13,7 @@ pub use cache::cache_format;
 pub use load::LoadOptions;
 pub use session::{Bounds, Session};
 
-use crate::checkpoint::Config;
+use crate::checkpoint::{Config, Recipe};
 use linear::Linear;
 
 struct Block {
@@ -30,6 +30,7 @@ struct Block {
 pub struct Model {
     device: Device,
     config: Config,
+    recipe: Recipe,
     dtype: DType,
     precision: Precision,
     /// Of the KV cache, if it is quantized.
@@ -44,6 +45,11 @@ pub struct Model {
 impl Model {
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// What became of the checkpoint's floats.
+    pub fn recipe(&self) -> &Recipe {
+        &self.recipe
     }
 
     /// The type of the activations, and of the KV cache's floats.

@@ -1,8 +1,13 @@
 //! The command as users run it: its flags, its JSON and its errors.
 
+mod scripted;
+#[cfg(unix)]
+mod terminal;
+mod weights;
+
 use std::fs;
 use std::io::Read;
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 
 use flatmul_llm::checkpoint::random;
 use serde_json::{Value, json};
@@ -27,6 +32,22 @@ impl Shell {
 
     fn run(&self, line: &str) -> Output {
         self.command(line).output().unwrap()
+    }
+
+    /// A `quantize` that has begun to write. Its report fills the pipe, so it cannot end while nobody reads.
+    fn start_quantizing(&self, out: &str) -> Child {
+        let mut config = random::preset("tiny").unwrap();
+        for (key, size) in [("num_hidden_layers", 400), ("hidden_size", 8), ("intermediate_size", 8)] {
+            config[key] = size.into();
+        }
+        let deep = self.0.path().join("deep");
+        if !deep.exists() {
+            random::write(&deep, &config, 0, |_| None).unwrap();
+        }
+        let mut command = self.command(&format!("quantize deep --out {out}"));
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        child
     }
 
     /// The names in a folder, in order.
@@ -167,7 +188,7 @@ fn a_closed_pipe_ends_an_answer_quietly_and_does_not_stop_quantizing() {
     {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
-        let output = shell.command(line).stdout(writer).output().unwrap();
+        let output = shell.command(&format!("{line} --format affine4-g64")).stdout(writer).output().unwrap();
         assert_eq!((output.status.code(), String::from_utf8_lossy(&output.stderr).as_ref()), (Some(0), said));
     }
     assert!(shell.names("new").contains(&"config.json".to_owned()));
@@ -223,23 +244,31 @@ fn quantizing_that_fails_or_is_interrupted_leaves_nothing() {
     );
     assert_eq!(shell.names(""), ["model"]);
 
-    // Its report fills the pipe, so it cannot end before the signal comes.
-    let mut config = random::preset("tiny").unwrap();
-    for (key, size) in [("num_hidden_layers", 400), ("hidden_size", 8), ("intermediate_size", 8)] {
-        config[key] = size.into();
-    }
-    random::write(&shell.0.path().join("deep"), &config, 0, |_| None).unwrap();
-    let mut child = shell
-        .command("quantize deep --out new")
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
-    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    let child = shell.start_quantizing("new");
     assert!(
         Command::new("sh").args(["-c", "kill -INT $0", &child.id().to_string()]).status().unwrap().success()
     );
     let output = child.wait_with_output().unwrap();
-    assert_eq!((output.status.signal(), &output.stderr[..]), (Some(2), &b""[..]));
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        output.status.signal() == Some(2) && said.lines().all(|line| line.starts_with("format auto")),
+        "{said}"
+    );
     assert_eq!(shell.names(""), ["deep", "model"]);
+}
+
+#[test]
+fn quantizing_again_clears_away_a_killed_run_but_not_a_living_one() {
+    let shell = Shell::new();
+    fs::create_dir(shell.0.path().join("empty")).unwrap();
+    for out in ["empty", "new"] {
+        let (mut child, line) = (shell.start_quantizing(out), format!("quantize model --out {out}"));
+        let rival = String::from_utf8(shell.run(&line).stderr).unwrap();
+        child.kill().unwrap();
+        child.wait().unwrap();
+        shell.objects(&line, "layer");
+        assert_eq!(shell.names(out), shell.names("model"));
+        assert!(rival.contains("another `flatmul quantize` is writing"), "{rival}");
+    }
+    assert_eq!(shell.names(""), ["deep", "empty", "model", "new"]);
 }

@@ -1,0 +1,220 @@
+//! What becomes of each float tensor of a checkpoint. Loading and writing both follow it, so they give one result.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use anyhow::{Context, Result, ensure};
+use flatmul::{DType, Format, Stored, View, quantize};
+
+use super::choice::{self, Auto, Choice, Exception, Reason};
+use super::{Checkpoint, Layer, Matrix, range};
+
+/// What a matrix of floats becomes: it is rounded to `dtype`, and then quantized if there is a format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub dtype: DType,
+    pub format: Option<Format>,
+}
+
+impl Target {
+    pub fn floats(dtype: DType) -> Self {
+        Self { dtype, format: None }
+    }
+
+    pub fn encode(self, floats: View<'_>) -> Result<Stored<'_>> {
+        let dense = if floats.dtype() == self.dtype {
+            Stored::dense(floats)?
+        } else {
+            quantize(floats, Format::dense(self.dtype)?)?
+        };
+        Ok(match self.format {
+            Some(format) => quantize(dense.codes(), format)?,
+            None => dense,
+        })
+    }
+}
+
+/// The codes, and the scales and biases if there are any.
+pub(super) fn arrays<'a>(stored: &'a Stored<'_>) -> impl Iterator<Item = View<'a>> {
+    [Some(stored.codes()), stored.scales(), stored.biases()].into_iter().flatten()
+}
+
+/// The formats of a checkpoint's layers. It displays as one line that says what was chosen.
+#[derive(Clone, Debug, Default)]
+pub struct Recipe {
+    /// The format of most layers, if the checkpoint is converted at all.
+    pub(super) usual: Option<Format>,
+    is_auto: bool,
+    /// The type that floats are rounded to before anything else, if they do not keep their own.
+    rounding: Option<DType>,
+    /// For each layer that is stored as floats, by its path.
+    targets: HashMap<String, Target>,
+    exceptions: Vec<Exception>,
+    /// The size and the number of those layers' weights and of all norms and biases, once they are converted.
+    bytes: u64,
+    weights: u64,
+}
+
+impl Recipe {
+    /// Converts a float checkpoint to `format`, where `None` is `auto`, and leaves a quantized one as it is. It reads
+    /// every float, on rayon's threads, and refuses one that is not finite.
+    pub(crate) fn new(checkpoint: &Checkpoint, format: Option<Format>) -> Result<Self> {
+        if checkpoint.is_quantized() {
+            return Self::default().with_tensors(checkpoint, |_, stored| (Target::floats(stored), None));
+        }
+        let Some(format) = format else {
+            let auto = Auto::new(&checkpoint.config, checkpoint.is_tied());
+            let start = Self { usual: Some(auto.usual), is_auto: true, ..Self::default() };
+            return start.quantizing(checkpoint, |layer| auto.choose(layer));
+        };
+        let start = Self { usual: Some(format), ..Self::default() };
+        let mut floats = [DType::F32, DType::F16, DType::BF16].into_iter();
+        match floats.find(|&dtype| Format::dense(dtype).is_ok_and(|dense| dense == format)) {
+            Some(dtype) => start.with_tensors(checkpoint, |_, _| (Target::floats(dtype), None)),
+            None => start.quantizing(checkpoint, |layer| choice::named(format, layer)),
+        }
+    }
+
+    pub(super) fn quantizing(
+        self,
+        checkpoint: &Checkpoint,
+        choose: impl Fn(&Layer) -> Choice,
+    ) -> Result<Self> {
+        // Like mlx-lm's converter, we follow the config's older spelling alone.
+        let rounding = match checkpoint.json["torch_dtype"].as_str() {
+            Some("float32") => Some(DType::F32),
+            Some("float16") => Some(DType::F16),
+            Some("bfloat16") => Some(DType::BF16),
+            _ => None,
+        };
+        let is_auto = self.is_auto;
+        Self { rounding, ..self }.with_tensors(checkpoint, |layer, stored| {
+            let ((format, reason), dtype) = (choose(layer), rounding.unwrap_or(stored));
+            // Scales take the type of the floats, and in f32 they would cost another half bit a weight.
+            let halves_scales = is_auto && format.is_some() && dtype == DType::F32;
+            (Target { dtype: if halves_scales { DType::BF16 } else { dtype }, format }, reason)
+        })
+    }
+
+    /// `wanted` gives the target of a layer that is stored in a given type.
+    fn with_tensors(
+        mut self,
+        checkpoint: &Checkpoint,
+        wanted: impl Fn(&Layer, DType) -> (Target, Option<Reason>),
+    ) -> Result<Self> {
+        for norm in checkpoint.config.norms() {
+            self.add_vector(&norm.path, checkpoint.norm(&norm)?)?;
+        }
+        for layer in checkpoint.config.layers() {
+            if let Some(bias) = checkpoint.bias(&layer)? {
+                self.add_vector(&format!("{}.bias", layer.path), bias)?;
+            }
+            if checkpoint.borrows_weights(&layer) {
+                continue;
+            }
+            let mut matrices = Vec::new();
+            for matrix in checkpoint.matrices(&layer)? {
+                match matrix {
+                    Matrix::Float(floats) => {
+                        matrices.push((floats, range::largest_by_row(&layer.path, floats)?))
+                    }
+                    Matrix::Quantized(stored) => arrays(&stored)
+                        .filter(|array| array.dtype().is_float())
+                        .try_for_each(|floats| range::largest_by_row(&layer.path, floats).map(drop))?,
+                }
+            }
+            if let Some((first, _)) = matrices.first() {
+                let wanted = wanted(&layer, first.dtype());
+                self.add_layer(&layer, &matrices, wanted).with_context(|| layer.path.clone())?;
+            }
+        }
+        Ok(self)
+    }
+
+    fn add_vector(&mut self, name: &str, vector: View<'_>) -> Result<()> {
+        let length = vector.shape()[0];
+        range::largest_by_row(name, vector.reshape(&[1, length])?)?;
+        let dtype = self.rounded(vector.dtype());
+        ensure!(
+            range::largest_by_row(name, self.vector(vector)?.codes()).is_ok(),
+            "{name} has weights that are too large for {dtype}; remove `torch_dtype` from config.json"
+        );
+        self.bytes += (length * dtype.size()) as u64;
+        self.weights += length as u64;
+        Ok(())
+    }
+
+    /// Each of the layer's matrices comes with the largest magnitudes of its rows.
+    fn add_layer(
+        &mut self,
+        layer: &Layer,
+        matrices: &[(View<'_>, Vec<f32>)],
+        (wanted, reason): (Target, Option<Reason>),
+    ) -> Result<()> {
+        let (target, first) = (target_that_holds(layer, matrices, wanted)?, matrices[0].0);
+        let row = target.encode(first.narrow(0, 0..1)?)?;
+        let row_bytes: usize = arrays(&row).map(|array| array.shape()[1] * array.dtype().size()).sum();
+        self.bytes += (row_bytes * layer.shape[0] * matrices.len()) as u64;
+        self.weights += layer.weights();
+        self.targets.insert(layer.path.clone(), target);
+
+        if let Some(reason) = if target == wanted { reason } else { Some(Reason::Range) } {
+            let (format, path) = (row.format(), layer.path.clone());
+            match self.exceptions.iter_mut().find(|known| (known.format, known.reason) == (format, reason)) {
+                Some(known) => known.paths.push(path),
+                None => self.exceptions.push(Exception { format, reason, paths: vec![path] }),
+            }
+        }
+        Ok(())
+    }
+
+    /// What becomes of a layer that is stored as floats.
+    pub(crate) fn target(&self, layer: &Layer) -> Target {
+        self.targets[&layer.path]
+    }
+
+    /// The type that a norm or a bias ends in.
+    pub(crate) fn rounded(&self, stored: DType) -> DType {
+        self.rounding.unwrap_or(stored)
+    }
+
+    /// What becomes of a norm or a bias, as a matrix of one row.
+    pub(crate) fn vector<'a>(&self, vector: View<'a>) -> Result<Stored<'a>> {
+        Target::floats(self.rounded(vector.dtype())).encode(vector.reshape(&[1, vector.shape()[0]])?)
+    }
+
+    /// Whether anything was chosen that the caller did not name.
+    pub fn has_choices(&self) -> bool {
+        self.is_auto || !self.exceptions.is_empty()
+    }
+
+    /// For a float checkpoint, the size of all that it becomes, scales and norms included, over its number of weights.
+    pub fn bits_a_weight(&self) -> f64 {
+        8.0 * self.bytes as f64 / self.weights as f64
+    }
+}
+
+/// `wanted` if its scales reach the layer's weights, or else an affine format, or else the floats as they are. A global
+/// scale would serve nvfp4 too, but mlx-lm loads one only for experts.
+fn target_that_holds(layer: &Layer, matrices: &[(View<'_>, Vec<f32>)], wanted: Target) -> Result<Target> {
+    let unchanged = Target::floats(matrices[0].0.dtype());
+    let affine = wanted.format.filter(|format| !format.is_affine());
+    let affine = affine.and_then(|format| choice::affine_for(layer, format.bits(), &[32]));
+    let candidates = [Some(wanted), affine.map(|format| Target { format: Some(format), ..wanted })];
+    for target in candidates.into_iter().flatten().take_while(|&target| target != unchanged) {
+        let mut verdicts = matrices.iter().map(|(floats, largest)| range::holds(target, *floats, largest));
+        if verdicts.find(|verdict| !matches!(verdict, Ok(true))).unwrap_or(Ok(true))? {
+            return Ok(target);
+        }
+    }
+    Ok(unchanged)
+}
+
+impl fmt::Display for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(usual) = self.usual else { return f.write_str("the weights are used as they are stored") };
+        write!(f, "format{}: {usual}", if self.is_auto { " auto" } else { "" })?;
+        self.exceptions.iter().try_for_each(|exception| write!(f, "; {exception}"))?;
+        write!(f, "; {:.2} bits a weight", self.bits_a_weight())
+    }
+}
