@@ -6,8 +6,8 @@ use flatmul::Format;
 
 use super::{Config, Layer};
 
-/// The bits of the blocks' layers under `auto`, for a model with fewer weights than the limit. A small model suffers
-/// more from rounding, and has less memory to save. docs/checkpoints.md has the measurements.
+/// The bits of the blocks' layers under `auto`, for a model with fewer weights than the limit. Models of up to
+/// 1.7 billion were measured to need 6 bits (docs/checkpoints.md). The larger a model, the more its memory counts.
 const AUTO_BITS: [(u64, u32); 3] = [(2_500_000_000, 6), (6_000_000_000, 5), (u64::MAX, 4)];
 
 /// Why a layer differs from the others.
