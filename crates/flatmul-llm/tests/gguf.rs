@@ -150,7 +150,7 @@ fn sentence_piece_merges_by_score_and_falls_back_on_bytes() {
     let (_, tokenizer) = opened(&with(Gguf::of("llama", &tiny()), settings).bytes().0).unwrap();
     let tokens = tokenizer.encode_raw("ab aé").unwrap();
     assert_eq!(tokens, [1, 5, 9, 8, 3, 4]);
-    assert_eq!((tokenizer.decode(&tokens).unwrap().as_str(), tokenizer.stop_tokens()), ("ab aé", &[2][..]));
+    assert_eq!((tokenizer.decode(&tokens).unwrap().as_str(), tokenizer.stop_tokens()), (" ab aé", &[2][..]));
 }
 
 fn assert_refused(bytes: &[u8], expected: &str) {
@@ -173,7 +173,7 @@ fn settings_that_we_do_not_implement_are_refused_by_name() {
         ("general.alignment", json!(24), "no power of two"),
         ("general.nested", json!([[[[[1]]]]]), "nest deeper"),
         ("split.count", json!(3), "one of 3 parts"),
-        ("tokenizer.ggml.pre", json!("bloom"), "`bloom`"),
+        ("tokenizer.ggml.pre", json!("gemma4"), "`gemma4`"),
         ("tokenizer.ggml.model", json!("bert"), "`bert`"),
         ("tokenizer.ggml.merges", json!(["Ġab Ġab"]), "gives no token"),
     ];

@@ -139,7 +139,9 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
 
 fn open(model: &Path) -> Result<(Checkpoint, Tokenizer)> {
     let path = download::locate(model)?;
-    Ok((Checkpoint::open(&path)?, Tokenizer::open(&path)?))
+    let (checkpoint, tokenizer) = (Checkpoint::open(&path)?, Tokenizer::open(&path)?);
+    tokenizer.warnings().iter().for_each(note);
+    Ok((checkpoint, tokenizer))
 }
 
 fn open_draft(model: &Path, target: &Tokenizer) -> Result<Checkpoint> {

@@ -1,9 +1,11 @@
 //! The tokenizer of a folder, as transformers saves one.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Error, Result};
-use serde_json::{Map, Value};
+use serde_json::Value;
+use tokenizers::AddedToken;
 
 use super::Tokenizer;
 use crate::files;
@@ -18,17 +20,16 @@ pub fn open(folder: &Path) -> Result<Tokenizer> {
         files::optional_json::<Value>(&folder.join(name), files::SETTINGS_MIB).map(Option::unwrap_or_default)
     };
     let config = settings("tokenizer_config.json")?;
-    let mut named = Map::new();
-    for file in [&settings("special_tokens_map.json")?, &config] {
-        for (key, token) in file.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_token"))
-        {
-            if let Some(text) = token.get("content").unwrap_or(token).as_str() {
-                named.insert(key.clone(), text.into());
-            }
-        }
+    // As in transformers, a config that lists the added tokens is complete, and otherwise an older file overrides it.
+    let listed = &config["added_tokens_decoder"];
+    let mut named = named_tokens(&config);
+    if listed.is_null() {
+        named.extend(named_tokens(&settings("special_tokens_map.json")?));
     }
+    add_missing_tokens(&mut inner, listed)
+        .context("tokenizer_config.json: `added_tokens_decoder` is not valid")?;
 
-    let end = named.get("eos_token").and_then(Value::as_str).and_then(|text| inner.token_to_id(text));
+    let end = named.get("eos_token").and_then(|text| inner.token_to_id(text));
     let mut stop = Vec::from_iter(end);
     for name in ["generation_config.json", "config.json"] {
         let ids = &settings(name)?["eos_token_id"];
@@ -48,5 +49,33 @@ pub fn open(folder: &Path) -> Result<Tokenizer> {
         }
         (None, source) => source.as_str().map(str::to_owned),
     };
-    Ok(Tokenizer { inner, template, named, stop })
+    Ok(Tokenizer { inner, scores: None, start: None, end: None, template, named, stop, warnings: Vec::new() })
+}
+
+/// `bos_token`, `eos_token` and their kin, with their texts.
+fn named_tokens(settings: &Value) -> BTreeMap<String, String> {
+    let usual = settings.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));
+    let all = usual.chain(settings["extra_special_tokens"].as_object().into_iter().flatten());
+    all.filter_map(|(name, token)| {
+        Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.to_owned()))
+    })
+    .collect()
+}
+
+/// A config may list tokens that `tokenizer.json` lacks. transformers appends them in the order of their ids.
+fn add_missing_tokens(tokenizer: &mut tokenizers::Tokenizer, listed: &Value) -> Result<()> {
+    let mut missing = BTreeMap::new();
+    for (id, token) in listed.as_object().into_iter().flatten() {
+        let text = token["content"].as_str().with_context(|| format!("token {id} has no `content`"))?;
+        if !tokenizer.get_added_vocabulary().get_vocab().contains_key(text) {
+            let flag = |name: &str| token[name] == true;
+            let added = AddedToken::from(text, flag("special")).single_word(flag("single_word"));
+            let added = added.normalized(token["normalized"].as_bool().unwrap_or(!flag("special")));
+            missing.insert(id.parse::<u32>()?, added.lstrip(flag("lstrip")).rstrip(flag("rstrip")));
+        }
+    }
+    if !missing.is_empty() {
+        tokenizer.add_tokens(missing.into_values()).map_err(Error::msg)?;
+    }
+    Ok(())
 }

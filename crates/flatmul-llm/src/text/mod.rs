@@ -2,25 +2,33 @@
 
 mod folder;
 mod gguf;
+mod sentence_piece;
 mod stream;
 mod template;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, Error, Result, ensure};
-use serde_json::{Map, Value};
-use tokenizers::{Model, OffsetType, PreTokenizer};
+use tokenizers::{Encoding, Model, OffsetType, PreTokenizer};
 
+use sentence_piece::Scores;
 pub use stream::TextStream;
 
 /// A model's tokenizer, with its settings.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
+    /// Takes the place of `inner`'s model for a GGUF file with SentencePiece.
+    scores: Option<Scores>,
+    /// The id and text of the tokens that a GGUF file puts around every text, a chat too. A folder's are in `inner`,
+    /// and a chat does not get those.
+    start: Option<(u32, String)>,
+    end: Option<(u32, String)>,
     template: Option<String>,
     /// The texts of `bos_token`, `eos_token` and their kin, which templates use.
-    named: Map<String, Value>,
+    named: BTreeMap<String, String>,
     stop: Vec<u32>,
+    warnings: Vec<String>,
 }
 
 impl Tokenizer {
@@ -35,6 +43,11 @@ impl Tokenizer {
     /// The tokens that end an answer: those that the tokenizer or either config names.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.stop
+    }
+
+    /// What the user should be told about a tokenizer that works, but perhaps not as the model needs.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     pub fn has_chat_template(&self) -> bool {
@@ -57,23 +70,30 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// The tokens of `text` as it stands: special tokens in it count as such. The tokenizer adds its start
-    /// token, if it has one and the text does not begin with it.
+    /// The tokens of `text` as it stands: special tokens in it count as such. The tokenizer adds its start and end
+    /// tokens, if it has them. A text that spells its start token gets no second one.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
-        let started =
-            self.named.get("bos_token").and_then(Value::as_str).is_some_and(|start| text.starts_with(start));
-        Ok(self.inner.encode_fast(text, !started).map_err(Error::msg)?.get_ids().to_vec())
+        let framed = self.inner.post_process(self.encode(text, None).map_err(Error::msg)?, None, true);
+        let framed = framed.map_err(Error::msg)?;
+        let ids = framed.get_ids();
+        let is_doubled = framed.get_special_tokens_mask().starts_with(&[1, 0]) && ids[0] == ids[1];
+        Ok(self.frame(&ids[usize::from(is_doubled)..]))
     }
 
     /// The tokens of a chat in which the user says `text`, perhaps after a `system` prompt, and the model is about to
     /// answer. Both stay text, even where they spell a special token.
     pub fn encode_chat(&self, system: Option<&str>, text: &str) -> Result<Vec<u32>> {
         let source = self.template.as_deref().context("the model has no chat template")?;
+        // A GGUF file may hold the name of a template that we do not know, which would render as itself.
+        ensure!(
+            source.contains("{{") || source.contains("{%"),
+            "the model's chat template, `{source:.40}`, has no place for the prompt; write the whole chat and use --raw"
+        );
         // A mark inside each spelling hides it while special tokens are picked out, and is removed before the
-        // rest is tokenized. Unicode sets these noncharacters aside for such use.
+        // rest is tokenized.
         let used: HashSet<char> =
             [source, system.unwrap_or_default(), text].into_iter().flat_map(str::chars).collect();
-        let mut marks = ('\u{FDD0}'..='\u{FDEF}').chain('\u{F0000}'..=char::MAX);
+        let mut marks = template::MARKS.chain('\u{F0000}'..=char::MAX);
         let mark = marks.find(|mark| !used.contains(mark)).context("the prompt is not text")?;
         let added = self.inner.get_added_tokens_decoder();
         let hide = |text: &str| {
@@ -88,14 +108,23 @@ impl Tokenizer {
             hidden
         };
         let chat = template::render(source, system.map(hide).as_deref(), &hide(text), &self.named);
-        self.encode_without(&chat.context("the model's chat template failed")?, mark).map_err(Error::msg)
+        let chat = chat.context("the model's chat template failed")?;
+        Ok(self.frame(self.encode(&chat, Some(mark)).map_err(Error::msg)?.get_ids()))
     }
 
-    /// The tokenizer's own stages, with `mark` dropped after added tokens have been found.
-    fn encode_without(&self, text: &str, mark: char) -> tokenizers::Result<Vec<u32>> {
+    fn frame(&self, ids: &[u32]) -> Vec<u32> {
+        let id = |token: &Option<(u32, String)>| token.as_ref().map(|(id, _)| *id);
+        id(&self.start).into_iter().chain(ids.iter().copied()).chain(id(&self.end)).collect()
+    }
+
+    /// The tokenizer's own stages, with `mark` dropped after added tokens have been found. What `frame` will add is
+    /// left out if the text spells it.
+    fn encode(&self, text: &str, mark: Option<char>) -> tokenizers::Result<Encoding> {
+        let text = self.start.as_ref().and_then(|(_, start)| text.strip_prefix(start)).unwrap_or(text);
+        let text = self.end.as_ref().and_then(|(_, end)| text.strip_suffix(end)).unwrap_or(text);
         let mut pieces =
             self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
-        if text.contains(mark) {
+        if let Some(mark) = mark.filter(|&mark| text.contains(mark)) {
             pieces.normalize(|piece| {
                 piece.filter(|character| character != mark);
                 Ok(())
@@ -104,13 +133,18 @@ impl Tokenizer {
         if let Some(splitter) = self.inner.get_pre_tokenizer() {
             splitter.pre_tokenize(&mut pieces)?;
         }
-        pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
-        Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+        let model = self.inner.get_model();
+        pieces.tokenize(|piece| match &self.scores {
+            Some(scores) => Ok(scores.tokenize(piece.get(), model)),
+            None => model.tokenize(piece.get()),
+        })?;
+        pieces.into_encoding(None, 0, OffsetType::None)
     }
 
-    /// The text of `tokens`, without special and stop tokens.
+    /// The text that `tokens` add to the text before them, without special and stop tokens.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        let tokens: Vec<u32> = tokens.iter().copied().filter(|token| !self.stop.contains(token)).collect();
-        self.inner.decode(&tokens, true).map_err(Error::msg)
+        let mut stream = TextStream::new(self);
+        let text: String = tokens.iter().map(|&token| stream.push(token)).collect::<Result<_>>()?;
+        Ok(text + &stream.finish()?)
     }
 }

@@ -143,8 +143,8 @@ fn encode(value: &Value) -> (u32, Vec<u8>) {
         Value::Bool(truth) => (7, vec![u8::from(*truth)]),
         Value::String(text) => (8, [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()),
         Value::Array(values) => {
-            let head =
-                [&encode(&values[0]).0.to_le_bytes()[..], &(values.len() as u64).to_le_bytes()].concat();
+            let kind = values.first().map_or(8, |first| encode(first).0);
+            let head = [&kind.to_le_bytes()[..], &(values.len() as u64).to_le_bytes()].concat();
             (9, head.into_iter().chain(values.iter().flat_map(|value| encode(value).1)).collect())
         }
         _ => match value.as_i64() {
