@@ -19,19 +19,16 @@ _NVRTC_FOLDERS = [
 ]
 
 
-def nvrtc_folder() -> Path | None:
-    """The folder of an NVRTC that pip installed, of torch's version of CUDA if there is one."""
-    version = getattr(sys.modules.get("torch.version"), "cuda", None)
-    folders = [Path(root, folder) for folder in _NVRTC_FOLDERS for root in sys.path]
-    majors = [version.split(".")[0], ""] if version else [""]
-    patterns = (name + major + "*" for major in majors for name in ("libnvrtc.so.", "nvrtc64_"))
-    return next((folder for pattern in patterns for folder in folders if any(folder.glob(pattern))), None)
+def nvrtc_folders() -> list[Path]:
+    """The folders of every NVRTC that pip installed. The library takes the newest that suits the GPU."""
+    folders = (Path(root, folder) for folder in _NVRTC_FOLDERS for root in sys.path)
+    return [folder for folder in folders if any(folder.glob("*nvrtc*"))]
 
 
 def device(gpu: int | None) -> _native.Device:
     if gpu not in _open:
-        if gpu is not None and (folder := nvrtc_folder()):
-            os.environ.setdefault("FLATMUL_NVRTC_DIR", str(folder))
+        if gpu is not None and (folders := nvrtc_folders()):
+            os.environ.setdefault("FLATMUL_NVRTC_DIR", os.pathsep.join(map(str, folders)))
         _open.setdefault(gpu, _native.Device(gpu, _threads))
     return _open[gpu]
 

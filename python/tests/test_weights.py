@@ -136,10 +136,11 @@ def test_only_transposed_weights_are_kept_and_only_while_they_live_unchanged():
     assert key not in _products._prepared
 
 
-def test_nvrtc_is_found_in_its_wheel(tmp_path, monkeypatch):
+def test_every_nvrtc_is_found_in_its_wheel(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    assert _devices.nvrtc_folder() is None
-    folder = tmp_path / "nvidia/cu13/lib"
-    folder.mkdir(parents=True)
-    (folder / "libnvrtc.so.13").touch()
-    assert _devices.nvrtc_folder() == folder
+    assert _devices.nvrtc_folders() == []
+    folders = [tmp_path / "nvidia/cu13/lib", tmp_path / "nvidia/cuda_nvrtc/lib"]
+    for folder, major in zip(folders, (13, 12), strict=True):
+        folder.mkdir(parents=True)
+        (folder / f"libnvrtc.so.{major}").touch()
+    assert _devices.nvrtc_folders() == folders

@@ -42,7 +42,7 @@ impl Common {
     pub fn open(&self) -> Result<Device> {
         let device = self.builder(self.device).open()?;
         if let Some(reason) = device.fallback_reason() {
-            note(format_args!("using the CPU, since {reason}"));
+            note(format_args!("using {}, since {reason}", device.id()));
         }
         Ok(device)
     }

@@ -29,7 +29,10 @@ pub trait ThreadPool: Send + Sync {
 }
 
 /// Memory of a device. Dropping it waits for the device's own stream.
-pub trait Memory: Send + Sync {
+///
+/// # Safety
+/// The address never changes, and until the drop the bytes that were asked for are this object's alone.
+pub unsafe trait Memory: Send + Sync {
     fn address(&self) -> usize;
 }
 
@@ -50,7 +53,11 @@ impl Source {
 }
 
 /// One way to run problems of type `P`. Kernels that accept the same problem give the same bits.
-pub trait Kernel<P: Problem>: Send + Sync {
+///
+/// # Safety
+/// The launch that [`Self::load`] gives reads only a call's operands, and writes only its outputs, the status word and
+/// [`Self::scratch_bytes`] of its scratch. That holds whatever the inputs and the scratch contain.
+pub unsafe trait Kernel<P: Problem>: Send + Sync {
     /// Unique among a device's kernels for `P`, without spaces. Not stable between releases.
     fn name(&self) -> String;
 
@@ -107,7 +114,10 @@ pub trait Launch<P: Problem>: Send + Sync {
 }
 
 /// A stream that records the launches that are put on it, and runs none.
-pub trait Capture {
+///
+/// # Safety
+/// The stream is valid until this is finished or dropped, and the replay runs just what was put on it, in order.
+pub unsafe trait Capture {
     /// The value for [`Context::stream`].
     fn stream(&self) -> usize;
 
@@ -152,7 +162,12 @@ pub trait Converter {
 }
 
 /// A device.
-pub trait Backend: Send + Sync {
+///
+/// # Safety
+/// The runtime trusts every answer when it makes addresses. [`Self::is_host`] does not lie, allocations have the size and
+/// alignment asked for, and the kernels and the converter are made for this device's memory and for a layout of
+/// [`Self::packed_bytes`]. Its own stream runs work in the order of the calls, and waiting for it covers all of that.
+pub unsafe trait Backend: Send + Sync {
     /// The hardware's name, such as `NVIDIA H100 80GB HBM3`.
     fn name(&self) -> String;
 

@@ -58,7 +58,8 @@ impl<S: Simd> Cpu<S> {
     }
 }
 
-impl<S: Simd> Backend for Cpu<S> {
+// SAFETY: its memory is the host's, each call ends before it returns, and all kernels share one layout.
+unsafe impl<S: Simd> Backend for Cpu<S> {
     fn name(&self) -> String {
         let (processor, threads) = (ceilings::processor(), self.threads.count());
         format!(

@@ -45,7 +45,8 @@ fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
     }
 }
 
-impl Memory for Allocation {
+// SAFETY: the bytes do not move, and only the drop frees them.
+unsafe impl Memory for Allocation {
     fn address(&self) -> usize {
         self.start.next_multiple_of(ALIGNMENT)
     }

@@ -82,7 +82,8 @@ impl Trial {
     }
 }
 
-impl Kernel<Matmul> for Trial {
+// SAFETY: it loads one of the back end's own kernels, with that kernel's scratch.
+unsafe impl Kernel<Matmul> for Trial {
     fn name(&self) -> String {
         self.kernel.name()
     }

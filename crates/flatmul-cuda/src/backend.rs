@@ -35,7 +35,8 @@ pub fn backend(machine: Arc<dyn Machine>) -> Result<Arc<dyn Backend>> {
     }))
 }
 
-impl Backend for Cuda {
+// SAFETY: the machine keeps the same contract, and the kernels and the converter are made for it and for one layout.
+unsafe impl Backend for Cuda {
     fn name(&self) -> String {
         self.machine.hardware().name.clone()
     }

@@ -56,7 +56,10 @@ pub trait Function: Send + Sync {
 }
 
 /// A GPU with a compiler and one stream. Methods that `Backend` also has keep its contracts.
-pub trait Machine: Send + Sync {
+///
+/// # Safety
+/// As for `Backend`. A function runs the named kernel of the given source, and a tensor map describes the given slabs.
+pub unsafe trait Machine: Send + Sync {
     fn hardware(&self) -> &Hardware;
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;

@@ -4,6 +4,11 @@
 // The kinds of a format's elements and scales.
 enum Number { INTEGER, E2M1, E4M3, E5M2, E8M0, NESTED, FLOATS };
 
+// Whether the kernels go round what compute-sanitizer's racecheck cannot follow.
+#ifndef RACECHECK
+#define RACECHECK false
+#endif
+
 constexpr float LOG2_E = 1.44269504f;
 constexpr u32 BAD_INDEX = 1;
 

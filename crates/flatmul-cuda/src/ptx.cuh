@@ -49,6 +49,8 @@ DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+// Into the range from 0 to 1. A NaN becomes 0.
+DEVICE float saturate(float x) { return __saturatef(x); }
 DEVICE float nearest(float x) { return rintf(x); }
 DEVICE float f16_to_float(u32 bits) {
   float value;
@@ -161,9 +163,19 @@ DEVICE u64 cache_policy(bool once) {
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
   return once ? first : normal;
 }
+// The same, with such a policy, which saves attention up to 10% on an H100.
+//
+// From sm_90 on, NVRTC before 13.4 miscompiles this if it can split `to` into a thread's part and a part that the warp
+// shares: the instruction then names registers that nothing writes. So `to` must come from an exclusive or with a
+// value that the compiler does not know, and be changed only by constants after that. Generations on which we
+// cannot run the result do without the policy.
 DEVICE void copy_async(u32 to, u64 from, bool present, u64 policy) {
+#if __CUDA_ARCH__ <= 900
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                "r"(present ? 16 : 0), "l"(policy));
+#else
+  copy_async(to, from, present);
+#endif
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int PENDING>
@@ -202,6 +214,20 @@ DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 // Waits for `threads` threads at the barrier numbered `id`, from 1 to 15.
 DEVICE void sync_some(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+// Counts as one of those threads if `present`, and goes on.
+DEVICE void arrive_at(int id, int threads, bool present) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p bar.arrive %0, %1;}" ::"r"(id), "r"(threads), "r"(u32(present))
+               : "memory");
+}
+// Waits as `sync_some` does, and returns whether any thread came with a true `condition`.
+DEVICE bool any_of_some(int id, int threads, bool condition) {
+  u32 any = condition;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "+r"(any)
+               : "r"(id), "r"(threads)
+               : "memory");
+  return any;
+}
 DEVICE float exchange(float value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
 template <class Word>
 DEVICE Word from_lane(Word value, int lane) {

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use flatmul_core::backend::{BAD_INDEX, Backend, Memory, ThreadPool};
 use flatmul_core::{Error, Result, ensure, error};
@@ -83,18 +83,23 @@ impl DeviceBuilder {
         Ok(Device::new(self.id, backend))
     }
 
+    /// The first that opens of the CUDA GPUs, a Metal or Vulkan GPU, and the CPU.
     fn open_best(self) -> Result<Device> {
-        let mut gpus = (0..flatmul_cuda::device_count()).map(DeviceId::Cuda);
-        if let Some(gpu) = gpus.find_map(|id| Self { id, ..self.clone() }.open().ok()) {
-            return Ok(gpu);
+        let mut reasons = Vec::new();
+        let mut note = |cause: Error| reasons.push(cause.to_string());
+        let count = flatmul_cuda::device_count()
+            .map_err(|cause| note(error!(Unavailable, "CUDA is not available: {cause}")))
+            .unwrap_or(0);
+        let cuda = (0..count).map(|ordinal| Self { id: DeviceId::Cuda(ordinal), ..self.clone() }.open());
+        let mut gpus = cuda.chain(std::iter::once_with(portable::open_trusted).flatten());
+        let gpu = gpus.find_map(|opened| opened.map_err(&mut note).ok());
+        let device = gpu.map_or_else(|| Self { id: DeviceId::Cpu, ..self.clone() }.open(), Ok)?;
+        // Several GPUs mostly fail alike, and one of them is enough to name.
+        reasons.dedup_by_key(|reason| reason.split_once(": ").map(|(_, cause)| cause.to_owned()));
+        if !reasons.is_empty() {
+            device.0.fallback_reason.get_or_init(|| error!(Unavailable, "{}", reasons.join("; ")));
         }
-        let reason = match portable::open_trusted() {
-            Some(Ok(gpu)) => return Ok(gpu),
-            other => other.and_then(Result::err),
-        };
-        let cpu = Self { id: DeviceId::Cpu, ..self }.open()?;
-        cpu.0.fallback_reason.get_or_init(|| reason);
-        Ok(cpu)
+        Ok(device)
     }
 }
 
@@ -133,7 +138,9 @@ struct Shared {
     id: DeviceId,
     backend: Arc<dyn Backend>,
     largest_arena: Mutex<Weak<Arena>>,
-    fallback_reason: OnceLock<Option<Error>>,
+    fallback_reason: OnceLock<Error>,
+    /// Held while a call or a recording is put on a GPU's own stream.
+    enqueuing: Mutex<()>,
 }
 
 /// A CPU or a GPU, with its own stream of work. Clones are handles to the same device.
@@ -149,6 +156,7 @@ impl Device {
             backend,
             largest_arena: Mutex::default(),
             fallback_reason: OnceLock::new(),
+            enqueuing: Mutex::default(),
         }))
     }
 
@@ -172,9 +180,9 @@ impl Device {
         self.backend().name()
     }
 
-    /// Why [`DeviceId::Auto`] gave the CPU although there is a Metal or Vulkan GPU, for people to read.
+    /// Why [`DeviceId::Auto`] passed over a GPU before it gave this device, and what to do, for people to read.
     pub fn fallback_reason(&self) -> Option<&Error> {
-        self.0.fallback_reason.get()?.as_ref()
+        self.0.fallback_reason.get()
     }
 
     /// Waits for all work on the device's own stream.
@@ -193,6 +201,14 @@ impl Device {
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Keeps other threads' calls and recordings off the device's own stream.
+    ///
+    /// A call may be several launches that pass addresses through its scratch, and nothing may write there between
+    /// them. Borrowing the scratch does not ensure that, since a recording writes its buffers without a borrow.
+    pub(crate) fn hold_stream(&self) -> MutexGuard<'_, ()> {
+        self.0.enqueuing.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// An arena of at least `bytes`. An outgrown one stays with its plans, since a graph may hold its address.

@@ -25,7 +25,7 @@ impl DeviceId {
     /// The CPU, each GPU that the CUDA driver reports, and `wgpu`. Where there is no GPU it still names `cuda:0` and
     /// `wgpu`, so that opening them tells why.
     pub fn candidates() -> Vec<Self> {
-        let gpus = (0..flatmul_cuda::device_count().max(1)).map(Self::Cuda);
+        let gpus = (0..flatmul_cuda::device_count().unwrap_or(0).max(1)).map(Self::Cuda);
         std::iter::once(Self::Cpu).chain(gpus).chain([Self::Wgpu]).collect()
     }
 }

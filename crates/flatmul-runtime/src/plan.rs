@@ -112,7 +112,9 @@ impl<'a, O: Operation> Call<'a, O> {
     /// Checks the operands, and runs the operation or puts it on the device's own stream. A refused call
     /// writes nothing.
     pub fn run(self) -> Result<()> {
-        // SAFETY: every later use of the operands, and the freeing of them, is ordered on the same stream.
+        let device = &self.plan.device;
+        let _held = (!device.backend().is_host()).then(|| device.hold_stream());
+        // SAFETY: every other use of the operands, and the freeing of them, comes before or after on the same stream.
         unsafe { self.launch(None) }
     }
 

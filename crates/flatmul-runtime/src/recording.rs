@@ -1,7 +1,7 @@
 //! Calls that are recorded once and run many times, as one CUDA graph.
 
 use std::fmt;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use flatmul_core::backend::{Capture, Memory, Replay};
 use flatmul_core::{Result, ensure};
@@ -59,10 +59,7 @@ impl<O: Operation> Call<'_, O> {
 impl Recorder {
     /// Ends the recording.
     pub fn finish(self) -> Result<Recording> {
-        let Self { capture, device, mut kept } = self;
-        // Recordings lock their arenas in this one order, so none waits for another in a circle.
-        kept.arenas.sort_by_key(Arc::as_ptr);
-        kept.arenas.dedup_by_key(|arena| Arc::as_ptr(arena));
+        let Self { capture, device, kept } = self;
         Ok(Recording { replay: capture.finish()?, device, kept })
     }
 }
@@ -70,15 +67,10 @@ impl Recorder {
 impl Recording {
     /// Puts the calls on the device's own stream, without allocating or waiting.
     pub fn run(&self) -> Result<()> {
-        self.run_holding(&self.kept.arenas)
-    }
-
-    /// The locks keep this from coming between two launches of another thread's call, which share scratch.
-    fn run_holding(&self, arenas: &[Arc<Arena>]) -> Result<()> {
-        // SAFETY: the calls were checked, and their memory is kept. Every other use of it is ordered on this stream.
-        let Some((first, rest)) = arenas.split_first() else { return unsafe { self.replay.run() } };
-        let _held = first.memory.lock().unwrap_or_else(PoisonError::into_inner);
-        self.run_holding(rest)
+        let _held = self.device.hold_stream();
+        // SAFETY: the calls were checked, and their memory is kept. Every other use of it comes before or after on
+        // this stream.
+        unsafe { self.replay.run() }
     }
 }
 

@@ -44,7 +44,8 @@ impl Wgpu {
     }
 }
 
-impl Backend for Wgpu {
+// SAFETY: its addresses name buffers of one device with one queue, and all kernels share one layout.
+unsafe impl Backend for Wgpu {
     fn name(&self) -> String {
         self.target.hardware.name.clone()
     }

@@ -179,7 +179,8 @@ impl Attention {
     }
 }
 
-impl Problem for Attention {
+// SAFETY: `check` holds each operand's type and shape against the heads and the bounds.
+unsafe impl Problem for Attention {
     type Operands = AttentionOperands;
     type Edges = AttentionEdges;
 

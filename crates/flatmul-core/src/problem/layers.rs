@@ -100,7 +100,8 @@ pub struct AppendOperands {
     pub sequences: Sequences,
 }
 
-impl Problem for Layers {
+// SAFETY: `check` holds each operand's type and shape against the operation.
+unsafe impl Problem for Layers {
     type Operands = LayerOperands;
     type Edges = ();
 

@@ -24,7 +24,8 @@ pub struct LookupOperands {
     pub y: Operand,
 }
 
-impl Problem for Lookup {
+// SAFETY: `check` holds the ids and the output against the weights.
+unsafe impl Problem for Lookup {
     type Operands = LookupOperands;
     type Edges = ();
 

@@ -132,7 +132,8 @@ impl Matmul {
     }
 }
 
-impl Problem for Matmul {
+// SAFETY: `check` holds each operand's type and shape against the weights and the bound on rows.
+unsafe impl Problem for Matmul {
     type Operands = MatmulOperands;
     type Edges = MatmulEdges;
 

@@ -23,7 +23,10 @@ use crate::{DType, MAX_EXTENT, Operand, Result, ensure, error};
 pub type Sizes = [usize; 3];
 
 /// An operation with everything fixed but its [`Sizes`], for which it has upper bounds.
-pub trait Problem: Copy + fmt::Debug + fmt::Display + Send + Sync + 'static {
+///
+/// # Safety
+/// [`Self::check`] passes only operands whose types and shapes fit the problem, since kernels address by those alone.
+pub unsafe trait Problem: Copy + fmt::Debug + fmt::Display + Send + Sync + 'static {
     /// The arrays and scalars of one call.
     type Operands: Copy;
 

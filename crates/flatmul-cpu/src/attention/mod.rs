@@ -84,7 +84,8 @@ impl<P: Product> Lanes<P> {
     }
 }
 
-impl<P: Product> Kernel<Attention> for Lanes<P> {
+// SAFETY: the kernel checks every count, page and parent, and the scratch holds a workspace for each thread.
+unsafe impl<P: Product> Kernel<Attention> for Lanes<P> {
     fn name(&self) -> String {
         let (product, lanes) =
             (if P::PAIRS { "bf16" } else { "f32" }, if self.split { "split" } else { "walk" });

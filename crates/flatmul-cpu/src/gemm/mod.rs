@@ -159,7 +159,8 @@ impl<M: Method> Gemm<M> {
     }
 }
 
-impl<M: Method> Kernel<Matmul> for Gemm<M> {
+// SAFETY: tasks stay within the shapes of the operands, and within the scratch that is counted here.
+unsafe impl<M: Method> Kernel<Matmul> for Gemm<M> {
     fn name(&self) -> String {
         format!("{}-matmul-{}", M::S::NAME, self.method.name())
     }

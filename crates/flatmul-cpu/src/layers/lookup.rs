@@ -25,7 +25,8 @@ pub struct Gather<S> {
     pub status: Arc<AtomicU32>,
 }
 
-impl<S: Simd> Kernel<Lookup> for Gather<S> {
+// SAFETY: the kernel checks every id, and stays within the shapes of its operands.
+unsafe impl<S: Simd> Kernel<Lookup> for Gather<S> {
     fn name(&self) -> String {
         format!("{}-lookup", S::NAME)
     }

@@ -52,7 +52,8 @@ pub struct RowWise<S> {
     pub status: Arc<AtomicU32>,
 }
 
-impl<S: Simd> Kernel<Layers> for RowWise<S> {
+// SAFETY: the kernels stay within the shapes of their operands, and check every index.
+unsafe impl<S: Simd> Kernel<Layers> for RowWise<S> {
     fn name(&self) -> String {
         format!("{}-layers", S::NAME)
     }

@@ -7,6 +7,7 @@
 //   KEPT       registers that a loader then has
 
 constexpr bool MAY_MERGE = ENGINE == WARPGROUPS && !WALK;
+constexpr float LOWEST = -3.40282347e38f;  // of finite floats
 
 DEVICE u32 sent_patches(const Attention& p, const Shared& shared) {
   return shared.sent_weights((p.tile_rows + 15) / 16u * p.seats);
@@ -16,8 +17,9 @@ DEVICE u32 sent_patches(const Attention& p, const Shared& shared) {
 struct State {
   float sums[SUMS] = {}, maximum[2], denominator[2];
 
-  DEVICE void restart() {
-    UNROLL for (int r = 0; r < 2; r++) maximum[r] = minus_infinity(), denominator[r] = 0;
+  // Only a lane without keys has a maximum of minus infinity, so that no fold drops the sums of another.
+  DEVICE void restart(bool has_keys) {
+    UNROLL for (int r = 0; r < 2; r++) maximum[r] = has_keys ? LOWEST : minus_infinity(), denominator[r] = 0;
   }
 
   // Takes in the largest of a block's scores, and rescales what came before. In a `fresh` lane nothing did.
@@ -27,7 +29,7 @@ struct State {
       raised[i / 2 % 2] = larger(raised[i / 2 % 2], larger(scores[i], scores[i + 1]));
     UNROLL for (int r = 0; r < 2; r++) {
       UNROLL for (int other = 1; other <= 2; other++) raised[r] = larger(raised[r], exchange(raised[r], other));
-      keep[r] = power_of_two(maximum[r] - finite_or_zero(raised[r]));
+      keep[r] = power_of_two(maximum[r] - raised[r]);
       maximum[r] = raised[r], denominator[r] *= keep[r];
     }
     if (!fresh)
@@ -36,7 +38,7 @@ struct State {
 
   // Turns the scores of 16 keys into weights.
   DEVICE void weigh(float* scores) {
-    UNROLL for (int i = 0; i < 8; i++) scores[i] = power_of_two(scores[i] - finite_or_zero(maximum[i / 2 % 2]));
+    UNROLL for (int i = 0; i < 8; i++) scores[i] = power_of_two(scores[i] - maximum[i / 2 % 2]);
     UNROLL for (int i = 0; i < 8; i += 2) denominator[i / 2 % 2] += scores[i] + scores[i + 1];
   }
 
@@ -49,14 +51,14 @@ struct State {
   }
 
   // To a seat in scratch memory.
-  DEVICE void leave(const Attention& p, const Tile& tile, int seat, bool spoiled) const {
+  DEVICE void leave(const Attention& p, const Tile& tile, int seat, bool bad_page) const {
     const u32 lane = afresh(thread_index()) % 32u;
     UNROLL for (int r = 0; r < 2; r++) {
       const u32 row = own_row() + 8 * r;
       if (row >= tile.rows) return;
       const u64 band = u64(tile.group) * p.bands() + (tile.first_row + row) / 8;
       store_two<F32>(p.seat_weights + (band * p.seats + seat) * 64 + lane / 4 * 8, maximum[r],
-                     spoiled ? SPOILED : denominator[r], lane % 4 == 0 && tile.first_column == 0);
+                     bad_page ? BAD_PAGE : denominator[r], lane % 4 == 0 && tile.first_column == 0);
       if (maximum[r] == minus_infinity()) continue;
       u64 at = p.seat_sums + ((band * p.patches + tile.first_column / 16) * p.seats + seat) * PATCH_BYTES + 16 * lane;
       UNROLL for (int j = 0; j < PATCHES; j++, at += p.seats * PATCH_BYTES) {
@@ -68,22 +70,23 @@ struct State {
   }
 
   // To the blocks that fold. The tile's patches are dealt to the cluster's blocks, and each gets all weights.
-  DEVICE void send(const Attention& p, const Shared& shared, const Tile& tile, int warp, bool spoiled) const {
+  DEVICE void send(const Attention& p, const Shared& shared, const Tile& tile, int warp, bool bad_page) const {
     const u32 lane = afresh(thread_index()) % 32u;
     if (16 * warp >= tile.rows) return;
-    const float weights[4] = {maximum[0], spoiled ? SPOILED : denominator[0], maximum[1],
-                              spoiled ? SPOILED : denominator[1]};
+    const float weights[4] = {maximum[0], bad_page ? BAD_PAGE : denominator[0], maximum[1],
+                              bad_page ? BAD_PAGE : denominator[1]};
+    ROLLED for (int rank = lane % 4; rank < p.seats; rank += 4)
+      send_four(rank, shared.sent_weights(warp * p.seats + tile.seat) + lane / 4 * 16, weights,
+                shared.seats_arrived());
+    // Each thread works out where one patch goes, since a warp's chain of divisions would delay the whole cluster.
+    const u32 index = 2 * PATCHES * warp + lane, owner = index % p.takers;
+    const u32 target = sent_patches(p, shared) + (index - owner + tile.seat) * PATCH_BYTES;
     UNROLL for (int i = 0; i < 2 * PATCHES; i++) {
       if (i == PATCHES && 16 * warp + 8 >= tile.rows) break;
-      const u32 index = 2 * PATCHES * warp + i, owner = index % p.takers;
       float four[4];
       patch(four, i / PATCHES, i % PATCHES);
-      send_four(owner, sent_patches(p, shared) + (index - owner + tile.seat) * PATCH_BYTES + 16 * lane, four,
-                shared.seats_arrived());
+      send_four(from_lane(owner, i), from_lane(target, i) + 16 * lane, four, shared.seats_arrived());
     }
-    ROLLED for (int owner = lane % 4; owner < p.seats; owner += 4)
-      send_four(owner, shared.sent_weights(warp * p.seats + tile.seat) + lane / 4 * 16, weights,
-          shared.seats_arrived());
   }
 };
 
@@ -115,13 +118,13 @@ struct Total {
     }
   }
 
-  DEVICE void write(const Attention& p, const Tile& tile, int r, int quarter, bool spoiled) const {
+  DEVICE void write(const Attention& p, const Tile& tile, int r, int quarter, bool bad_page) const {
     const int first = tile.first_column + quarter * 2;
     float weights[2];
     load_two_shared<F32>(weights, shared.totals(own_row() + 8 * r));
     Output output(p, tile.group, tile.first_row + own_row() + 8 * r);
     output.load_sink();
-    output.weigh(weights[0], weights[1], spoiled, first == 0);
+    output.weigh(weights[0], weights[1], bad_page, first == 0);
     UNROLL for (int j = 0; j < VALUE; j += 8)
       output.store(first + j, p.value_size, sums[j / 2 + 2 * r], sums[j / 2 + 2 * r + 1]);
   }
@@ -147,32 +150,34 @@ DEVICE Sequence own_sequence(const Attention& p, const Shared& shared, const Til
 // Whether the loaders met a page outside the pool, once they have ended. It is reported too.
 DEVICE bool met_bad_page(const Attention& p, const Shared& shared) {
   if (!p.batch.page_table) return false;
-  u32 spoiled;
+  u32 met;
   barrier_wait(shared.loads_ended(), 0);
-  load_shared<1>(&spoiled, shared.spoiled() + thread_index() % (LOADERS / 32) * 4);
-  if (spoiled) set_bits_global(p.batch.status, BAD_INDEX);
-  return lanes_with(spoiled);
+  load_shared<1>(&met, shared.bad_pages() + afresh(thread_index()) % (LOADERS / 32) * 4);
+  if (met) set_bits_global(p.batch.status, BAD_INDEX);
+  return lanes_with(met);
 }
 
-DEVICE void work(const Attention& p, const Shared& shared, const Tile& tile, int warp) {
+// A multiplying warp's pass over the block's keys. Returns whether a second must follow.
+DEVICE bool work(const Attention& p, const Shared& shared, const Tile& tile, int warp, Ring& ring, Pass pass) {
   const int lane = thread_index() % 32u, staged = 16 * warp + lane % 16;
   const u64 query = staged < tile.rows ? p.row_of(p.q, tile.group, tile.first_row + staged) : ZEROS;
   const Sequence sequence = own_sequence(p, shared, tile);
   Deal deal(p, sequence, tile);
   if (MASK == TREE) wait_for_previous_launch();
   Masks masks(p, shared, sequence, tile, lane);
-  if constexpr (MAY_MERGE)
-    if (p.merges) cluster_wait();  // the other blocks have their barriers
-  copy_to(shared.queries(), 16 * warp, p.head_size * SIZE, false).scattered<16, 8, SIZE>(p.aligned, query, [&] {
-    wait_for_previous_launch();
-  });
-  publish_rows(p, shared.queries_arrived());
-  if (sequence.bad) set_bits_global(p.batch.status, BAD_INDEX);
+  if (pass == FIRST) {
+    if constexpr (MAY_MERGE)
+      if (p.merges && !RACECHECK) cluster_wait();  // the other blocks have their barriers
+    copy_to(shared.queries(), 16 * warp, p.head_size * SIZE).scattered<16, 8, SIZE>(p.aligned, query, [&] {
+      wait_for_previous_launch();
+    });
+    publish_rows(p, shared.queries_arrived());
+    if (sequence.bad) set_bits_global(p.batch.status, BAD_INDEX);
+  }
 
   if (deal.goes_on()) masks.fetch(deal.key, 0);
+  if (!deal.goes_on()) barrier_wait(shared.queries_arrived(), 0);  // no copy may outlast the block
   State state;
-  Ring ring = {0, 0};
-  barrier_wait(shared.queries_arrived(), 0);
   // Takes one block of keys, and returns whether the lane has ended.
   const auto step = [&](bool fresh) {
     float scores[SCORES];
@@ -193,29 +198,52 @@ DEVICE void work(const Attention& p, const Shared& shared, const Tile& tile, int
     ring.advance(p.stages);
     return ended;
   };
+  // Readies the next step of a second pass.
+  const auto screen_stage = [&](bool fresh) {
+    float scores[SCORES] = {};
+    masks.apply(scores, deal.key);
+    UNROLL for (int i = 0; i < SUMS; i++) state.sums[i] = fresh ? 0 : state.sums[i];
+    barrier_wait(shared.full(ring.stage, 1), ring.parity);
+    screen(state.sums, scores, shared.values(ring.stage), tile.workers(p));
+    masks.fetch(deal.key, 0);
+  };
+  // Screening stays outside the inner loop, where merely jumping over it costs 3 to 5% on an H100.
   const auto take_lane = [&] {
-    state.restart();
-    if (WALK || deal.goes_on())
-      ROLLED for (bool fresh = true; !step(fresh);) fresh = false;
+    const bool has_keys = WALK || deal.goes_on();
+    state.restart(has_keys);
+    ROLLED for (bool fresh = true, ended = !has_keys; !ended;) {
+      if (pass == SECOND) screen_stage(fresh), fresh = false;
+      barrier_wait(shared.queries_arrived(), 0);
+      ROLLED do ended = step(fresh), fresh = false;
+      while (!ended && pass == FIRST);
+    }
     state.finish();
   };
 
+  const bool is_checked = pass == FIRST && may_hide(p);
   if constexpr (WALK) {
     Total total(shared);
     ROLLED while (deal.goes_on()) take_lane(), total.join(state);
-    const bool spoiled = met_bad_page(p, shared);
+    if (repeats(shared, tile.workers(p), warp, is_checked, looks_spoiled(total.sums))) return true;
+    const bool bad_page = met_bad_page(p, shared);
     UNROLL for (int r = 0; r < 2; r++)
-      if (own_row() + 8 * r < tile.rows) total.write(p, tile, r, lane % 4, spoiled);
+      if (own_row() + 8 * r < tile.rows) total.write(p, tile, r, lane % 4, bad_page);
   } else {
+    bool spoiled = false;
     ROLLED for (int seat = tile.seat; seat < p.seats; seat += p.takers) {
       take_lane();
-      const bool spoiled = seat + p.takers >= p.seats && met_bad_page(p, shared);
+      // A second pass replaces the seats that were left in scratch memory. A block that merges has only its last.
+      const bool last = seat + p.takers >= p.seats;
+      spoiled |= looks_spoiled(state.sums);
+      if (repeats(shared, tile.workers(p), warp, last && is_checked, spoiled)) return true;
+      const bool bad_page = last && met_bad_page(p, shared);
       if (!MAY_MERGE || !p.merges)
-        state.leave(p, tile, seat, spoiled);
+        state.leave(p, tile, seat, bad_page);
       else if constexpr (MAY_MERGE)
-        state.send(p, shared, tile, warp, spoiled);
+        state.send(p, shared, tile, warp, bad_page);
     }
   }
+  return false;
 }
 
 // Folds the patches that were sent to this block. The loaders help, unless they have lent their registers.
@@ -258,14 +286,20 @@ KERNEL(attend, Attention, THREADS, 1) {
   sync_block();
   if constexpr (MAY_MERGE)
     if (p.merges) cluster_arrive();
+  // racecheck lets no thread past this wait until all have come to it, where the GPU asks only that all have arrived.
+  if constexpr (MAY_MERGE && RACECHECK)
+    if (p.merges) cluster_wait();
 
   if (warp < LOADERS / 32) {
     if constexpr (BORROWED > 0) lend_registers<KEPT>();
     const Sequence sequence = own_sequence(p, shared, tile);
-    Loader{p, shared, sequence, Deal(p, sequence, tile), tile.group % p.kv_heads, tile.first_column}.run<RAW_STAGES>();
+    Loader loader = {p, shared, sequence, Deal(p, sequence, tile), tile.group % p.kv_heads, tile.first_column};
+    loader.run<RAW_STAGES>(tile);
   } else {
     if constexpr (BORROWED > 0) borrow_registers<BORROWED>();
-    if (32 * warp < LOADERS + tile.workers(p)) work(p, shared, tile, warp - LOADERS / 32);
+    Ring ring = {0, 0};
+    if (32 * warp < LOADERS + tile.workers(p))
+      ROLLED for (Pass pass = FIRST; work(p, shared, tile, warp - LOADERS / 32, ring, pass);) pass = SECOND;
     if constexpr (MAY_MERGE && BORROWED > 0)
       if (p.merges) merge(p, shared, tile, warp - LOADERS / 32);
   }

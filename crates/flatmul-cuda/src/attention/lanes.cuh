@@ -49,6 +49,7 @@ struct Attention {
   int aligned;      // whether q, k and v can be copied 16 bytes at a time
   int paired_mask;  // whether an even key's element of the mask can be loaded with the next
   int paired_out;
+  int zero;  // which the compiler does not know; see `copy_async`
   float scale, cap;  // the factors before and after a soft cap's tanh. Scores are in units of ln 2
 
   DEVICE int rows() const { return ratio * batch.queries; }
@@ -61,7 +62,7 @@ struct Attention {
 };
 
 // The denominator of a lane that met a page outside the pool.
-constexpr float SPOILED = -1;
+constexpr float BAD_PAGE = -1;
 
 DEVICE float finite_or_zero(float maximum) { return maximum == minus_infinity() ? 0 : maximum; }
 
@@ -96,17 +97,18 @@ struct Output {
   }
 
   // The thread that has column 0 `leads`.
-  DEVICE void weigh(float maximum, float denominator, bool spoiled, bool leads) {
+  DEVICE void weigh(float maximum, float denominator, bool bad_page, bool leads) {
     const Fold last(maximum, sink);
-    denominator = spoiled ? 0 : last(denominator, 1);
+    denominator = bad_page ? 0 : last(denominator, 1);
     factor = denominator == 0 ? 0 : last.keep * reciprocal(denominator);
     store_float(F32, log_sum_exp, 0, (last.maximum + logarithm(denominator)) * 0.693147182f,
                 leads && p.log_sum_exp.address);
   }
 
-  // Two neighbours, of those before `end`. Adding zero hides the sign of a zero sum, which hidden keys could change.
+  // Two neighbours, of those before `end`. The term that is added is zero, or NaN if the sum is not finite. So it hides
+  // what hidden keys could change: the sign of a zero sum, and whether hidden.cuh has made an infinite one NaN.
   DEVICE void store(int column, int end, float low, float high) const {
-    low = fused(low, factor, 0), high = fused(high, factor, 0);
+    low = fused(low, factor, low - low), high = fused(high, factor, high - high);
     const u64 at = out + column * size_of(TYPE);
     if (p.paired_out)
       store_two<TYPE>(at, low, high, column < end);
@@ -124,7 +126,7 @@ constexpr int PATCH_BYTES = 512;
 DEVICE void fold_patch(Output& output, u32 sums, u32 weights, u32 pitch, int column, int end) {
   constexpr int BATCH = 8;
   float maximum = minus_infinity(), denominator = 0, totals[4] = {};
-  bool spoiled = false;
+  bool bad_page = false;
   ROLLED for (int left = output.p.seats; left > 0;
               left -= BATCH, sums += BATCH * PATCH_BYTES, weights += BATCH * pitch) {
     u32 pairs[BATCH][2], words[BATCH][4] = {};
@@ -137,11 +139,11 @@ DEVICE void fold_patch(Output& output, u32 sums, u32 weights, u32 pitch, int col
       if (as_float(pairs[i][0]) != minus_infinity()) load_shared<4>(words[i], sums + i * PATCH_BYTES);
     UNROLL for (int i = 0; i < BATCH; i++) {
       const Fold fold(maximum, as_float(pairs[i][0]));
-      spoiled |= as_float(pairs[i][1]) == SPOILED;
+      bad_page |= as_float(pairs[i][1]) == BAD_PAGE;
       maximum = fold.maximum, denominator = fold(denominator, as_float(pairs[i][1]));
       UNROLL for (int j = 0; j < 4; j++) totals[j] = fold(totals[j], as_float(words[i][j]));
     }
   }
-  output.weigh(maximum, denominator, spoiled, column == 0 && end > 0);
+  output.weigh(maximum, denominator, bad_page, column == 0 && end > 0);
   output.store(column, end, totals[0], totals[1]), output.store(column + 8, end, totals[2], totals[3]);
 }

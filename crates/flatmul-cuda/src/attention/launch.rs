@@ -50,6 +50,7 @@ struct Parameters {
     aligned: i32,
     paired_mask: i32,
     paired_out: i32,
+    zero: i32,
     scale: f32,
     cap: f32,
 }
@@ -128,6 +129,7 @@ impl Ready {
             aligned: [q, &k.elements, &v.elements].iter().all(|array| in_pieces(array, 16)).into(),
             paired_mask: rows_of_mask.aligned(4).into(),
             paired_out: in_pieces(out, 2 * out.dtype.size()).into(),
+            zero: 0,
             scale: if problem.capped { scale / cap } else { scale * LOG2_E },
             cap: cap * LOG2_E,
         }

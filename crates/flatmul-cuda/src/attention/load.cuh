@@ -20,27 +20,28 @@ struct Copy {
   const Panels<COUNT, BYTES> to;
   const u32 first_row;
   const int bytes;
-  const u64 policy;
   const u32 lane = afresh(thread_index()) % 32u, down = lane / ACROSS;
 
-  // Calls `work` with the thread's first byte of each pass across the rows, and a function that starts a copy.
+  // Calls `work` for each pass across the rows, with the thread's byte of a row and its address in the first row.
   template <int SHARE, class Work>
   DEVICE void passes(Work work) const {
     ROLLED for (int start = 0; start < BYTES; start += ACROSS * 16) {
       const int byte = start + lane % ACROSS * 16;
       const bool inside = (BYTES % (ACROSS * 16) == 0 || byte < BYTES) && (DOWN <= SHARE || down < SHARE);
-      const u32 corner = to.at(first_row + down, byte);
-      work(byte, [&](u32 row, u64 from, bool present) {
-        if (inside) copy_async((corner ^ row % 8 * 16) + row * 128, from, present && byte < bytes, policy);
-      });
+      work(byte, to.at(first_row + down, byte), inside);
     }
   }
 
+  static DEVICE u32 below(u32 corner, u32 rows) { return (corner ^ rows % 8 * 16) + rows * 128; }
+
   // CHUNK aligned rows at even distances.
-  DEVICE void in_line(u64 address, u64 stride) const {
-    passes<CHUNK>([&](int byte, auto copy) {
+  DEVICE void in_line(const Attention& p, u64 address, u64 stride) const {
+    passes<CHUNK>([&](int byte, u32 corner, bool inside) {
       u64 from = address + down * stride + byte;
-      UNROLL for (u32 row = 0; row < CHUNK; row += DOWN, from += DOWN * stride) copy(row, from, true);
+      UNROLL for (u32 row = 0; row < CHUNK; row += DOWN, from += DOWN * stride) {
+        if (inside && WALK) copy_async(below(corner, row), from, byte < bytes);
+        if (inside && !WALK) copy_async(below(corner ^ p.zero, row), from, byte < bytes, cache_policy(p.read_once));
+      }
     });
   }
 
@@ -58,21 +59,22 @@ struct Copy {
       }
       return;
     }
-    passes<SHARE>([&](int byte, auto copy) {
+    passes<SHARE>([&](int byte, u32 corner, bool inside) {
       constexpr u32 AT_ONCE = least(divide_up(SHARE, DOWN), BATCH);
       ROLLED for (u32 row = 0; row < SHARE; row += AT_ONCE * DOWN) {
         u64 from[AT_ONCE];
         UNROLL for (u32 i = 0; i < AT_ONCE; i++) from[i] = address_from_lane(address, row + i * DOWN + down);
         ready();
-        UNROLL for (u32 i = 0; i < AT_ONCE; i++) copy(row + i * DOWN, from[i] + byte, from[i] != ZEROS);
+        UNROLL for (u32 i = 0; i < AT_ONCE; i++)
+          if (inside) copy_async(below(corner, row + i * DOWN), from[i] + byte, from[i] != ZEROS && byte < bytes);
       }
     });
   }
 };
 
 template <int COUNT, int BYTES>
-DEVICE Copy<COUNT, BYTES> copy_to(Panels<COUNT, BYTES> to, u32 first_row, int bytes, bool once) {
-  return {to, first_row, bytes, cache_policy(once)};
+DEVICE Copy<COUNT, BYTES> copy_to(Panels<COUNT, BYTES> to, u32 first_row, int bytes) {
+  return {to, first_row, bytes};
 }
 
 // Arrives at a barrier once this thread's part of a `Copy` has landed.
@@ -167,7 +169,7 @@ struct Loader {
   // A step's tiles also read the keys of each other's queries, so that their rows stay in line.
   const int end = WALK ? deal.end : sequence.keys;
   Ring ring = {0, 1};
-  bool waited = false, spoiled = false;
+  bool waited = false, bad_page = false;
   u32 next_page = own_page(deal);  // looked up a block ahead, so that no copy waits for the table
 
   DEVICE int first_key() const { return deal.key + first_row; }
@@ -201,7 +203,7 @@ struct Loader {
     const int key = first_key() + in_warp();
     places.at[0] = {0, 0, false};
     if (key >= deal.start && key < end)
-      places.at[0] = sequence.place(p.batch, key, page), spoiled |= !places.at[0].found;
+      places.at[0] = sequence.place(p.batch, key, page), bad_page |= !places.at[0].found;
     return places;
   }
 
@@ -210,9 +212,10 @@ struct Loader {
   DEVICE void copy(Target to, const Heads& array, const Places& places, int first, int width) const {
     constexpr int WIDTH = BITS ? BITS : 8 * SIZE;
     const auto from = [&](Place place) { return array.row(place.outer, head, place.slot) + first * WIDTH / 8; };
-    const auto rows = [&](int row) { return copy_to(to, row, (width - first) * WIDTH / 8, !WALK && p.read_once); };
+    const auto rows = [&](int row) { return copy_to(to, row, (width - first) * WIDTH / 8); };
     if (places.in_line)
-      UNROLL for (int i = 0; i < CHUNKS; i++) rows(first_row + i * CHUNK).in_line(from(places.at[i]), array.stride);
+      UNROLL for (int i = 0; i < CHUNKS; i++)
+        rows(first_row + i * CHUNK).in_line(p, from(places.at[i]), array.stride);
     else
       rows(first_row).template scattered<WARP_KEYS, WALK ? 2 : 4, BITS ? 4 : SIZE>(
           p.aligned, places.at[0].found ? from(places.at[0]) : ZEROS, [] {});
@@ -226,8 +229,8 @@ struct Loader {
   DEVICE void load_floats() {
     ROLLED for (; deal.goes_on(); deal.advance(), ring.advance(p.stages)) {
       const Places places = find();
-      if (must_wait()) wait();
       barrier_wait(shared.empty(ring.stage, 0), ring.parity);
+      if (must_wait()) wait();
       copy(shared.keys(ring.stage), p.k.elements, places, 0, p.head_size);
       publish_rows(p, shared.full(ring.stage, 0));
       barrier_wait(shared.empty(ring.stage, 1), ring.parity);
@@ -272,15 +275,22 @@ struct Loader {
     }
   }
 
+  // Loads the block's keys, and loads them again for a second pass of hidden.cuh.
   template <int DEPTH>
-  DEVICE void run() {
-    if constexpr (DEPTH > 0)
-      load_codes<DEPTH>();
-    else
-      load_floats();
-    const u32 any = lanes_with(spoiled);
-    if (thread_index() % 32 == 0) store_shared<4>(shared.spoiled() + thread_index() / 32 * 4, any);
-    barrier_arrive(shared.loads_ended());
+  DEVICE void run(const Tile& tile) {
+    const u32 dealt = deal.lanes;
+    ROLLED for (Pass pass = FIRST;; pass = SECOND) {
+      if constexpr (DEPTH > 0)
+        load_codes<DEPTH>();
+      else
+        load_floats();
+      if (pass == SECOND) break;
+      const u32 any = lanes_with(bad_page);
+      if (thread_index() % 32 == 0) store_shared<4>(shared.bad_pages() + thread_index() / 32 * 4, any);
+      barrier_arrive(shared.loads_ended());
+      if (!may_hide(p) || !await_verdict(shared, tile.workers(p))) break;
+      deal.lanes = dealt, deal.take_lane(), next_page = own_page(deal);
+    }
     finish_copies();
   }
 };

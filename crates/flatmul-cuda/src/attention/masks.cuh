@@ -93,6 +93,12 @@ struct Masks {
     return MASK != TREE || node <= -32 || node >= 64 ? 0 : node < 0 ? masks[r] << -node : masks[r] >> node;
   }
 
+  // A bit for each of the thread's keys among the first `count` of a block. It has two of every eight.
+  DEVICE u32 own_keys_before(int count) const {
+    const u32 span = most(0, least(count, BLOCK) - column);
+    return (u64(1) << span / 8 * 2 + least(span % 8, 2)) - 1;
+  }
+
   // `fetch(key, 0)` has come before.
   DEVICE void apply(float (&scores)[SCORES], int key) {
     UNROLL for (int i = 0; i < SCORES; i++)
@@ -110,10 +116,10 @@ struct Masks {
     UNROLL for (int r = 0; r < 2; r++) {
       u32 range[2];
       load_shared<2>(range, shared.range(own_row() + 8 * r));
-      const u32 skipped = key + column - range[0], length = range[1] - range[0];
+      const u32 seen = own_keys_before(range[1] - key) & ~own_keys_before(range[0] - key);
       UNROLL for (int j = 0; j < SCORES / 2; j++) {
         const int offset = j / 2 * 8 + j % 2;
-        if (skipped + offset >= length || hidden_nodes(r, key + column + offset / 32 * 32) >> offset % 32 & 1)
+        if (!(seen >> j & 1) || hidden_nodes(r, key + column + offset / 32 * 32) >> offset % 32 & 1)
           scores[j / 2 * 4 + 2 * r + j % 2] = minus_infinity();
       }
     }

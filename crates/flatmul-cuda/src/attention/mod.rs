@@ -23,12 +23,13 @@ use crate::settings::{NUMBERS, PTX, Settings};
 
 const ORDER: &str = include_str!("lanes.cuh");
 static FOLD: [&str; 5] = [PTX, NUMBERS, CACHE, ORDER, include_str!("fold.cu")];
-static ATTEND: [&str; 9] = [
+static ATTEND: [&str; 10] = [
     PTX,
     NUMBERS,
     CACHE,
     ORDER,
     include_str!("tile.cuh"),
+    include_str!("hidden.cuh"),
     include_str!("load.cuh"),
     include_str!("products.cuh"),
     include_str!("masks.cuh"),
@@ -111,7 +112,8 @@ impl Attend {
     }
 }
 
-impl Kernel<Attention> for Attend {
+// SAFETY: the kernels check every count, page and parent, and the scratch holds the seats of any call.
+unsafe impl Kernel<Attention> for Attend {
     fn name(&self) -> String {
         self.tile.name()
     }

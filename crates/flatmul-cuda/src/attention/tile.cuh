@@ -56,8 +56,10 @@ struct Shared {
   DEVICE u32 loads_ended() const { return full(MOST_STAGES, 1); }
   DEVICE u32 seats_arrived() const { return empty(MOST_STAGES, 0); }
   // A word for each loading warp: whether it met a page outside the pool.
-  DEVICE u32 spoiled() const { return full(MOST_STAGES + 1, 0); }
-  DEVICE u32 sequence() const { return spoiled() + 32; }
+  DEVICE u32 bad_pages() const { return full(MOST_STAGES + 1, 0); }
+  DEVICE u32 sequence() const { return bad_pages() + 32; }
+  // A word for each multiplying warp: whether its sums are finite.
+  DEVICE u32 clean(int warp) const { return sequence() + 16 + 4 * warp; }
   // Two words for each row: the range of keys that it sees.
   DEVICE u32 range(int row) const { return full(0, 0) + 256 + 8 * row; }
   // Two words for each row of a walk: the largest score and the denominator of the lanes so far.

@@ -2,15 +2,17 @@
 
 mod cache;
 mod nvrtc;
+mod search;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use flatmul_core::Result;
 use flatmul_core::backend::Source;
-use flatmul_core::{Result, ensure};
 
 pub use self::cache::Cache;
 pub use self::nvrtc::Compiled;
 use self::nvrtc::Nvrtc;
+pub use self::search::Folders;
 
 /// NVRTC, set up for one architecture.
 pub struct Compiler {
@@ -21,23 +23,22 @@ pub struct Compiler {
 
 impl Compiler {
     /// For a GPU of this compute capability, under a driver of this major version of CUDA.
-    pub fn new(capability: u32, driver_major: u32) -> Result<Self> {
-        let nvrtc = Nvrtc::open(driver_major)?;
-        let (major, minor) = nvrtc.version;
-        ensure!(
-            nvrtc.supports(capability),
-            Unavailable,
-            "NVRTC {major}.{minor} cannot compile for sm_{capability}"
-        );
+    pub fn new(folders: &Folders, capability: u32, driver_major: u32) -> Result<Self> {
+        let nvrtc = folders.newest(capability, driver_major)?;
         let architecture = format!("-arch=sm_{capability}{}", if capability == 90 { "a" } else { "" });
         let mut options = vec![architecture];
         options.extend(
             ["-std=c++17", "--fmad=false", "-default-device", "--diag-suppress=177"].map(String::from),
         );
         if std::env::var_os("FLATMUL_CUDA_RACECHECK").is_some() {
-            options.extend(["-DARRIVALS=32".into(), "-lineinfo".into()]);
+            options.extend(["-DRACECHECK=true".into(), "-lineinfo".into()]);
         }
         Ok(Self { nvrtc, options, cache: Cache::of_user() })
+    }
+
+    /// NVRTC's, as major and minor.
+    pub fn version(&self) -> (i32, i32) {
+        self.nvrtc.version
     }
 
     /// The cubin, from the cache if it is there.
@@ -47,14 +48,11 @@ impl Compiler {
             .get(&[how.as_bytes(), text.as_bytes()], || Ok(self.nvrtc.compile(&text, &self.options)?.code))
     }
 
-    /// Compiles afresh, with the assembler's report in the log. It is an error for a kernel to spill, to use local
-    /// memory, or to draw a remark on its speed, such as that its `wgmma` were serialized for want of registers.
+    /// Compiles afresh, with the assembler's report on registers, spills and speed in the log.
     pub fn inspect(&self, source: &Source) -> Result<Compiled> {
-        let strict = ["-v", "--warn-on-spills", "--warn-on-local-memory-usage", "--warning-as-error"];
-        let options = [&self.options[..], &strict.map(|option| format!("--ptxas-options={option}"))].concat();
-        let compiled = self.nvrtc.compile(&source.text(), &options)?;
-        ensure!(!compiled.log.contains("Performance Loss"), Device, "a kernel is slow: {}", compiled.log);
-        Ok(compiled)
+        let report = ["-v", "--warn-on-spills", "--warn-on-local-memory-usage"];
+        let options = [&self.options[..], &report.map(|option| format!("--ptxas-options={option}"))].concat();
+        self.nvrtc.compile(&source.text(), &options)
     }
 }
 

@@ -1,7 +1,8 @@
 //! NVIDIA's run-time compiler.
 
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::path::PathBuf;
+use std::fmt;
+use std::path::{Path, PathBuf};
 use std::ptr::null;
 
 use flatmul_core::{Result, ensure, error};
@@ -22,9 +23,6 @@ functions!(Api {
     nvrtcGetCUBIN(Handle, *mut u8);
 });
 
-/// The variable that names NVRTC's folder.
-const FOLDER_VARIABLE: &str = "FLATMUL_NVRTC_DIR";
-
 /// What the compiler made of a program.
 pub struct Compiled {
     /// A cubin.
@@ -36,51 +34,35 @@ pub struct Nvrtc {
     api: Api,
     /// Major and minor.
     pub version: (i32, i32),
+    folder: PathBuf,
     _builtins: Option<Library>,
 }
 
-/// The folders to try. The empty one stands for the loader's own search.
-fn folders() -> Vec<PathBuf> {
-    if let Some(folder) = std::env::var_os(FOLDER_VARIABLE) {
-        return vec![folder.into()];
+impl fmt::Display for Nvrtc {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (major, minor) = self.version;
+        match self.folder.as_os_str().is_empty() {
+            true => write!(f, "NVRTC {major}.{minor}"),
+            false => write!(f, "NVRTC {major}.{minor} in {}", self.folder.display()),
+        }
     }
-    let roots = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
-    let inside = if cfg!(windows) { ["bin/x64", "bin"] } else { ["lib64", "lib"] };
-    let toolkits =
-        roots.chain(["/usr/local/cuda".into()]).flat_map(|root| inside.map(|name| root.join(name)));
-    std::iter::once(PathBuf::new()).chain(toolkits).collect()
 }
 
 impl Nvrtc {
-    /// Opens the newest NVRTC whose code a driver of this major version of CUDA can load.
-    pub fn open(driver_major: u32) -> Result<Self> {
-        let majors = (12..=driver_major.min(13)).rev();
-        let name = |major| {
-            if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") }
+    /// The NVRTC of this major version in a folder, if it has one. The empty path leaves the search to the loader.
+    pub fn open(folder: &Path, major: u32) -> Option<Self> {
+        // Every NVRTC from 11.2 to 11.8 has the name of the first.
+        let name = match (cfg!(windows), major) {
+            (true, 11) => "nvrtc64_112_0.dll".into(),
+            (true, _) => format!("nvrtc64_{major}0_0.dll"),
+            (false, 11) => "libnvrtc.so.11.2".into(),
+            (false, _) => format!("libnvrtc.so.{major}"),
         };
-        let names: Vec<_> = majors.map(name).collect();
-        let folders = folders();
-        let mut places = names.iter().flat_map(|name| folders.iter().map(move |folder| (folder, name)));
-        // SAFETY: this is NVIDIA's library, which any process may load.
-        let found = places
-            .find_map(|(folder, name)| Some((folder, unsafe { Library::new(folder.join(name)) }.ok()?)));
-        let (folder, library) = found.ok_or_else(|| {
-            error!(
-                Unavailable,
-                "NVRTC was not found: install the CUDA toolkit, or set {FOLDER_VARIABLE} to a folder that holds {}",
-                names.join(" or ")
-            )
-        })?;
-        // SAFETY: the types above are those of nvrtc.h.
-        let api = unsafe { Api::find(library) }?;
+        // SAFETY: this is NVIDIA's library, which any process may load, and the types above are those of nvrtc.h.
+        let api = unsafe { Api::find(Library::new(folder.join(name)).ok()?) }.ok()?;
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the pointers are to locals.
         unsafe { (api.nvrtcVersion)(&mut major, &mut minor) };
-        ensure!(
-            (major, minor) >= (12, 1),
-            Unavailable,
-            "NVRTC is {major}.{minor}, and the kernels need 12.1 or later"
-        );
         // NVRTC opens this by its bare name, which finds it outside the loader's path only if it is open already.
         let builtins = match cfg!(windows) {
             true => format!("nvrtc-builtins64_{major}{minor}.dll"),
@@ -88,7 +70,7 @@ impl Nvrtc {
         };
         // SAFETY: as for NVRTC itself.
         let builtins = unsafe { Library::new(folder.join(builtins)) }.ok();
-        Ok(Self { api, version: (major, minor), _builtins: builtins })
+        Some(Self { api, version: (major, minor), folder: folder.into(), _builtins: builtins })
     }
 
     pub fn supports(&self, capability: u32) -> bool {

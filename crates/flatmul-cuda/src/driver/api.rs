@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
-use flatmul_core::{Result, error};
+use flatmul_core::{Error, Result, error};
 use libloading::Library;
 
 /// A `CUcontext`, `CUstream`, `CUmodule` or the like. The driver lets any thread use one.
@@ -35,6 +35,8 @@ pub const MAP_UINT16: i32 = 1;
 pub const MAP_SWIZZLE_128B: i32 = 3;
 pub const MAP_L2_PROMOTION_128B: i32 = 2;
 const OUT_OF_MEMORY: Status = 2;
+const STUB_LIBRARY: Status = 34;
+const NO_DEVICE: Status = 100;
 
 /// `CUlaunchAttribute`, for values that are up to three integers.
 #[repr(C, align(8))]
@@ -137,23 +139,40 @@ macro_rules! call {
 }
 pub(crate) use call;
 
+/// Why there is no driver to call.
+pub enum Missing {
+    /// The machine has none, or shows it no GPU.
+    Absent(Error),
+    Broken(Error),
+}
+
 impl Api {
     /// The driver, opened and initialized once.
-    pub fn get() -> Result<&'static Self> {
-        static API: OnceLock<Result<Api>> = OnceLock::new();
-        API.get_or_init(Self::open).as_ref().map_err(Clone::clone)
+    pub fn opened() -> &'static Result<Self, Missing> {
+        static API: OnceLock<Result<Api, Missing>> = OnceLock::new();
+        API.get_or_init(Self::open)
     }
 
-    fn open() -> Result<Self> {
+    pub fn get() -> Result<&'static Self> {
+        Self::opened().as_ref().map_err(|(Missing::Absent(cause) | Missing::Broken(cause))| cause.clone())
+    }
+
+    fn open() -> Result<Self, Missing> {
         let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
         // SAFETY: this is NVIDIA's driver, which any process may load.
-        let library = unsafe { Library::new(name) }
-            .map_err(|_| error!(Unavailable, "no NVIDIA driver was found: {name} cannot be loaded"))?;
+        let library = unsafe { Library::new(name) }.map_err(|_| {
+            Missing::Absent(error!(Unavailable, "no NVIDIA driver was found: {name} cannot be loaded"))
+        })?;
         // SAFETY: the types above are those of cuda.h.
-        let api = unsafe { Self::find(library) }
-            .map_err(|cause| error!(Unavailable, "the driver must support CUDA 12 or later, and {cause}"))?;
+        let api = unsafe { Self::find(library) }.map_err(|cause| {
+            Missing::Broken(error!(Unavailable, "{cause}: install a driver for CUDA 12 or later"))
+        })?;
         // SAFETY: 0 is the only legal argument.
-        unsafe { call!(api, cuInit(0))? };
+        let status = unsafe { (api.cuInit)(0) };
+        api.check("cuInit", status).map_err(|cause| match status {
+            STUB_LIBRARY | NO_DEVICE => Missing::Absent(cause),
+            _ => Missing::Broken(error!(Unavailable, "{cause}: check the driver with nvidia-smi")),
+        })?;
         Ok(api)
     }
 

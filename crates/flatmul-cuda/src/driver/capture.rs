@@ -72,7 +72,8 @@ impl Capturing {
     }
 }
 
-impl Capture for Capturing {
+// SAFETY: the stream is kept here, and the driver's graph holds what was launched on it.
+unsafe impl Capture for Capturing {
     fn stream(&self) -> usize {
         self.stream.handle
     }

@@ -13,15 +13,19 @@ use std::sync::{Arc, Mutex, PoisonError};
 use flatmul_core::backend::{Capture, Memory, Source};
 use flatmul_core::{Result, ensure};
 
-use self::api::{Api, attribute, call};
+use self::api::{Api, Missing, attribute, call};
 use self::context::{Context, Owned};
-use crate::compiler::{Compiler, in_parallel};
+use crate::compiler::{Compiler, Folders, in_parallel};
 use crate::machine::{Function, Machine, Slabs, TensorMap};
 use crate::{Hardware, Options};
 
-/// How many GPUs the driver has; 0 if there is none.
-pub fn device_count() -> usize {
-    Api::get().and_then(count).unwrap_or(0)
+/// How many GPUs the driver has; 0 if there is no driver. It is an error for a driver to be there and not to work.
+pub fn device_count() -> Result<usize> {
+    match Api::opened() {
+        Ok(api) => count(api),
+        Err(Missing::Absent(_)) => Ok(0),
+        Err(Missing::Broken(cause)) => Err(cause.clone()),
+    }
 }
 
 fn count(api: &Api) -> Result<usize> {
@@ -84,7 +88,7 @@ impl Gpu {
             "the {name} is sm_{capability}, and the kernels need sm_80 or later"
         );
         Ok(Self {
-            compiler: Compiler::new(*capability, version as u32 / 1000)?,
+            compiler: Compiler::new(&Folders::of_machine(), *capability, version as u32 / 1000)?,
             // SAFETY: the caller's conditions are the same.
             context: Arc::new(unsafe { Context::open(api, device, options) }?),
             dependent_launch: options.dependent_launch && *capability >= 90,
@@ -114,13 +118,15 @@ impl Gpu {
     }
 }
 
-impl Memory for Owned {
+// SAFETY: the handle of an allocation is its address, and only the drop frees it.
+unsafe impl Memory for Owned {
     fn address(&self) -> usize {
         self.handle
     }
 }
 
-impl Machine for Gpu {
+// SAFETY: each method is the driver's own, in one context and on one stream.
+unsafe impl Machine for Gpu {
     fn hardware(&self) -> &Hardware {
         &self.hardware
     }

@@ -194,9 +194,10 @@ struct Slab {
 
   // The code whose weight is nearest to zero, where a row's group has a bias.
   DEVICE float zero_code(int pair) const {
-    constexpr float TOP = (1 << least(BITS, 8)) - 1;
-    const float code = larger(-parameter(pair, false, 1) * reciprocal(parameter(pair, false, 0)), 0);
-    return nearest(-larger(-code, -TOP));
+    // Adding 2^23 rounds to an integer. Clamping and rounding in multiply-adds spares the slower units, which decode.
+    constexpr float TOP = (1 << least(BITS, 8)) - 1, WHOLE = 8388608;
+    const float share = parameter(pair, false, 1) * reciprocal(parameter(pair, false, 0) * -TOP);
+    return fused(saturate(share), TOP, WHOLE) - WHOLE;
   }
 
   // A pair's codes less MIDDLE, exactly. bf16 has integers only, and over 64.

@@ -19,10 +19,8 @@ constexpr int X_BYTES = TOKENS * UNIT_K * 2, W_BYTES = GROUPS * UNIT_BYTES;
 constexpr int SLOTS = STAGES * WAYS, BARRIER_BYTES = 1024;
 // A chunk of one warpgroup's sums is a parcel. Each goes to the inbox of the block that owns its chunk.
 constexpr int PARCEL_BYTES = 2048, OWNED_CHUNKS = divide_up(CHUNKS, CLUSTER);
-// compute-sanitizer's racecheck cannot follow one thread arriving for its warp.
-#ifndef ARRIVALS
-#define ARRIVALS 1
-#endif
+// racecheck cannot follow one thread arriving for its warp.
+constexpr int ARRIVALS = RACECHECK ? 32 : 1;
 
 using Piece = Place<GROUPS>;
 

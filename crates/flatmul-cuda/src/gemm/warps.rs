@@ -108,7 +108,8 @@ pub struct Warps {
     pub tile: Tile,
 }
 
-impl Kernel<Matmul> for Warps {
+// SAFETY: the kernels guard their tails and check every id, and the scratch holds a staged x with its routes.
+unsafe impl Kernel<Matmul> for Warps {
     fn name(&self) -> String {
         let Tile { scalar, tokens, depth, .. } = self.tile;
         format!("{}-m{tokens}-n{}", if scalar { "fma" } else { "mma" }, depth * TILE_ROWS)

@@ -34,7 +34,8 @@ struct Rows {
 
 pub struct Gather(pub Reporting);
 
-impl Kernel<Lookup> for Gather {
+// SAFETY: the kernel checks every id, and needs no scratch.
+unsafe impl Kernel<Lookup> for Gather {
     fn name(&self) -> String {
         "lookup".into()
     }

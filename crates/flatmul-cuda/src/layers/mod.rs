@@ -64,7 +64,8 @@ struct Layer {
 
 pub struct Rowwise(pub Reporting);
 
-impl Kernel<Layers> for Rowwise {
+// SAFETY: the kernels stay within the shapes of their operands, and check every index.
+unsafe impl Kernel<Layers> for Rowwise {
     fn name(&self) -> String {
         "layers".into()
     }

@@ -1,4 +1,4 @@
-//! Every kernel compiles for a GPU without spills.
+//! A sample of the kernels, and what NVRTC makes of it.
 
 use std::collections::HashSet;
 use std::sync::Mutex;
@@ -10,7 +10,7 @@ use flatmul_core::packing::{Magnitudes, Part};
 use flatmul_core::planner::Choice;
 use flatmul_core::problem::{Attention, Cache, Layers, Lookup, Matmul, Problem};
 use flatmul_core::{DType, Encoding, Format, Mask, Packing, Result};
-use flatmul_cuda::compiler::{Compiler, in_parallel};
+use flatmul_cuda::compiler::{Compiled, Compiler, in_parallel};
 
 fn weights(encoding: Encoding, segments: usize) -> Part {
     Part::whole(Packing { encoding, rows: 4096, columns: 8192, magnitudes: Magnitudes::TYPICAL, segments })
@@ -43,7 +43,8 @@ impl List {
 }
 
 /// A share of the kernels with each problem. A `step` of 32 takes all with the usual ones, and one in 96 with other formats.
-fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>> {
+/// The `whole_attention` takes every attention kernel whatever the step.
+fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result<Vec<(String, Source)>> {
     let (mut list, usual) = (List::default(), Encoding::new(Format::affine(4, 64)?, DType::BF16));
     // Hopper's many tiles are one source.
     let tiles = if backend.matmul_kernels().len() > 64 { step.div_ceil(32) | 1 } else { 1 };
@@ -77,6 +78,9 @@ fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>>
             ..problem
         })
     };
+    if whole_attention {
+        list.add(backend, [usual, base(DType::F32, 128)], 1);
+    }
     let masks = [Mask::Causal, Mask::Boolean, Mask::Additive, Mask::Tree];
     list.add(backend, masks.map(|mask| Attention { mask, ..usual }), step.div_ceil(64).min(masks.len()));
     let mut attention = [64, 80, 96, 256].map(|size| base(DType::F16, size)).to_vec();
@@ -101,13 +105,26 @@ fn programs(backend: &dyn Backend, step: usize) -> Result<Vec<(String, Source)>>
     Ok(list.programs)
 }
 
-/// What the compiler had to say against any program.
-pub fn complaints(compiler: &Compiler, backend: &dyn Backend, step: usize) -> Result<Vec<String>> {
+/// The assembler's remarks that a kernel spills, uses local memory, or has had its `wgmma` serialized.
+pub fn slowness(compiled: &Compiled) -> Vec<String> {
+    let remarks =
+        compiled.log.lines().filter(|line| line.contains("warning") || line.contains("Performance Loss"));
+    remarks.map(String::from).collect()
+}
+
+/// What the compiler, or else `judge`, has to say against any program of the sample.
+pub fn complaints(
+    compiler: &Compiler,
+    backend: &dyn Backend,
+    whole_attention: bool,
+    judge: impl Fn(&Compiled) -> anyhow::Result<Vec<String>> + Sync,
+) -> anyhow::Result<Vec<String>> {
+    let step = std::env::var("FLATMUL_COMPILE_STEP").map_or(Ok(768), |step| step.parse())?;
     let complaints = Mutex::new(Vec::new());
-    in_parallel(&programs(backend, step)?, |(name, source)| {
-        if let Err(error) = compiler.inspect(source) {
-            complaints.lock().unwrap().push(format!("{name}: {error}"));
-        }
+    in_parallel(&programs(backend, step, whole_attention)?, |(name, source)| {
+        let found = compiler.inspect(source).map_err(Into::into).and_then(|compiled| judge(&compiled));
+        let found = found.unwrap_or_else(|error| vec![error.to_string()]);
+        complaints.lock().unwrap().extend(found.iter().map(|complaint| format!("{name}: {complaint}")));
         Ok(())
     })?;
     Ok(complaints.into_inner().unwrap())

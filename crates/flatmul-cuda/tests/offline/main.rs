@@ -1,14 +1,17 @@
 //! The kernels without a GPU: compiled by NVRTC, and run by the host twin.
 
 mod compile;
+mod disassembly;
+mod replay;
 mod runner;
+mod search;
 mod twin;
 
 use std::sync::Arc;
 
 use flatmul_core::backend::Backend;
 use flatmul_cuda::Hardware;
-use flatmul_cuda::compiler::Compiler;
+use flatmul_cuda::compiler::{Compiled, Compiler, Folders};
 use flatmul_harness::check::{self, Depth, Options};
 use flatmul_harness::skips;
 use flatmul_runtime::{DeviceId, inspect};
@@ -16,7 +19,9 @@ use libtest_mimic::{Arguments, Failed, Trial};
 
 use self::twin::{Programs, Twin};
 
+/// The generations that every run compiles for, and all of those whose code is disassembled.
 const CAPABILITIES: [u32; 3] = [80, 90, 120];
+const DISASSEMBLED: [u32; 5] = [80, 89, 90, 100, 120];
 
 /// Faults to plant: a name, the GPU, the cases to run, a text of the kernels, and what replaces it.
 const FAULTS: [(&str, u32, &str, [&str; 2]); 13] = [
@@ -70,24 +75,53 @@ const SLOW_FAULTS: [&str; 4] =
     ["tile_past_the_end", "unguarded_columns", "early_release", "unawaited_values"];
 
 /// A GPU of this generation, with few multiprocessors, so that small problems take several waves.
-fn backend(capability: u32, edit: Option<[&'static str; 2]>) -> Result<Arc<dyn Backend>, Failed> {
+fn twin(capability: u32, edit: Option<[&'static str; 2]>) -> Result<Twin, Failed> {
     let kilobytes = match capability {
         80 => 164,
-        90 => 228,
+        90 | 100 => 228,
         _ => 100,
     };
     let hardware =
         Hardware { capability, multiprocessors: 4, shared_bytes: kilobytes << 10, ..Hardware::h100() };
-    Ok(flatmul_cuda::backend(Arc::new(Twin::new(hardware, Programs::new(edit)?)))?)
+    Ok(Twin::new(hardware, Programs::new(edit)?))
+}
+
+fn backend(capability: u32, edit: Option<[&'static str; 2]>) -> Result<Arc<dyn Backend>, Failed> {
+    Ok(flatmul_cuda::backend(Arc::new(twin(capability, edit)?))?)
 }
 
 fn none_of(problems: Vec<String>) -> Result<(), Failed> {
     if problems.is_empty() { Ok(()) } else { Err(problems.join("\n").into()) }
 }
 
+fn compiler(capability: u32) -> flatmul_core::Result<Compiler> {
+    Compiler::new(&Folders::of_machine(), capability, 13)
+}
+
 fn compile(capability: u32) -> Result<(), Failed> {
-    let step = std::env::var("FLATMUL_COMPILE_STEP").map_or(Ok(768), |step| step.parse())?;
-    none_of(compile::complaints(&Compiler::new(capability, 13)?, &*backend(capability, None)?, step)?)
+    let judge = |compiled: &_| Ok(compile::slowness(compiled));
+    none_of(compile::complaints(&compiler(capability)?, &*backend(capability, None)?, false, judge)?)
+}
+
+/// A trial for each NVRTC that `FLATMUL_NVRTC_DIR` lists, and each generation that it knows. They take minutes, and so
+/// run only under `--ignored`.
+fn disassemblies() -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for (folder, capability) in Folders::of_machine().named.iter().flat_map(|f| DISASSEMBLED.map(|c| (f, c)))
+    {
+        let alone = Folders { named: vec![folder.clone()], usual: Vec::new() };
+        let Ok(compiler) = Compiler::new(&alone, capability, 13) else { continue };
+        let (major, minor) = compiler.version();
+        let run = move || {
+            let judge = |compiled: &Compiled| {
+                Ok([disassembly::unsound_instructions(&compiled.code)?, compile::slowness(compiled)].concat())
+            };
+            none_of(compile::complaints(&compiler, &*backend(capability, None)?, true, judge)?)
+        };
+        let name = format!("disassembly_nvrtc_{major}_{minor}_sm_{capability}");
+        trials.push(Trial::test(name, run).with_ignored_flag(true));
+    }
+    trials
 }
 
 /// The failures of the harness's light run.
@@ -108,8 +142,15 @@ fn main() {
     let mut trials = Vec::new();
     for capability in CAPABILITIES {
         let trial = Trial::test(format!("nvrtc_sm_{capability}"), move || compile(capability));
-        trials.push(trial.with_ignored_flag(skips("nvrtc", Compiler::new(capability, 13).is_ok())));
+        trials.push(trial.with_ignored_flag(skips("nvrtc", compiler(capability).is_ok())));
     }
+    trials.extend(disassemblies());
+    let run = || Ok(disassembly::finds_descriptors_that_nothing_writes()?);
+    trials.push(Trial::test("finds_descriptors_that_nothing_writes", run));
+    let run = || Ok(search::takes_the_newest_nvrtc_that_fits()?);
+    trials.push(Trial::test("takes_the_newest_nvrtc_that_fits", run).with_ignored_flag(no_twin));
+    let run = || Ok(replay::waits_for_a_call_of_several_launches(twin(80, None)?)?);
+    trials.push(Trial::test("a_replay_waits_for_a_call_of_several_launches", run).with_ignored_flag(no_twin));
     // An sm_120 runs the kernels of an sm_80, in less shared memory.
     // Hopper's matmul is one source for all heights of tile, and two of the sixteen keep this to a minute.
     let hopper = "wgmma-m8-,wgmma-m128-,attend-wgmma,chain";

@@ -40,7 +40,8 @@ impl Loops {
     }
 }
 
-impl<P: Compute> Kernel<P> for Loops {
+// SAFETY: the faults that are planted in these loops stay within the guards that the harness allocates.
+unsafe impl<P: Compute> Kernel<P> for Loops {
     fn name(&self) -> String {
         self.name.clone()
     }
@@ -81,7 +82,8 @@ struct Allocation {
     address: usize,
 }
 
-impl Memory for Allocation {
+// SAFETY: the bytes do not move, and only the drop frees them.
+unsafe impl Memory for Allocation {
     fn address(&self) -> usize {
         self.address
     }
@@ -134,7 +136,8 @@ fn planes<'a>(encoding: Encoding, rows: Range<usize>, row: impl Fn(usize) -> [&'
     })
 }
 
-impl Backend for Plain {
+// SAFETY: its memory is the host's, and each call ends before it returns.
+unsafe impl Backend for Plain {
     fn name(&self) -> String {
         "plain loops".into()
     }

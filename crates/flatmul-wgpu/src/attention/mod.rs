@@ -108,7 +108,8 @@ fn describe(settings: Settings, problem: &Attention, matrices: Matrices, rows: u
     counts.into_iter().fold(settings, |settings, (name, count)| settings.set(name, count))
 }
 
-impl Kernel<Attention> for Attend {
+// SAFETY: the shaders check every count, page and parent, and the scratch holds the lanes of any call.
+unsafe impl Kernel<Attention> for Attend {
     fn name(&self) -> String {
         format!("attend-{}-q{}", if self.matrices.is_some() { "matrix" } else { "plain" }, self.rows)
     }

@@ -120,7 +120,8 @@ impl Product {
     }
 }
 
-impl Kernel<Matmul> for Product {
+// SAFETY: the shaders guard their tails and check every id, and the scratch holds what they stage.
+unsafe impl Kernel<Matmul> for Product {
     fn name(&self) -> String {
         format!("{}-m{}", if self.matrices.is_some() { "matrix" } else { "plain" }, self.height)
     }

@@ -27,7 +27,8 @@ struct Allocation {
     address: usize,
 }
 
-impl Memory for Allocation {
+// SAFETY: the address names one buffer, until the drop gives it up.
+unsafe impl Memory for Allocation {
     fn address(&self) -> usize {
         self.address
     }

@@ -212,7 +212,8 @@ impl Drop for Recorder {
     }
 }
 
-impl Capture for Recorder {
+// SAFETY: the stream names this recorder, which keeps its dispatches in order.
+unsafe impl Capture for Recorder {
     fn stream(&self) -> usize {
         self.number
     }

@@ -17,7 +17,8 @@ static FILES: [&str; 4] = [NUMBERS, EXACT, DECODE, include_str!("lookup.wgsl")];
 
 pub struct Gather(pub Target);
 
-impl Kernel<Lookup> for Gather {
+// SAFETY: the shader checks every id, and needs no scratch.
+unsafe impl Kernel<Lookup> for Gather {
     fn name(&self) -> String {
         "lookup".into()
     }

@@ -60,7 +60,8 @@ fn one_dispatch(target: &Target) -> Cost {
 
 pub struct Rowwise(pub Target);
 
-impl Kernel<Layers> for Rowwise {
+// SAFETY: the shaders stay within the shapes of their operands, and check every index.
+unsafe impl Kernel<Layers> for Rowwise {
     fn name(&self) -> String {
         "layers".into()
     }

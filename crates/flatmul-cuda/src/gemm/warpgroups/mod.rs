@@ -69,7 +69,8 @@ pub struct Warpgroups {
     pub tile: Tile,
 }
 
-impl Kernel<Matmul> for Warpgroups {
+// SAFETY: the kernels guard their tails and check every id, and the scratch holds a staged x with its routes.
+unsafe impl Kernel<Matmul> for Warpgroups {
     fn name(&self) -> String {
         let Tile { tokens, groups, ways, walks } = self.tile;
         let order = if walks { "walk".into() } else { format!("split{ways}") };

@@ -30,7 +30,8 @@ pub unsafe fn add(stream: usize, function: Loaded, grid: Grid, parameters: *cons
     Ok(())
 }
 
-impl Capture for Launches {
+// SAFETY: the stream is the address of this boxed list, which replays its launches in order.
+unsafe impl Capture for Launches {
     fn stream(&self) -> usize {
         ptr::from_ref(self).expose_provenance()
     }

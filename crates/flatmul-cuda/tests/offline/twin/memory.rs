@@ -32,7 +32,8 @@ pub struct Allocation {
     all: Allocations,
 }
 
-impl Memory for Allocation {
+// SAFETY: the bytes do not move, and only the drop frees them.
+unsafe impl Memory for Allocation {
     fn address(&self) -> usize {
         self.span[0]
     }

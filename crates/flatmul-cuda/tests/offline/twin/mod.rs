@@ -36,11 +36,13 @@ pub struct Twin {
     hardware: Hardware,
     programs: Arc<Programs>,
     allocations: Allocations,
+    /// Runs when a launch has ended.
+    pub after_launch: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
 impl Twin {
     pub fn new(hardware: Hardware, programs: Arc<Programs>) -> Self {
-        Self { hardware, programs, allocations: Allocations::default() }
+        Self { hardware, programs, allocations: Allocations::default(), after_launch: None }
     }
 }
 
@@ -76,6 +78,7 @@ impl Function for Loaded {
             let fault = (self.run)(&launch);
             ensure!(fault.is_null(), Device, "{}", CStr::from_ptr(fault).to_string_lossy());
         }
+        self.twin.after_launch.iter().for_each(|hook| hook());
         Ok(())
     }
 
@@ -86,7 +89,8 @@ impl Function for Loaded {
     }
 }
 
-impl Machine for Twin {
+// SAFETY: it compiles the given source, runs each launch at once, and checks every access.
+unsafe impl Machine for Twin {
     fn hardware(&self) -> &Hardware {
         &self.hardware
     }

@@ -37,6 +37,7 @@ inline float square_root(float x) { return __builtin_sqrtf(x); }
 inline float power_of_two(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float logarithm(float x) { return __builtin_log2f(x); }
 inline float reciprocal(float x) { return 1 / x; }
+inline float saturate(float x) { return __builtin_fminf(__builtin_fmaxf(x, 0), 1); }
 inline float nearest(float x) { return __builtin_rintf(x); }
 float half_to_float(Type type, u32 bits);
 u32 round_to_half(Type type, double value);
@@ -114,6 +115,8 @@ inline void finish_copies() {}
 void sync_warp();
 void sync_block();
 void sync_some(int id, int threads);
+void arrive_at(int id, int threads, bool present);
+bool any_of_some(int id, int threads, bool condition);
 float exchange(float value, int lane_mask);
 u32 from_lane(u32 value, int lane);
 inline float from_lane(float value, int lane) { return as_float(from_lane(as_bits(value), lane)); }

@@ -24,6 +24,7 @@ struct Queue {
 struct Meeting {
   int arrived = 0;
   u32 round = 0;
+  bool votes[2] = {};  // of this round and the last, which a thread may not have read yet
 };
 
 using Offer = std::array<u32, 6>;

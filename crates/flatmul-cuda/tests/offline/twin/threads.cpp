@@ -12,9 +12,13 @@ int block_index() { return self->block->index; }
 int block_count() { return cluster->launch.blocks; }
 void wait_for_previous_launch() { self->waited = true; }
 
+static void arrive(Meeting& meeting, int threads) {
+  if (++meeting.arrived == threads) meeting.arrived = 0, meeting.round++, cluster->events++;
+}
+
 static void meet(Meeting& meeting, int threads) {
   const u32 round = meeting.round;
-  if (++meeting.arrived == threads) meeting.arrived = 0, meeting.round++;
+  arrive(meeting, threads);
   wait_until([&] { return meeting.round != round; });
 }
 
@@ -29,6 +33,16 @@ static const Offer* share(Offer offer) {
 
 void sync_warp() { share({}); }
 void sync_some(int id, int threads) { meet(self->block->meetings[id], threads); }
+void arrive_at(int id, int threads, bool present) {
+  if (present) arrive(self->block->meetings[id], threads);
+}
+bool any_of_some(int id, int threads, bool condition) {
+  Meeting& meeting = self->block->meetings[id];
+  bool& any = meeting.votes[meeting.round % 2];
+  any = condition || (meeting.arrived > 0 && any);
+  meet(meeting, threads);
+  return any;
+}
 void sync_block() { sync_some(0, cluster->launch.threads); }
 float exchange(float value, int lane_mask) {
   return as_float(share({as_bits(value)})[self->index % 32 ^ lane_mask][0]);
