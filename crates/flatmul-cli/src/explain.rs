@@ -11,7 +11,7 @@ use flatmul_wgpu::{Adapter, Hardware};
 use serde_json::json;
 
 use crate::common::{Common, List, float_type};
-use crate::problems::{Heads, Products};
+use crate::problems::{Heads, Products, kernel_named};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -45,6 +45,11 @@ enum Subject {
         /// Query counts, like 1,9,16
         #[arg(long, value_name = "LIST", default_value = "1")]
         queries: List,
+    },
+    /// Explain a row-wise operation that is written with #[flatmul::kernel]
+    Kernel {
+        /// Its name, like rms_norm, rope_halves or silu_gate
+        name: String,
     },
 }
 
@@ -89,7 +94,7 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
                 for &m in &rows.0 {
                     let problem = shape.problem(&device, m)?;
                     let order = format!("segments of K: {}", problem.weights.packing.segments);
-                    explainer.explain(problem, problem.work(), Some(order))?;
+                    explainer.explain(problem, Some(problem.work()), Some(order))?;
                 }
             }
         }
@@ -97,9 +102,10 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
             for (&kl, &ql) in keys.0.iter().flat_map(|kl| queries.0.iter().map(move |ql| (kl, ql))) {
                 let problem = heads.problem(ql, kl, dtype, common)?;
                 problem.validate()?;
-                explainer.explain(problem, problem.work(), None)?;
+                explainer.explain(problem, Some(problem.work()), None)?;
             }
         }
+        Subject::Kernel { name } => explainer.explain(kernel_named(name, dtype)?, None, None)?,
     }
     Ok(())
 }
@@ -111,10 +117,12 @@ struct Explainer<'a> {
 }
 
 impl Explainer<'_> {
-    fn explain<P: Problem>(&self, problem: P, work: Work, note: Option<String>) -> Result<()> {
+    /// A problem that states no sizes has no `work`, and so no floor.
+    fn explain<P: Problem>(&self, problem: P, work: Option<Work>, note: Option<String>) -> Result<()> {
         let (backend, asked) = (inspect::backend(self.device), as_planned(problem));
         let chosen = Choice::cheapest(P::kernels(backend), asked)?;
-        let (name, best, floor) = (chosen.kernel().name(), chosen.cost().micros, backend.floor_micros(work));
+        let (name, best, floor) =
+            (chosen.kernel().name(), chosen.cost().micros, work.map(|work| backend.floor_micros(work)));
         let scratch = chosen.kernel().scratch_bytes(&asked);
         let mut answers: Vec<_> = P::kernels(backend).iter().map(|k| (k.name(), k.cost(&asked))).collect();
         let micros = |answer: &Result<Cost, _>| answer.map_or(f64::INFINITY, |cost| cost.micros);
@@ -125,7 +133,7 @@ impl Explainer<'_> {
             lines.push(format!("a plan keeps one kernel for a range of sizes, and chooses it at {asked}"));
         }
         lines.extend(note);
-        lines.push(format!("serial floor: {floor:.2} us; scratch: {scratch} bytes"));
+        lines.extend(floor.map(|floor| format!("serial floor: {floor:.2} us; scratch: {scratch} bytes")));
         let width = answers.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
         let mut kernels = Vec::new();
         for (kernel, answer) in answers {

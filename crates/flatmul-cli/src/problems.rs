@@ -2,8 +2,9 @@
 
 use flatmul::{CacheLayout, DType, Format, Mask};
 use flatmul_core::options::default_precision;
-use flatmul_core::problem::{Attention, Cache};
+use flatmul_core::problem::{Attention, Cache, Layers};
 use flatmul_harness::time::MatmulShape;
+use flatmul_runtime::inspect;
 
 use crate::common::Common;
 
@@ -86,6 +87,16 @@ impl Heads {
             ..Attention::plain(dtype, heads, kv_heads, head_dim)
         })
     }
+}
+
+/// One of the library's own row-wise kernels.
+pub fn kernel_named(name: &str, dtype: DType) -> anyhow::Result<Layers> {
+    let all = inspect::layers(dtype).functions;
+    let Some(function) = all.iter().find(|function| function.name == name) else {
+        let names = Vec::from_iter(all.iter().map(|function| function.name));
+        anyhow::bail!("there is no kernel {name:?}; the kernels are {}", names.join(", "));
+    };
+    Ok(Layers { dtype, functions: std::slice::from_ref(function), by_hand: false })
 }
 
 fn pair(text: &str, separator: char) -> Option<[usize; 2]> {

@@ -43,12 +43,19 @@ pub struct Source {
     pub settings: String,
     /// The files' texts, in order.
     pub files: &'static [&'static str],
+    /// Text that follows the files, such as the kernels that are written from row-wise functions.
+    pub generated: String,
 }
 
 impl Source {
     /// The whole program as one text.
     pub fn text(&self) -> String {
-        format!("{}{}", self.settings, self.files.concat())
+        format!("{}{}{}", self.settings, self.files.concat(), self.generated)
+    }
+
+    /// What tells it from other programs. The address of the list of files is quicker to hash than their text.
+    pub fn key(&self) -> (String, usize) {
+        (format!("{}{}", self.settings, self.generated), self.files.as_ptr().addr())
     }
 }
 

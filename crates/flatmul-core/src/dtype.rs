@@ -27,6 +27,7 @@ named!(DType, "dtype", F32 = "f32", F16 = "f16", BF16 = "bf16", U32 = "u32", U8 
 
 impl DType {
     /// Bytes per element.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::F32 | Self::U32 | Self::I32 => 4,

@@ -4,6 +4,7 @@
 //! The types that `flatmul` re-exports from here have no inherent method that is not for users.
 
 pub mod backend;
+pub mod declare;
 pub mod dtype;
 pub mod error;
 pub mod format;
@@ -14,6 +15,7 @@ pub mod planner;
 pub mod problem;
 pub mod random;
 pub mod reference;
+pub mod rowwise;
 
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};

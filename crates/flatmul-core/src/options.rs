@@ -127,3 +127,33 @@ pub enum Activation {
     /// `x/2 * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x^3)))`.
     GeluTanh,
 }
+
+/// One `T` for each [`Activation`]. Other crates cannot match that enum exhaustively, and so choose through this.
+pub struct PerActivation<T> {
+    pub silu: T,
+    pub gelu_tanh: T,
+}
+
+impl<T> PerActivation<T> {
+    pub fn choose(self, activation: Activation) -> T {
+        match activation {
+            Activation::Silu => self.silu,
+            Activation::GeluTanh => self.gelu_tanh,
+        }
+    }
+}
+
+/// One `T` for each [`Pairing`], for the same reason.
+pub struct PerPairing<T> {
+    pub halves: T,
+    pub adjacent: T,
+}
+
+impl<T> PerPairing<T> {
+    pub fn choose(self, pairing: Pairing) -> T {
+        match pairing {
+            Pairing::Halves => self.halves,
+            Pairing::Adjacent => self.adjacent,
+        }
+    }
+}

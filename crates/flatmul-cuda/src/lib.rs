@@ -23,6 +23,7 @@ pub use backend::backend;
 pub use driver::{Gpu, device_count};
 pub use hardware::Hardware;
 pub use machine::Machine;
+pub use settings::Type;
 
 /// How to use a GPU.
 #[derive(Clone, Copy, Debug)]

@@ -1,9 +1,6 @@
 
 // Floats of the three types in memory, and other small things that every kernel uses.
 
-// The kinds of a format's elements and scales.
-enum Number { INTEGER, E2M1, E4M3, E5M2, E8M0, NESTED, FLOATS };
-
 // Whether the kernels go round what compute-sanitizer's racecheck cannot follow.
 #ifndef RACECHECK
 #define RACECHECK false
@@ -66,7 +63,8 @@ DEVICE void add_from_shared(float* sums, u32 address) {
 }
 
 // Runs `work` on each index below `count`, spread over the grid.
-template <int THREADS, class Work>
+template <int IN_BLOCK, class Work>
 DEVICE void for_each_index(u64 count, Work work) {
-  for (u64 i = u64(block_index()) * THREADS + thread_index(); i < count; i += u64(block_count()) * THREADS) work(i);
+  for (u64 i = u64(block_index()) * IN_BLOCK + thread_index(); i < count; i += u64(block_count()) * IN_BLOCK)
+    work(i);
 }

@@ -7,7 +7,6 @@
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
-enum Type { F32, F16, BF16 };
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -36,6 +35,7 @@ DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 DEVICE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float fused_toward_zero(float a, float b, float c) { return __fmaf_rz(a, b, c); }
 DEVICE float larger(float a, float b) { return fmaxf(a, b); }
+DEVICE float smaller(float a, float b) { return fminf(a, b); }
 DEVICE float square_root(float x) { return __fsqrt_rn(x); }
 DEVICE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -1,30 +1,40 @@
 //! The constants that specialise a kernel's files.
 
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
 
 use flatmul_core::backend::Source;
+use flatmul_core::declare::{Declarations, Declared, constant_name};
 use flatmul_core::format::{Code, Scale, Small};
-use flatmul_core::{DType, Encoding};
+use flatmul_core::{DType, Encoding, declare};
 
 /// The first two files of every program. The host twin replaces the first.
 pub(crate) const PTX: &str = include_str!("ptx.cuh");
 pub(crate) const NUMBERS: &str = include_str!("numbers.cuh");
 
 #[derive(Default)]
-pub(crate) struct Settings(String);
+pub(crate) struct Settings {
+    macros: String,
+    declarations: Declarations,
+}
 
 impl Settings {
     pub(crate) fn set(mut self, name: &str, value: impl Display) -> Self {
-        self.0 += &format!("#define {name} {value}\n");
+        self.macros += &format!("#define {name} {value}\n");
         self
     }
 
-    pub(crate) fn set_type(self, name: &str, dtype: DType) -> Self {
-        self.set(name, dtype.to_string().to_uppercase())
+    /// Gives the program a struct or an enum, with all that it holds.
+    pub(crate) fn declare<T: Declared>(mut self) -> Self {
+        self.declarations.add(T::SHAPE);
+        self
     }
 
-    pub(crate) fn set_number(self, name: &str, number: Number) -> Self {
-        self.set(name, format!("{number:?}").to_uppercase())
+    pub(crate) fn set_variant<T: Declared + Debug>(self, name: &str, variant: T) -> Self {
+        self.declare::<T>().set(name, constant_name(&format!("{variant:?}")))
+    }
+
+    pub(crate) fn set_type(self, name: &str, dtype: DType) -> Self {
+        self.set_variant(name, Type::of(dtype))
     }
 
     /// The text of a `wgmma` of this many columns, whose first operand takes `first` registers, and its list of sums.
@@ -47,29 +57,47 @@ impl Settings {
     }
 
     pub(crate) fn over(self, files: &'static [&'static str]) -> Source {
-        Source { settings: self.0, files }
+        let Self { macros, declarations } = self.declare::<Type>().declare::<Number>();
+        Source { settings: declarations.cpp() + &macros, files, generated: String::new() }
     }
 }
 
-/// A float type's value in the kernels' `enum Type`.
+declare! {
+    /// The type of an array of floats.
+    #[derive(Clone, Copy, Debug, Default)]
+    pub enum Type {
+        #[default]
+        F32,
+        F16,
+        BF16,
+    }
+
+    /// The kinds of a format's elements and scales.
+    #[derive(Clone, Copy, Debug)]
+    pub(crate) enum Number {
+        Integer,
+        E2M1,
+        E4M3,
+        E5M2,
+        E8M0,
+        Nested,
+        Floats,
+    }
+}
+
+impl Type {
+    /// An array of indices counts as f32, which has the same size.
+    pub(crate) fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::F16 => Self::F16,
+            DType::BF16 => Self::BF16,
+            _ => Self::F32,
+        }
+    }
+}
+
 pub(crate) fn type_code(dtype: DType) -> i32 {
-    match dtype {
-        DType::F16 => 1,
-        DType::BF16 => 2,
-        _ => 0,
-    }
-}
-
-/// Mirrors `Number` in numbers.cuh.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Number {
-    Integer,
-    E2M1,
-    E4M3,
-    E5M2,
-    E8M0,
-    Nested,
-    Floats,
+    Type::of(dtype) as i32
 }
 
 /// What a format's elements and scales are.

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use flatmul_core::backend::{Backend, Kernel};
 use flatmul_core::format::Arrays;
-use flatmul_core::{Matrix, Packing, Result, ensure, problem};
+use flatmul_core::{DType, Matrix, Packing, Result, ensure, problem};
 
 #[cfg(feature = "wgpu")]
 pub use crate::portable::open_checked;
 use crate::schedule::Schedule;
 use crate::stored::Held;
-use crate::{Attention, Call, Device, DeviceId, Matmul, Operation, Plan, Stored, Weights};
+use crate::{Attention, Call, Device, DeviceId, Layers, Matmul, Operation, Plan, Stored, Weights};
 
 /// A device over any back end, such as the CUDA kernels' host twin.
 pub fn device(id: DeviceId, backend: Arc<dyn Backend>) -> Device {
@@ -24,6 +24,11 @@ pub fn backend(device: &Device) -> &dyn Backend {
 /// The problem that an operation poses to the planner.
 pub fn problem<O: Operation>(device: &Device, operation: &O) -> Result<O::Problem> {
     operation.problem(device)
+}
+
+/// The problem that [`Layers`] poses on any device.
+pub fn layers(dtype: DType) -> problem::Layers {
+    Layers::new(dtype).0
 }
 
 /// The soft cap that [`attention`] gives a capped problem. It is low, so that normal scores feel it.

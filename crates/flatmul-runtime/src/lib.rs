@@ -3,6 +3,9 @@
 //! It is internal to flatmul and may change in any release. Use the `flatmul` crate, which re-exports the
 //! types at this crate's root: their inherent methods are all for users, and the rest is in its public modules.
 
+// Our own kernels are written as a user's are, and the attribute names its types through `flatmul`.
+extern crate self as flatmul;
+
 mod binder;
 mod buffer;
 mod device;
@@ -24,7 +27,9 @@ mod weights;
 pub use buffer::Buffer;
 pub use device::{Device, DeviceBuilder, Status};
 pub use device_id::DeviceId;
-pub use ops::{Append, Attention, Layers, Lookup, Matmul, Sequences};
+use flatmul_core::{DType, rowwise as __rowwise};
+pub use flatmul_macros::kernel;
+pub use ops::{Append, Attention, Kernel, KernelFunction, Layers, Lookup, Matmul, Sequences};
 pub use plan::{Call, Operation, Plan};
 pub use quantize::{quantize, quantize_ternary, quantize_with_global_scale};
 pub use recording::{Recorder, Recording};

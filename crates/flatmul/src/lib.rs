@@ -23,8 +23,9 @@
 //! # Ok::<(), flatmul::Error>(())
 //! ```
 //!
-//! The operations are [`Matmul`], [`Attention`], [`Append`], [`Lookup`] and [`Layers`]. Their operands are strided
-//! [`View`]s of slices, of [`Buffer`]s or, with `unsafe`, of memory that the caller allocated.
+//! The operations are [`Matmul`], [`Attention`], [`Append`], [`Lookup`] and [`Layers`], and [`kernel`] makes
+//! row-wise ones of your own. Their operands are strided [`View`]s
+//! of slices, of [`Buffer`]s or, with `unsafe`, of memory that the caller allocated.
 //!
 //! A program written against this crate keeps working in later releases. Results keep their bits for one
 //! release, device model, format, dtype and precision.
@@ -32,12 +33,47 @@
 #![deny(missing_docs)]
 
 pub use flatmul_core::backend::ThreadPool;
+#[doc(hidden)]
+pub use flatmul_core::rowwise as __rowwise;
 pub use flatmul_core::{
     Activation, CacheLayout, DType, Element, Error, ErrorKind, Format, Mask, Pairing, Precision, Result,
 };
+/// Makes a kernel for every device from a function over one row.
+///
+/// The body is written for one column. It has `f32` and `i32` arithmetic, `let`, `if`, `for` over a range, closures, and
+/// sums and maxima over the row. The library supplies the addresses, the element types, the tails and the order of sums,
+/// so a row has the same bits in any batch. `docs/kernels.md` lists all that a kernel can do.
+///
+/// The function then takes the type of the arrays, and returns a [`Kernel`] to plan.
+///
+/// ```
+/// use flatmul::{DType, Device, DeviceId, View, ViewMut};
+///
+/// #[flatmul::kernel]
+/// fn softmax(x: &Row, temperature: f32, y: &mut Row) {
+///     let power = ((x - x.maximum()) / temperature).exp();
+///     *y = power / power.sum();
+/// }
+///
+/// let plan = Device::open(DeviceId::Cpu)?.plan(softmax(DType::F32))?;
+/// let (x, mut y) = ([1f32, 1.0, 5.0, f32::NEG_INFINITY], [0f32; 4]);
+/// plan.run((View::from_slice(&x, &[2, 2])?, 0.7, ViewMut::from_slice(&mut y, &[2, 2])?))?;
+/// assert_eq!(y, [0.5, 0.5, 1.0, 0.0]);
+/// # Ok::<(), flatmul::Error>(())
+/// ```
+///
+/// What a kernel cannot express does not compile. Here, one thread would read what another writes:
+///
+/// ```compile_fail
+/// #[flatmul::kernel]
+/// fn shift(y: &mut Row) {
+///     *y = y[column() + 1];
+/// }
+/// ```
+pub use flatmul_runtime::kernel;
 pub use flatmul_runtime::{
-    Append, Attention, Buffer, Call, Device, DeviceBuilder, DeviceId, Layers, Lookup, Matmul, Operation,
-    Plan, Recorder, Recording, Sequences, Status, Stored, View, ViewMut, Weights, quantize, quantize_ternary,
-    quantize_with_global_scale,
+    Append, Attention, Buffer, Call, Device, DeviceBuilder, DeviceId, Kernel, KernelFunction, Layers, Lookup,
+    Matmul, Operation, Plan, Recorder, Recording, Sequences, Status, Stored, View, ViewMut, Weights,
+    quantize, quantize_ternary, quantize_with_global_scale,
 };
 pub use half::{bf16, f16};

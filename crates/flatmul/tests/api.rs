@@ -255,6 +255,26 @@ fn _steps<'a, O: Operation + 'a>(_: &'a ()) {
     }
 }
 
+#[kernel]
+fn scaled(x: &Row, factor: f32, y: &mut Row) {
+    *y = x * factor;
+}
+
+fn _kernels<'a>() {
+    signatures! {
+        scaled => fn(DType) -> Kernel<scaled>;
+        Kernel::new => fn(DType) -> Kernel<scaled>;
+        Kernel::reference => fn(&Kernel<scaled>, (View<'a>, f32, ViewMut<'a>)) -> Result<Vec<Vec<f64>>>;
+        Plan::<Kernel<scaled>>::run => fn(&'a Plan<Kernel<scaled>>, (View<'a>, f32, ViewMut<'a>)) -> Result<()>;
+        Plan::<Kernel<scaled>>::call => fn(&'a Plan<Kernel<scaled>>, (View<'a>, f32, ViewMut<'a>)) -> Call<'a, Kernel<scaled>>;
+        Plan::source => fn(&Plan<Kernel<scaled>>) -> Option<String>;
+    }
+    traits! {
+        scaled => [KernelFunction];
+        Kernel<scaled> => [Operation + Copy + Debug + Send + Sync];
+    }
+}
+
 fn _traits() {
     traits! {
         f32, f16, bf16, u32, u8 => [Element];

@@ -123,6 +123,8 @@ fn test_explain_and_devices_report() {
     assert!(["cpu", "wgpu"].iter().all(|name| devices.iter().any(|line| line["device"] == *name)));
     let metal = String::from_utf8(shell.run("explain matmul --rows 8 --emit msl").stdout).unwrap();
     assert!(metal.starts_with("// matmul") && metal.contains("#include <metal_stdlib>"), "{metal}");
+    let gate = String::from_utf8(shell.run("explain kernel silu_gate --emit msl").stdout).unwrap();
+    assert!(gate.starts_with("// the kernel silu_gate") && gate.contains("op_sigmoid("), "{gate}");
 }
 
 #[test]
@@ -135,6 +137,7 @@ fn bad_input_gets_one_message_that_names_the_cause() {
         ("bench attention --keys 100 --page-size 16", 1, "whole pages"),
         ("generate hi --model ./absent", 1, "absent"),
         ("generate hi --model model --device cuda:99", 1, "cuda:99"),
+        ("explain kernel nonesuch", 1, "the kernels are rms_norm"),
         ("explain matmul --device cpu --emit wgsl", 1, "need the wgpu device"),
         ("generate hi --model model --temperature -1", 1, "temperature"),
         (&long, 1, "context"),

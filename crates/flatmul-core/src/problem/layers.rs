@@ -3,92 +3,64 @@
 use std::fmt;
 
 use super::cache::index_shape;
-use super::{Cache, Planes, Problem, Sequences, Sizes, check_bound, check_float, expect, shape_of};
+use super::{Cache, Planes, Problem, Sequences, Sizes, check_float, expect, shape_of};
 use crate::backend::{Backend, Kernel};
-use crate::{Activation, DType, Encoding, Format, Operand, Pairing, Result, ensure};
+use crate::rowwise::{Function, FunctionOperands};
+use crate::{DType, Encoding, Format, Operand, Result, ensure};
 
 /// The most elements that `top_k` picks. Each takes a pass over the row.
 const MAX_TOP: usize = 256;
 
-/// All the layer operations, for activations of one type and any shape.
+/// Some layer operations, for activations of one type and any shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layers {
     pub dtype: DType,
+    /// The operations that are written once, with `#[flatmul::kernel]`.
+    pub functions: &'static [&'static Function],
+    /// Whether it also has those that each back end writes by hand, because they follow its layout or its threads.
+    pub by_hand: bool,
 }
 
 /// One layer operation. Arrays have the problem's type unless another is given.
 #[derive(Clone, Copy, Debug)]
-#[expect(clippy::large_enum_variant, reason = "a call does not allocate")]
 pub enum LayerOperands {
-    /// `y = x / sqrt(mean(x²) + epsilon) * weight`, over `[M, C]`. `weight` is `[C]`, of any float type.
-    RmsNorm {
-        x: Operand,
-        weight: Operand,
-        epsilon: f32,
-        y: Operand,
-    },
-    /// The same norm in place, over each head of `x` `[M, H, D]`. `weight` is `[H, D]`, of any float type.
-    HeadNorm {
-        x: Operand,
-        weight: Operand,
-        epsilon: f32,
-    },
-    /// Rotates the first `R` elements of each head of `x` `[M, H, D]` in place: `(a, b)` becomes
-    /// `(a cos - b sin, b cos + a sin)`. `table` is f32 `[P, R]`, a row being `R/2` cosines and then `R/2` sines.
-    /// A value of u32 `positions` `[M]` that is not below `P` makes those `R` elements zero and sets
-    /// [`crate::backend::BAD_INDEX`].
-    Rope {
-        x: Operand,
-        positions: Operand,
-        table: Operand,
-        pairing: Pairing,
-    },
-    /// `y = activation(gate) * up`, over `[M, C]`.
-    Gate {
-        gate: Operand,
-        up: Operand,
-        activation: Activation,
-        y: Operand,
-    },
-    /// `y += x`, over `[M, C]`.
-    Add {
-        x: Operand,
-        y: Operand,
-    },
-    /// `y = x`, for equal shapes, with any strides and any two float types.
-    Copy {
-        x: Operand,
-        y: Operand,
-    },
-    /// `y` is `x` `[M, C]` quantized to `format` and dequantized. `global_scale` is one f32.
-    Requantize {
-        x: Operand,
-        format: Format,
-        global_scale: Option<Operand>,
-        y: Operand,
-    },
-    /// For each row of `x` `[M, C]`, of any float type: the first of its largest elements to u32 or i32
-    /// `indices` `[M]`, and that element's natural-log softmax to f32 `log_probabilities` `[M]`.
-    Argmax {
-        x: Operand,
-        indices: Operand,
-        log_probabilities: Operand,
-    },
-    /// For each row of `x` `[M, C]`, of any float type: its T largest elements, largest first, to u32 or i32
-    /// `indices` `[M, T]`, and their softmax, over the row or over themselves, to f32 `probabilities` `[M, T]`.
-    TopK {
-        x: Operand,
-        renormalize: bool,
-        indices: Operand,
-        probabilities: Operand,
-    },
-    /// `y` `[M, C]` is the sum over T, in order, of `x` `[M, T, C]` times f32 `weights` `[M, T]`.
-    WeightedSum {
-        x: Operand,
-        weights: Operand,
-        y: Operand,
-    },
+    Function(FunctionOperands),
+    Requantize(RequantizeOperands),
+    Argmax(ArgmaxOperands),
+    TopK(TopKOperands),
     Append(AppendOperands),
+}
+
+/// `y` is `x` `[M, C]` quantized to `format` and dequantized.
+#[derive(Clone, Copy, Debug)]
+pub struct RequantizeOperands {
+    pub x: Operand,
+    pub format: Format,
+    /// One f32.
+    pub global_scale: Option<Operand>,
+    pub y: Operand,
+}
+
+/// Finds the first of the largest elements in each row of `x` `[M, C]`, of any float type.
+#[derive(Clone, Copy, Debug)]
+pub struct ArgmaxOperands {
+    pub x: Operand,
+    /// u32 or i32 `[M]`.
+    pub indices: Operand,
+    /// f32 `[M]`: the element's natural-log softmax.
+    pub log_probabilities: Operand,
+}
+
+/// Finds the T largest elements in each row of `x` `[M, C]`, of any float type, the largest first.
+#[derive(Clone, Copy, Debug)]
+pub struct TopKOperands {
+    pub x: Operand,
+    /// Whether the softmax is over those elements alone, or over the row.
+    pub renormalize: bool,
+    /// u32 or i32 `[M, T]`.
+    pub indices: Operand,
+    /// f32 `[M, T]`: their softmax.
+    pub probabilities: Operand,
 }
 
 /// Stores each sequence's rows of `x` `[B, H, T, D]` as its last keys.
@@ -110,59 +82,18 @@ unsafe impl Problem for Layers {
     }
 
     fn validate(&self) -> Result<()> {
-        check_float("layers", "activations", self.dtype)
+        check_float("layers", "activations", self.dtype)?;
+        self.functions.iter().try_for_each(|function| function.validate())
     }
 
     fn check(&self, operands: &LayerOperands) -> Result<Option<Sizes>> {
         let dtype = self.dtype;
         let output = match operands {
-            LayerOperands::RmsNorm { x, weight, epsilon, y } => {
-                let [m, columns] = shape_of("rms_norm", "x", x, dtype)?;
-                check_float("rms_norm", "weight", weight.dtype)?;
-                expect("rms_norm", "weight", weight, weight.dtype, [columns])?;
-                expect("rms_norm", "y", y, dtype, [m, columns])?;
-                ensure!(*epsilon >= 0.0 && epsilon.is_finite(), Argument, "rms_norm: epsilon is {epsilon}");
-                y
+            LayerOperands::Function(operands) => {
+                let geometry = operands.check(self.functions[operands.function], dtype)?;
+                return Ok((geometry.rows() * geometry.width > 0).then_some([1; 3]));
             }
-            LayerOperands::HeadNorm { x, weight, epsilon } => {
-                let [_, heads, size] = shape_of("head_norm", "x", x, dtype)?;
-                check_bound("head_norm", "elements in a row", heads * size)?;
-                check_float("head_norm", "weight", weight.dtype)?;
-                expect("head_norm", "weight", weight, weight.dtype, [heads, size])?;
-                ensure!(*epsilon >= 0.0 && epsilon.is_finite(), Argument, "head_norm: epsilon is {epsilon}");
-                x
-            }
-            LayerOperands::Rope { x, positions, table, .. } => {
-                let [m, heads, size] = shape_of("rope", "x", x, dtype)?;
-                check_bound("rope", "elements in a row", heads * size)?;
-                expect("rope", "positions", positions, DType::U32, [m])?;
-                let [_, rotated] = shape_of("rope", "table", table, DType::F32)?;
-                ensure!(
-                    rotated > 0 && rotated.is_multiple_of(2) && rotated <= size,
-                    Shape,
-                    "rope: a table row must have an even length from 2 to the head size {size}, not {rotated}"
-                );
-                x
-            }
-            LayerOperands::Gate { gate, up, y, .. } => {
-                let shape = shape_of::<2>("gate", "gate", gate, dtype)?;
-                expect("gate", "up", up, dtype, shape)?;
-                expect("gate", "y", y, dtype, shape)?;
-                y
-            }
-            LayerOperands::Add { x, y } => {
-                expect("add", "y", y, dtype, shape_of::<2>("add", "x", x, dtype)?)?;
-                y
-            }
-            LayerOperands::Copy { x, y } => {
-                check_float("copy", "x", x.dtype)?;
-                check_float("copy", "y", y.dtype)?;
-                let (from, to) = (x.layout.shape(), y.layout.shape());
-                ensure!(from == to, Shape, "copy: x is {from:?} and y is {to:?}");
-                from.iter().try_for_each(|&size| check_bound("copy", "elements along an axis", size))?;
-                y
-            }
-            LayerOperands::Requantize { x, format, global_scale, y } => {
+            LayerOperands::Requantize(RequantizeOperands { x, format, global_scale, y }) => {
                 let (shape @ [_, columns], encoding) =
                     (shape_of("requantize", "x", x, dtype)?, Encoding::new(*format, dtype));
                 ensure!(
@@ -190,7 +121,7 @@ unsafe impl Problem for Layers {
                 expect("requantize", "y", y, dtype, shape)?;
                 y
             }
-            LayerOperands::Argmax { x, indices, log_probabilities } => {
+            LayerOperands::Argmax(ArgmaxOperands { x, indices, log_probabilities }) => {
                 check_float("argmax", "x", x.dtype)?;
                 let [m, columns] = shape_of("argmax", "x", x, x.dtype)?;
                 ensure!(columns > 0, Shape, "argmax: a row cannot have 0 elements");
@@ -199,7 +130,7 @@ unsafe impl Problem for Layers {
                 expect("argmax", "the log-probabilities", log_probabilities, DType::F32, [m])?;
                 indices
             }
-            LayerOperands::TopK { x, indices, probabilities, .. } => {
+            LayerOperands::TopK(TopKOperands { x, indices, probabilities, .. }) => {
                 check_float("top_k", "x", x.dtype)?;
                 let [m, columns] = shape_of("top_k", "x", x, x.dtype)?;
                 let [_, top] = index_shape("top_k", "the indices", indices)?;
@@ -208,13 +139,6 @@ unsafe impl Problem for Layers {
                 expect("top_k", "the indices", indices, indices.dtype, [m, top])?;
                 expect("top_k", "the probabilities", probabilities, DType::F32, [m, top])?;
                 indices
-            }
-            LayerOperands::WeightedSum { x, weights, y } => {
-                let [m, terms, columns] = shape_of("weighted_sum", "x", x, dtype)?;
-                ensure!(terms > 0, Shape, "weighted_sum: a sum cannot have 0 terms");
-                expect("weighted_sum", "the weights", weights, DType::F32, [m, terms])?;
-                expect("weighted_sum", "y", y, dtype, [m, columns])?;
-                y
             }
             LayerOperands::Append(AppendOperands { x, cache, planes, sequences }) => {
                 let [batch, heads, rows, width] = shape_of("append", "x", x, dtype)?;
@@ -236,6 +160,9 @@ unsafe impl Problem for Layers {
 
 impl fmt::Display for Layers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "layer operations in {}", self.dtype)
+        match self.functions {
+            [function] => write!(f, "the kernel {} in {}", function.name, self.dtype),
+            _ => write!(f, "layer operations in {}", self.dtype),
+        }
     }
 }

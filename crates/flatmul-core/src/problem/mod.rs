@@ -11,7 +11,7 @@ use std::fmt;
 
 pub use attention::{Attention, AttentionEdges, AttentionOperands, MAX_HEAD_SIZE, MAX_TREE_QUERIES};
 pub use cache::{Cache, Planes, Sequences};
-pub use layers::{AppendOperands, LayerOperands, Layers};
+pub use layers::{AppendOperands, ArgmaxOperands, LayerOperands, Layers, RequantizeOperands, TopKOperands};
 pub use lookup::{Lookup, LookupOperands};
 pub use matmul::{MAX_OUTPUTS, Matmul, MatmulEdges, MatmulOperands};
 pub use routes::{Along, Route, Routes, Routing};
@@ -56,7 +56,7 @@ pub unsafe trait Problem: Copy + fmt::Debug + fmt::Display + Send + Sync + 'stat
     fn check(&self, operands: &Self::Operands) -> Result<Option<Sizes>>;
 }
 
-fn check_float(operation: &str, what: &str, dtype: DType) -> Result<()> {
+pub fn check_float(operation: &str, what: &str, dtype: DType) -> Result<()> {
     ensure!(dtype.is_float(), DType, "{operation}: {what} must be f32, f16 or bf16, not {dtype}");
     Ok(())
 }
@@ -71,7 +71,7 @@ fn check_bound(operation: &str, what: &str, bound: usize) -> Result<()> {
 }
 
 /// Checks one operand's type and rank, and that its last axis has no gaps. Returns its shape.
-fn shape_of<const RANK: usize>(
+pub fn shape_of<const RANK: usize>(
     operation: &str,
     name: &str,
     operand: &Operand,
@@ -93,7 +93,7 @@ fn shape_of<const RANK: usize>(
 }
 
 /// [`shape_of`], for an operand whose shape is known.
-fn expect<const RANK: usize>(
+pub fn expect<const RANK: usize>(
     operation: &str,
     name: &str,
     operand: &Operand,

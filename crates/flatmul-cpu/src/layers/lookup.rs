@@ -9,13 +9,15 @@ use flatmul_core::format::{CHUNK, Code};
 use flatmul_core::packing::Part;
 use flatmul_core::planner::{Accepted, Cost, Declined};
 use flatmul_core::problem::{Lookup, LookupOperands};
-use flatmul_core::{DType, Result};
+use flatmul_core::{DType, Operand, Result};
 
-use super::{for_rows, index, rows};
+use super::for_rows;
 use crate::ceilings::estimate;
 use crate::layout::Panels;
 use crate::memory::{Rows, shared};
-use crate::simd::Simd;
+use crate::sequence::report_bad_index;
+use crate::simd::math::{load_floats, store_floats};
+use crate::simd::{LANES, Simd};
 use crate::threads::Threads;
 
 #[derive(Clone)]
@@ -87,12 +89,40 @@ impl<S: Simd> Loaded<S> {
             let parts = planes.each_mut().map(|plane| &mut plane[..lengths.next().unwrap_or(0)]);
             self.panels.read_row(packed, row, chunk * CHUNK, parts);
             if let Code::Float(stored) = encoding.code {
-                rows::convert(s, (stored, &planes[0][..values.len() * stored.size()]), (dtype, out));
+                convert(s, (stored, &planes[0][..values.len() * stored.size()]), (dtype, out));
                 continue;
             }
             let planes = planes.each_ref().map(|plane| &plane[..]);
             encoding.decode_chunk(planes, factor, values, |code, scale, bias| code * scale + bias);
-            rows::convert(s, (DType::F32, bytes_of(values)), (dtype, out));
+            convert(s, (DType::F32, bytes_of(values)), (dtype, out));
         }
     }
+}
+
+/// The u32 `indices[row]`, if it is below `bound`. Otherwise the status word tells.
+///
+/// # Safety
+/// `indices` is an input of the launch that is running.
+unsafe fn index(indices: &Operand, row: usize, bound: usize, status: &AtomicU32) -> Option<usize> {
+    // SAFETY: the caller's condition.
+    let bytes = unsafe { Rows::of(indices, &[]).row(0) };
+    let index = u32::from_le_bytes(bytes.as_chunks().0[row]) as usize;
+    if index >= bound {
+        report_bad_index(status);
+    }
+    (index < bound).then_some(index)
+}
+
+fn convert<S: Simd>(s: S, (from, x): (DType, &[u8]), (to, y): (DType, &mut [u8])) {
+    if from == to {
+        return y.copy_from_slice(x);
+    }
+    s.enter(
+        #[inline(always)]
+        || {
+            for first in (0..x.len() / from.size()).step_by(LANES) {
+                store_floats(s, to, load_floats(s, from, x, first), y, first);
+            }
+        },
+    );
 }

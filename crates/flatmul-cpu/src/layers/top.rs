@@ -3,6 +3,9 @@
 use flatmul_core::DType;
 use flatmul_core::dtype::widen;
 
+use crate::simd::math::{exp, load_floats, with_dtype};
+use crate::simd::{LANES, Simd};
+
 /// The elements of a row, each with a rank that no other has: the larger ranks higher, and then the earlier.
 fn ranked(dtype: DType, x: &[u8]) -> impl Iterator<Item = (u64, f32)> {
     x.chunks(dtype.size()).zip(0u32..).map(move |(bytes, index)| {
@@ -26,4 +29,43 @@ pub fn top_k(dtype: DType, x: &[u8], renormalize: bool, indices: &mut [u32], pro
     let counted = ranked(dtype, x).filter(|&(rank, _)| rank >= least);
     let sum: f64 = counted.map(|(_, value)| f64::from((value - top).exp())).sum();
     probabilities.iter_mut().for_each(|value| *value = (*value - top).exp() / sum as f32);
+}
+
+/// The first of the largest elements, and its natural-log softmax.
+pub fn argmax<S: Simd>(s: S, dtype: DType, x: &[u8]) -> (usize, f32) {
+    /// Vectors that are summed in f32 before they join the f64 total.
+    const BLOCK: usize = 32;
+    s.enter(
+        #[inline(always)]
+        || {
+            with_dtype!(DTYPE = dtype, {
+                let (count, lanes) =
+                    (x.len() / DTYPE.size(), s.load(&std::array::from_fn(|lane| lane as u32)));
+                let mut best = (0, f32::NEG_INFINITY);
+                let mut total = 0.0;
+                for block in (0..count).step_by(BLOCK * LANES) {
+                    let mut values = [s.splat(f32::NEG_INFINITY); BLOCK];
+                    let mut top = values[0];
+                    for (value, first) in values.iter_mut().zip((block..count).step_by(LANES)) {
+                        let left = s.splat_bits((count - first) as u32);
+                        *value = s.select_less(lanes, left, load_floats(s, DTYPE, x, first), *value);
+                        top = s.max(top, *value);
+                    }
+                    let top = s.largest(top);
+                    if top > best.1 {
+                        let index =
+                            values.iter().flat_map(|&v| s.store(v)).position(|v| f32::from_bits(v) == top);
+                        total *= (f64::from(best.1) - f64::from(top)).exp();
+                        best = (block + index.unwrap_or(0), top);
+                    }
+                    let (base, mut sum) = (s.splat(best.1.max(f32::MIN)), s.zero());
+                    for value in values {
+                        sum = s.add(sum, exp::<S, 6>(s, s.sub(value, base)));
+                    }
+                    total += f64::from(s.sum(sum));
+                }
+                (best.0, if best.1.is_finite() { 0.0 - total.ln() as f32 } else { f32::NAN })
+            })
+        },
+    )
 }

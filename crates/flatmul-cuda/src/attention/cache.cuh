@@ -3,10 +3,8 @@
 
 constexpr int MAX_EXTENT = 1 << 30;
 
-// Divides numbers from 0 up to 2^31 in three instructions, where a plain division takes some twenty. Mirrors
-// `Divisor` in cache.rs.
 struct Divisor {
-  u32 value, factor, shift;
+  FIELDS_OF_Divisor;
 
   DEVICE operator int() const { return value; }
 };
@@ -19,27 +17,15 @@ DEVICE Number operator%(Number n, const Divisor& d) {
   return n - n / d * d.value;
 }
 
-// An array of rank 4 whose last axis has no gaps. Strides count bytes. Mirrors `Heads` in cache.rs.
 struct Heads {
-  u64 address, outer_stride, head_stride, stride;
+  FIELDS_OF_Heads;
 
   DEVICE u64 row(u32 outer, u32 head, u32 slot) const {
-    return address + outer * outer_stride + head * head_stride + slot * stride;
+    return address + outer * strides[0] + head * strides[1] + slot * strides[2];
   }
 };
-
-// The keys, or the values. Mirrors `Planes` in cache.rs.
-struct Planes {
-  Heads elements, scales, biases;
-};
-
-// Mirrors `Batch` in cache.rs. An array that the call lacks has the address 0.
-struct Batch {
-  u64 key_counts, query_counts, first_positions, page_table, table_stride, status;
-  int keys, queries;  // the room that a sequence has
-  int pages, ring;
-  Divisor slots;
-};
+struct Planes { FIELDS_OF_Planes; };
+struct Batch { FIELDS_OF_Batch; };
 
 // A key's sequence or page, and its slot there.
 struct Place {

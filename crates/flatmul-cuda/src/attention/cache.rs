@@ -1,16 +1,48 @@
 //! A cache, as cache.cuh sees it.
 
 use flatmul_core::problem::{self, Sequences};
-use flatmul_core::{CacheLayout, Operand};
+use flatmul_core::{CacheLayout, Operand, declare};
 
 pub const CACHE: &str = include_str!("cache.cuh");
 
-/// Mirrors `Divisor` in cache.cuh.
-#[repr(C)]
-pub struct Divisor {
-    value: u32,
-    factor: u32,
-    shift: u32,
+declare! {
+    /// Divides numbers from 0 up to 2^31 in three instructions, where a plain division takes some twenty.
+    pub struct Divisor {
+        value: u32,
+        factor: u32,
+        shift: u32,
+    }
+
+    /// An array of rank 4 whose last axis has no gaps.
+    #[derive(Clone, Copy, Default)]
+    pub struct Heads {
+        pub address: usize,
+        /// In bytes: between sequences or pages, between heads, and between rows.
+        pub strides: [usize; 3],
+    }
+
+    /// The keys, or the values.
+    pub struct Planes {
+        elements: Heads,
+        scales: Heads,
+        biases: Heads,
+    }
+
+    /// The sequences of a call. An array that the call lacks has the address 0.
+    pub struct Batch {
+        key_counts: usize,
+        query_counts: usize,
+        first_positions: usize,
+        page_table: usize,
+        table_stride: usize,
+        status: usize,
+        /// The room that a sequence has.
+        keys: i32,
+        queries: i32,
+        pages: i32,
+        ring: i32,
+        slots: Divisor,
+    }
 }
 
 impl Divisor {
@@ -20,14 +52,6 @@ impl Divisor {
         let factor = (1u128 << (32 + shift)).div_ceil(value.max(1) as u128);
         Self { value: value as u32, factor: factor as u32, shift }
     }
-}
-
-/// Mirrors `Heads` in cache.cuh.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Heads {
-    pub address: usize,
-    pub strides: [usize; 3],
 }
 
 impl Heads {
@@ -48,31 +72,12 @@ impl Heads {
     }
 }
 
-/// Mirrors `Planes` in cache.cuh.
-#[repr(C)]
-pub struct Planes {
-    elements: Heads,
-    groups: [Heads; 2],
-}
-
 impl Planes {
     pub fn of(planes: &problem::Planes) -> Self {
         let groups = planes.groups.as_ref().map(|groups| groups.each_ref().map(Heads::of));
-        Self { elements: Heads::of(&planes.elements), groups: groups.unwrap_or_default() }
+        let [scales, biases] = groups.unwrap_or_default();
+        Self { elements: Heads::of(&planes.elements), scales, biases }
     }
-}
-
-/// Mirrors `Batch` in cache.cuh.
-#[repr(C)]
-pub struct Batch {
-    arrays: [usize; 4],
-    table_stride: usize,
-    status: usize,
-    keys: i32,
-    queries: i32,
-    pages: i32,
-    ring: i32,
-    slots: Divisor,
 }
 
 impl Batch {
@@ -85,9 +90,12 @@ impl Batch {
     ) -> Self {
         let Sequences { key_counts, query_counts, first_positions, page_table } = sequences;
         let [pages, _, slots, _] = planes.elements.shape();
+        let address = |array: &Option<Operand>| array.map_or(0, |array| array.address);
         Self {
-            arrays: [key_counts, query_counts, first_positions, page_table]
-                .map(|array| array.map_or(0, |array| array.address)),
+            key_counts: address(key_counts),
+            query_counts: address(query_counts),
+            first_positions: address(first_positions),
+            page_table: address(page_table),
             table_stride: page_table.map_or(0, |table| 4 * table.broadcast_strides::<2>()[0]),
             status,
             keys: sequences.capacity(planes) as i32,

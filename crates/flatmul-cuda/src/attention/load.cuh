@@ -215,7 +215,7 @@ struct Loader {
     const auto rows = [&](int row) { return copy_to(to, row, (width - first) * WIDTH / 8); };
     if (places.in_line)
       UNROLL for (int i = 0; i < CHUNKS; i++)
-        rows(first_row + i * CHUNK).in_line(p, from(places.at[i]), array.stride);
+        rows(first_row + i * CHUNK).in_line(p, from(places.at[i]), array.strides[2]);
     else
       rows(first_row).template scattered<WARP_KEYS, WALK ? 2 : 4, BITS ? 4 : SIZE>(
           p.aligned, places.at[0].found ? from(places.at[0]) : ZEROS, [] {});

@@ -170,7 +170,9 @@ unsafe impl Kernel<Attention> for Attend {
                 1,
             );
         }
-        std::iter::once(attend.over(&ATTEND)).chain((!walks).then(|| order().over(&FOLD))).collect()
+        std::iter::once(attend.declare::<cache::Batch>().declare::<cache::Planes>().over(&ATTEND))
+            .chain((!walks).then(|| order().declare::<cache::Batch>().declare::<cache::Planes>().over(&FOLD)))
+            .collect()
     }
 
     fn load(&self, problem: Accepted<'_, Attention>) -> Result<Box<dyn Launch<Attention>>> {

@@ -63,7 +63,7 @@ pub struct Gpu {
     hardware: Hardware,
     compiler: Compiler,
     dependent_launch: bool,
-    /// By settings, and by the address of the list of files, which is quicker to hash than their text.
+    /// By [`Source::key`].
     modules: Mutex<HashMap<(String, usize), Arc<Owned>>>,
 }
 
@@ -97,12 +97,8 @@ impl Gpu {
         })
     }
 
-    fn key(source: &Source) -> (String, usize) {
-        (source.settings.clone(), source.files.as_ptr().addr())
-    }
-
     fn loaded(&self, source: &Source) -> Option<Arc<Owned>> {
-        self.modules.lock().unwrap_or_else(PoisonError::into_inner).get(&Self::key(source)).cloned()
+        self.modules.lock().unwrap_or_else(PoisonError::into_inner).get(&source.key()).cloned()
     }
 
     fn load(&self, source: &Source) -> Result<Arc<Owned>> {
@@ -114,7 +110,7 @@ impl Gpu {
             })?
         };
         let mut modules = self.modules.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(modules.entry(Self::key(source)).or_insert(Arc::new(module)).clone())
+        Ok(modules.entry(source.key()).or_insert(Arc::new(module)).clone())
     }
 }
 

@@ -179,10 +179,10 @@ impl Layout {
         let (encoding, Kinds { code, scale, floats }) = (self.encoding, Kinds::of(self.encoding));
         Settings::default()
             .set("BITS", encoding.bits())
-            .set_number("CODE", code)
+            .set_variant("CODE", code)
             .set("ZERO", encoding.zero())
             .set("GROUP", encoding.scale.map_or(0, |_| encoding.group))
-            .set_number("SCALE", scale)
+            .set_variant("SCALE", scale)
             .set_type("STORED", floats)
             .set("SIDES", encoding.side_planes())
             .set("ACROSS", encoding.across())

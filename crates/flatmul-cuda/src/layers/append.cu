@@ -1,19 +1,9 @@
 
 // New keys or values into a cache. A thread takes eight elements.
 //
-// Settings: TYPE.
+// Settings: TYPE and THREADS.
 
-constexpr int THREADS = 256;
-
-// Mirrors `Append` in append.rs.
-struct Append {
-  Batch batch;
-  Heads x;
-  Planes cache;
-  u64 pieces;  // of eight elements, in all of x
-  int heads, width;
-  int bits, group;  // 0 for a cache of floats
-};
+struct Append { FIELDS_OF_Append; };
 
 KERNEL(append, Append, THREADS, 1) {
   admit_next_launch();

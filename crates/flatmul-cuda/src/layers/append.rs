@@ -1,9 +1,10 @@
 //! The host's side of append.cu.
 
-use flatmul_core::DType;
 use flatmul_core::backend::Source;
 use flatmul_core::problem::AppendOperands;
+use flatmul_core::{DType, declare};
 
+use super::THREADS;
 use crate::attention::cache::{Batch, CACHE, Heads, Planes};
 use crate::settings::{NUMBERS, PTX, Settings};
 use crate::weights::RULES;
@@ -11,20 +12,22 @@ use crate::weights::RULES;
 static FILES: [&str; 5] = [PTX, NUMBERS, RULES, CACHE, include_str!("append.cu")];
 
 pub fn source(dtype: DType) -> Source {
-    Settings::default().set_type("TYPE", dtype).over(&FILES)
+    Settings::default().declare::<Append>().set_type("TYPE", dtype).set("THREADS", THREADS).over(&FILES)
 }
 
-/// Mirrors `Append` in append.cu.
-#[repr(C)]
-pub struct Append {
-    batch: Batch,
-    x: Heads,
-    cache: Planes,
-    pub pieces: usize,
-    heads: i32,
-    width: i32,
-    bits: i32,
-    group: i32,
+declare! {
+    pub struct Append {
+        batch: Batch,
+        x: Heads,
+        cache: Planes,
+        /// Of eight elements, in all of x.
+        pub pieces: usize,
+        heads: i32,
+        width: i32,
+        /// 0 for a cache of floats.
+        bits: i32,
+        group: i32,
+    }
 }
 
 impl Append {

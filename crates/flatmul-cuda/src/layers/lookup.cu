@@ -1,15 +1,9 @@
 
 // Rows of prepared weights. A thread decodes its own quarter of one slab of one row.
 //
-// Settings: those of decode.cuh, and OUTPUT.
+// Settings: those of decode.cuh, OUTPUT and THREADS.
 
-constexpr int THREADS = 128;
-
-// Mirrors `Rows` in lookup.rs.
-struct Rows {
-  u64 weights, factors, ids, y, y_stride, status;
-  int m, k, first, rows, units;
-};
+struct Rows { FIELDS_OF_Rows; };
 
 KERNEL(lookup, Rows, THREADS, 1) {
   admit_next_launch();

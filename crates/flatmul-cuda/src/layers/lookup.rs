@@ -2,11 +2,11 @@
 
 use std::ptr;
 
-use flatmul_core::Result;
 use flatmul_core::backend::{Context, Kernel, Launch, Source};
 use flatmul_core::packing::Part;
 use flatmul_core::planner::{Accepted, Cost, Declined};
 use flatmul_core::problem::{Lookup, LookupOperands};
+use flatmul_core::{Result, declare};
 
 use crate::gemm::Layout;
 use crate::gemm::launch::DECODE;
@@ -16,20 +16,22 @@ use crate::settings::{NUMBERS, PTX};
 
 static FILES: [&str; 4] = [PTX, NUMBERS, DECODE, include_str!("lookup.cu")];
 
-/// Mirrors `Rows` in lookup.cu.
-#[repr(C)]
-struct Rows {
-    weights: usize,
-    factors: usize,
-    ids: usize,
-    y: usize,
-    y_stride: usize,
-    status: usize,
-    m: i32,
-    k: i32,
-    first: i32,
-    rows: i32,
-    units: i32,
+const THREADS: usize = 128;
+
+declare! {
+    struct Rows {
+        weights: usize,
+        factors: usize,
+        ids: usize,
+        y: usize,
+        y_stride: usize,
+        status: usize,
+        m: i32,
+        k: i32,
+        first: i32,
+        rows: i32,
+        units: i32,
+    }
 }
 
 pub struct Gather(pub Reporting);
@@ -47,22 +49,23 @@ unsafe impl Kernel<Lookup> for Gather {
     }
 
     fn sources(&self, problem: &Lookup) -> Vec<Source> {
-        vec![Layout::of(&problem.weights.packing).settings().set_type("OUTPUT", problem.dtype).over(&FILES)]
+        let settings = Layout::of(&problem.weights.packing).settings().declare::<Rows>();
+        vec![settings.set_type("OUTPUT", problem.dtype).set("THREADS", THREADS).over(&FILES)]
     }
 
     fn load(&self, problem: Accepted<'_, Lookup>) -> Result<Box<dyn Launch<Lookup>>> {
         let function = self.0.machine.function(&self.sources(&problem)[0], c"lookup")?;
-        Ok(Box::new(Ready { device: self.0.clone(), part: problem.weights, function }))
+        Ok(Box::new(LoadedLookup { device: self.0.clone(), part: problem.weights, function }))
     }
 }
 
-struct Ready {
+struct LoadedLookup {
     device: Reporting,
     part: Part,
     function: Box<dyn Function>,
 }
 
-impl Launch<Lookup> for Ready {
+impl Launch<Lookup> for LoadedLookup {
     unsafe fn run(&self, operands: &LookupOperands, context: Context) -> Result<()> {
         let ([m, k], layout) = (operands.y.shape(), Layout::of(&self.part.packing));
         let rows = Rows {
@@ -78,8 +81,8 @@ impl Launch<Lookup> for Ready {
             rows: self.part.rows as i32,
             units: layout.units as i32,
         };
-        let grid = Grid::covering(m * k.div_ceil(SLAB_K) * 4, 128, self.device.machine.hardware());
-        // SAFETY: the parameter mirrors the kernel's, and describes the operands that the caller vouches for.
+        let grid = Grid::covering(m * k.div_ceil(SLAB_K) * 4, THREADS, self.device.machine.hardware());
+        // SAFETY: the parameter is the kernel's, and describes the operands that the caller vouches for.
         unsafe { self.function.launch(grid, ptr::from_ref(&rows).cast(), context.stream) }
     }
 }

@@ -1,66 +1,30 @@
-//! The host's side of layers.cu.
+//! The operations between products, and the lookup of weight rows.
 
 mod append;
-mod convert;
 mod lookup;
+mod requantize;
+mod rowwise;
+mod top;
 
 use std::ptr;
 
 use flatmul_core::backend::{Context, Kernel, Launch, Source};
+use flatmul_core::declare::Declared;
 use flatmul_core::planner::{Accepted, Cost, Declined};
 use flatmul_core::problem::{LayerOperands, Layers};
-use flatmul_core::{Activation, Operand, Pairing, Result};
+use flatmul_core::{DType, Result};
 
-use self::convert::Conversion;
+use self::append::Append;
 pub use self::lookup::Gather;
-use crate::machine::{Function, Grid, Reporting};
-use crate::settings::{NUMBERS, PTX, Settings, type_code};
+use self::requantize::Requantize;
+use self::rowwise::LoadedFunction;
+use crate::machine::{Function, Grid, Machine, Reporting};
 
-static FILES: [&str; 4] = [PTX, NUMBERS, include_str!("layers.cu"), include_str!("mixture.cu")];
-
-/// As in layers.cu.
+/// In a block of a kernel that does not say otherwise.
 const THREADS: usize = 256;
-const NORM_THREADS: usize = 512;
 
 /// The cost of a kernel that has no rival, for a problem that states no sizes.
 const ONE_LAUNCH: Cost = Cost { bytes: 0.0, operations: 0.0, fill: 1.0, micros: 2.0 };
-
-/// `values` at the end of an array.
-fn padded<const RANK: usize>(values: &[usize], filler: usize) -> [usize; RANK] {
-    let mut all = [filler; RANK];
-    all[RANK - values.len()..].copy_from_slice(values);
-    all
-}
-
-/// Mirrors `Array` in layers.cu.
-#[repr(C)]
-struct Array {
-    address: usize,
-    strides: [usize; 4],
-    dtype: i32,
-}
-
-impl Array {
-    fn of(operand: &Operand) -> Self {
-        Self {
-            address: operand.address,
-            strides: padded(operand.layout.strides(), 0),
-            dtype: type_code(operand.dtype),
-        }
-    }
-}
-
-/// Mirrors `Layer` in layers.cu.
-#[repr(C)]
-struct Layer {
-    arrays: [Array; 3],
-    status: usize,
-    shape: [i32; 4],
-    option: i32,
-    table_rows: u32,
-    rotated: i32,
-    epsilon: f32,
-}
 
 pub struct Rowwise(pub Reporting);
 
@@ -77,131 +41,87 @@ unsafe impl Kernel<Layers> for Rowwise {
     }
 
     fn sources(&self, problem: &Layers) -> Vec<Source> {
-        vec![
-            Settings::default().set_type("TYPE", problem.dtype).over(&FILES),
-            append::source(problem.dtype),
-            convert::source(),
-        ]
+        let functions = (!problem.functions.is_empty()).then(|| rowwise::source(problem));
+        let by_hand = problem.by_hand.then(|| ByHand::sources(problem.dtype));
+        functions.into_iter().chain(by_hand.into_iter().flatten()).collect()
     }
 
     fn load(&self, problem: Accepted<'_, Layers>) -> Result<Box<dyn Launch<Layers>>> {
-        let sources = self.sources(&problem);
-        let function = |name| self.0.machine.function(&sources[0], name);
-        Ok(Box::new(Ready {
+        let machine = &*self.0.machine;
+        Ok(Box::new(LoadedLayers {
             device: self.0.clone(),
-            rms_norm: function(c"rms_norm")?,
-            head_norm: function(c"head_norm")?,
-            top_k: function(c"top_k")?,
-            weighted_sum: function(c"weighted_sum")?,
-            rope: function(c"rope")?,
-            gate: function(c"gate")?,
-            add: function(c"add")?,
-            copy: self.0.machine.function(&sources[2], c"copy")?,
-            requantize: self.0.machine.function(&sources[2], c"requantize")?,
-            argmax: function(c"argmax")?,
-            append: self.0.machine.function(&sources[1], c"append")?,
+            functions: rowwise::load(machine, &problem)?,
+            by_hand: problem.by_hand.then(|| ByHand::load(machine, problem.dtype)).transpose()?,
         }))
     }
 }
 
-struct Ready {
-    device: Reporting,
-    rms_norm: Box<dyn Function>,
-    head_norm: Box<dyn Function>,
-    top_k: Box<dyn Function>,
-    weighted_sum: Box<dyn Function>,
-    rope: Box<dyn Function>,
-    gate: Box<dyn Function>,
-    add: Box<dyn Function>,
-    copy: Box<dyn Function>,
-    requantize: Box<dyn Function>,
+struct ByHand {
     argmax: Box<dyn Function>,
+    top_k: Box<dyn Function>,
     append: Box<dyn Function>,
+    requantize: Box<dyn Function>,
 }
 
-impl Launch<Layers> for Ready {
+impl ByHand {
+    fn sources(dtype: DType) -> [Source; 3] {
+        [top::source(), append::source(dtype), requantize::source()]
+    }
+
+    fn load(machine: &dyn Machine, dtype: DType) -> Result<Self> {
+        let [top, append, requantize] = &Self::sources(dtype);
+        Ok(Self {
+            argmax: machine.function(top, c"argmax")?,
+            top_k: machine.function(top, c"top_k")?,
+            append: machine.function(append, c"append")?,
+            requantize: machine.function(requantize, c"requantize")?,
+        })
+    }
+}
+
+struct LoadedLayers {
+    device: Reporting,
+    functions: Vec<LoadedFunction>,
+    by_hand: Option<ByHand>,
+}
+
+/// # Safety
+/// As for [`Function::launch`].
+unsafe fn launch(
+    kernel: &dyn Function,
+    (grid, parameter): (Grid, impl Declared),
+    context: Context,
+) -> Result<()> {
+    // SAFETY: the caller's conditions are the same.
+    unsafe { kernel.launch(grid, ptr::from_ref(&parameter).cast(), context.stream) }
+}
+
+impl Launch<Layers> for LoadedLayers {
     unsafe fn run(&self, operands: &LayerOperands, context: Context) -> Result<()> {
-        let layer = |a: &Operand, b: &Operand, y: &Operand| Layer {
-            arrays: [a, b, y].map(Array::of),
-            status: self.device.status.address(),
-            shape: padded(y.layout.shape(), 1).map(|size| size as i32),
-            option: 0,
-            table_rows: 0,
-            rotated: 0,
-            epsilon: 0.0,
-        };
-        let covering = |indices| Grid::covering(indices, THREADS, self.device.machine.hardware());
-        let in_fours = |y: &Operand| covering(y.shape::<2>()[0] * y.shape::<2>()[1].div_ceil(4));
-        // SAFETY: as below.
-        let convert = |function: &dyn Function, conversion: Conversion| unsafe {
-            function.launch(covering(conversion.count), ptr::from_ref(&conversion).cast(), context.stream)
-        };
-        let (function, grid, layer) = match operands {
-            LayerOperands::RmsNorm { x, weight, epsilon, y } => {
-                let grid = Grid {
-                    blocks: y.shape::<2>()[0],
-                    threads: NORM_THREADS,
-                    cluster: 1,
-                    shared_bytes: NORM_THREADS / 32 * 4,
-                };
-                (&self.rms_norm, grid, Layer { epsilon: *epsilon, ..layer(x, weight, y) })
+        let (hardware, status) = (self.device.machine.hardware(), self.device.status.address());
+        let by_hand = || self.by_hand.as_ref().expect("only a plan that has an operation calls it");
+        let covering = |indices| Grid::covering(indices, THREADS, hardware);
+        // SAFETY: each kernel gets its own parameter, which describes the operands that the caller vouches for.
+        unsafe {
+            match operands {
+                LayerOperands::Function(operands) => {
+                    let (kernel, grid, rows) =
+                        self.functions[operands.function].prepare(operands, hardware, status)?;
+                    launch(kernel, (grid, rows), context)
+                }
+                LayerOperands::Requantize(operands) => {
+                    let parameter = Requantize::new(operands);
+                    launch(&*by_hand().requantize, (covering(parameter.count), parameter), context)
+                }
+                LayerOperands::Argmax(operands) => launch(&*by_hand().argmax, top::argmax(operands), context),
+                LayerOperands::TopK(operands) => {
+                    launch(&*by_hand().top_k, top::top_k(operands, hardware), context)
+                }
+                LayerOperands::Append(operands) => {
+                    let parameter = Append::new(operands, status);
+                    launch(&*by_hand().append, (covering(parameter.pieces), parameter), context)
+                }
             }
-            LayerOperands::HeadNorm { x, weight, epsilon } => {
-                let [m, heads, _] = x.shape();
-                (
-                    &self.head_norm,
-                    covering(32 * m * heads),
-                    Layer { epsilon: *epsilon, ..layer(weight, x, x) },
-                )
-            }
-            LayerOperands::Rope { x, positions, table, pairing } => {
-                let ([m, heads, _], [rows, rotated]) = (x.shape(), table.shape());
-                let option = (*pairing == Pairing::Adjacent).into();
-                let layer = Layer {
-                    option,
-                    table_rows: rows as u32,
-                    rotated: rotated as i32,
-                    ..layer(positions, table, x)
-                };
-                (&self.rope, covering(m * heads * rotated / 2), layer)
-            }
-            LayerOperands::Gate { gate, up, activation, y } => {
-                let option = (*activation == Activation::GeluTanh).into();
-                (&self.gate, in_fours(y), Layer { option, ..layer(gate, up, y) })
-            }
-            LayerOperands::Add { x, y } => (&self.add, in_fours(y), layer(x, y, y)),
-            LayerOperands::Copy { x, y } => return convert(&*self.copy, Conversion::copy(x, y)),
-            LayerOperands::Requantize { x, format, global_scale, y } => {
-                return convert(&*self.requantize, Conversion::requantize(x, *format, *global_scale, y));
-            }
-            LayerOperands::Argmax { x, indices, log_probabilities } => {
-                let [blocks, columns] = x.shape();
-                let grid = Grid { blocks, threads: 1024, cluster: 1, shared_bytes: 32 * 16 };
-                (
-                    &self.argmax,
-                    grid,
-                    Layer { shape: [1, 1, 1, columns as i32], ..layer(x, log_probabilities, indices) },
-                )
-            }
-            LayerOperands::TopK { x, renormalize, indices, probabilities } => {
-                let ([m, columns], top) = (x.shape(), indices.shape::<2>()[1] as i32);
-                let (shape, option) =
-                    ([1, 1, m as i32, columns as i32], if *renormalize { -top } else { top });
-                (&self.top_k, covering(32 * m), Layer { shape, option, ..layer(x, probabilities, indices) })
-            }
-            LayerOperands::WeightedSum { x, weights, y } => {
-                let option = weights.shape::<2>()[1] as i32;
-                (&self.weighted_sum, in_fours(y), Layer { option, ..layer(x, weights, y) })
-            }
-            LayerOperands::Append(operands) => {
-                let append = append::Append::new(operands, self.device.status.address());
-                // SAFETY: as below.
-                return unsafe {
-                    self.append.launch(covering(append.pieces), ptr::from_ref(&append).cast(), context.stream)
-                };
-            }
-        };
-        // SAFETY: the parameter mirrors the kernel's, and describes the operands that the caller vouches for.
-        unsafe { function.launch(grid, ptr::from_ref(&layer).cast(), context.stream) }
+        }
     }
 }

@@ -8,9 +8,10 @@ use flatmul_core::dtype::FLOATS;
 use flatmul_core::format::Container;
 use flatmul_core::packing::{Magnitudes, Part};
 use flatmul_core::planner::Choice;
-use flatmul_core::problem::{Attention, Cache, Layers, Lookup, Matmul, Problem};
+use flatmul_core::problem::{Attention, Cache, Lookup, Matmul, Problem};
 use flatmul_core::{DType, Encoding, Format, Mask, Packing, Result};
 use flatmul_cuda::compiler::{Compiled, Compiler, in_parallel};
+use flatmul_runtime::inspect;
 
 fn weights(encoding: Encoding, segments: usize) -> Part {
     Part::whole(Packing { encoding, rows: 4096, columns: 8192, magnitudes: Magnitudes::TYPICAL, segments })
@@ -98,7 +99,7 @@ fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result
         Choice::cheapest(backend.attention_kernels(), *problem)?;
     }
     list.add(backend, others, step);
-    list.add(backend, FLOATS.map(|dtype| Layers { dtype }), 1);
+    list.add(backend, FLOATS.map(inspect::layers), 1);
     let lookup = |encoding: Encoding| Lookup { weights: weights(encoding, 1), dtype: encoding.dtype() };
     list.add(backend, Encoding::all().into_iter().step_by(7).map(lookup), 1);
     list.programs.push(("the conversions of weights".into(), flatmul_cuda::weights::source()));

@@ -10,6 +10,7 @@ use flatmul_core::options::error_ceiling;
 use flatmul_core::problem::Layers;
 use flatmul_core::random::Random;
 use flatmul_core::reference::{self, Sum};
+use flatmul_runtime::inspect;
 
 use super::Depth;
 use super::cases::{Cases, Named, sources_of, with_witness};
@@ -24,6 +25,8 @@ const POSITIONS: usize = 37;
 enum Layer {
     Norm {
         weight: DType,
+        /// Whether it has no epsilon, and rows whose squares overflow or vanish in f32.
+        extreme: bool,
     },
     HeadNorm {
         weight: DType,
@@ -62,12 +65,16 @@ impl Sample {
     fn new(layer: Layer, dtype: DType, rows: usize, columns: usize) -> Self {
         let mut random = Random::new((rows * columns) as u64);
         // Rows differ in size, so that a norm meets its epsilon and a gate both its tails.
-        let mut x: Vec<_> = (0..rows)
-            .flat_map(|row| normals(&mut random, dtype, columns, [2.0, 1e-3, 1e3, 0.0, 1.0][row % 5]))
-            .collect();
+        let sizes = match layer {
+            Layer::Norm { extreme: true, .. } if dtype == DType::F16 => [1e4, 1e-2, 1.0, 1e2, 1e-1],
+            Layer::Norm { extreme: true, .. } => [1e37, 1e-32, 1.0, 1e17, 1e-20],
+            _ => [2.0, 1e-3, 1e3, 0.0, 1.0],
+        };
+        let mut x: Vec<_> =
+            (0..rows).flat_map(|row| normals(&mut random, dtype, columns, sizes[row % 5])).collect();
         let mut positions: Vec<_> = (0..rows).map(|_| random.below(POSITIONS) as u32).collect();
         let other = match layer {
-            Layer::Norm { weight } | Layer::HeadNorm { weight, .. } => {
+            Layer::Norm { weight, .. } | Layer::HeadNorm { weight, .. } => {
                 normals(&mut random, weight, columns, 1.0)
             }
             Layer::WeightedSum { terms } => normals(&mut random, DType::F32, rows * terms, 1.0),
@@ -86,6 +93,10 @@ impl Sample {
         Self { layer, dtype, columns, x, other, positions }
     }
 
+    fn epsilon(&self) -> f32 {
+        if let Layer::Norm { extreme: true, .. } = self.layer { 0.0 } else { 1e-5 }
+    }
+
     fn output(&self) -> DType {
         if let Layer::Copy { to, .. } = self.layer { to } else { self.dtype }
     }
@@ -101,9 +112,9 @@ impl Sample {
         let (values, scratch) = (&self.x[part.clone()], &mut operands.scratch(plan)?);
         let (x, mut y) = (operands.input(dtype, &shape, values)?, operands.output(dtype, &shape)?);
         match self.layer {
-            Layer::Norm { weight } => {
+            Layer::Norm { weight, .. } => {
                 let weight = operands.input(weight, &[columns], &self.other)?;
-                run_in(plan.rms_norm(x.view()?, weight.view()?, 1e-5, y.view_mut()?), scratch)?;
+                run_in(plan.rms_norm(x.view()?, weight.view()?, self.epsilon(), y.view_mut()?), scratch)?;
             }
             Layer::HeadNorm { weight, size } => {
                 y = operands.in_place(dtype, &[m, columns / size, size], values)?;
@@ -148,7 +159,7 @@ impl Sample {
     fn reference(&self) -> (Vec<Sum>, Tolerance) {
         let (pairs, close) = (self.x.iter().zip(&self.other), error_ceiling(Precision::Exact, self.dtype));
         let sums = match self.layer {
-            Layer::Norm { .. } => reference::rms_norm(&self.x, &self.other, 1e-5),
+            Layer::Norm { .. } => reference::rms_norm(&self.x, &self.other, self.epsilon()),
             Layer::HeadNorm { size, .. } => {
                 let heads = self.x.chunks(size).zip(self.other.chunks(size).cycle());
                 heads.flat_map(|(head, weight)| reference::rms_norm(head, weight, 1e-5)).collect()
@@ -214,6 +225,7 @@ pub fn add(cases: &mut Cases<'_>) {
     let (device, kernels, light) = (cases.device, cases.kernels::<Layers>(), cases.depth == Depth::Light);
     let rope = |pairing, size, rotated, bad_position| Layer::Rope { pairing, size, rotated, bad_position };
     let mut layers = vec![Layer::Gate(Activation::Silu), Layer::Gate(Activation::GeluTanh), Layer::Add];
+    layers.push(Layer::Norm { weight: DType::F32, extreme: true });
     layers.extend([1, 8].map(|terms| Layer::WeightedSum { terms }));
     layers
         .extend(FLOATS.into_iter().zip([128, 7, 80]).map(|(weight, size)| Layer::HeadNorm { weight, size }));
@@ -223,7 +235,7 @@ pub fn add(cases: &mut Cases<'_>) {
         );
     }
     for to in FLOATS {
-        layers.push(Layer::Norm { weight: to });
+        layers.push(Layer::Norm { weight: to, extreme: false });
         layers.extend([false, true].map(|transposed| Layer::Copy { to, transposed }));
     }
     let shapes: &[[usize; 2]] = if light {
@@ -232,7 +244,8 @@ pub fn add(cases: &mut Cases<'_>) {
         &[[1, 1], [5, 7], [5, 64], [70, 257], [6, 960], [5, 4096], [3, 8200]]
     };
     let mut turn = 0;
-    for (index, problem) in (0..kernels.len()).flat_map(|index| FLOATS.map(|dtype| (index, Layers { dtype })))
+    for (index, problem) in
+        (0..kernels.len()).flat_map(|index| FLOATS.map(|dtype| (index, inspect::layers(dtype))))
     {
         if kernels[index].cost(&problem).is_err() {
             continue;

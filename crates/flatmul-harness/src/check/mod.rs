@@ -8,6 +8,7 @@ mod cover;
 mod experts;
 mod faults;
 mod filter;
+mod functions;
 mod guarded;
 mod inputs;
 mod layers;
@@ -97,6 +98,7 @@ fn list<'d>(device: &'d Device, options: &'d Options) -> Result<(Vec<String>, Ve
     argmax::add(&mut cases);
     top::add(&mut cases);
     layers::add(&mut cases);
+    functions::add(&mut cases)?;
     prepared::add(&mut cases);
     resident::add(&mut cases);
     faults::add(&mut cases)?;

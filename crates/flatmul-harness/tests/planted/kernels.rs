@@ -11,7 +11,6 @@ use flatmul_core::problem::{
     LayerOperands, Layers, Lookup, LookupOperands, Matmul, MatmulEdges, MatmulOperands, Problem, Route,
     Routes,
 };
-use flatmul_core::reference::{self, Sum};
 use flatmul_core::{Layout, Matrix, Operand};
 
 use crate::Fault::*;
@@ -62,6 +61,12 @@ impl Bus {
         (0..from.layout.count()).map(|i| self.load(at(from, from.layout.offset(i)), from.dtype)).collect()
     }
 
+    /// Their bytes.
+    fn gather(&self, from: &Operand) -> Vec<u8> {
+        let element = |i| self.bytes(at(from, from.layout.offset(i)), from.dtype.size());
+        (0..from.layout.count()).flat_map(element).copied().collect()
+    }
+
     fn indices(&self, from: &Operand) -> Vec<usize> {
         let words = self.bytes(from.address, 4 * from.layout.count()).as_chunks().0;
         words.iter().map(|&word| u32::from_le_bytes(word) as usize).collect()
@@ -79,10 +84,6 @@ impl Bus {
 
 fn at(operand: &Operand, offset: usize) -> usize {
     operand.address + offset * operand.dtype.size()
-}
-
-fn values(sums: Vec<Sum>) -> impl Iterator<Item = f32> {
-    sums.into_iter().map(|sum| sum.value as f32)
 }
 
 /// One row of weights in f32.
@@ -209,35 +210,27 @@ impl Compute for Layers {
     fn edges(_kernel: &Loops) {}
 
     unsafe fn compute(&self, kernel: &Loops, operands: &LayerOperands, _context: Context) {
-        // SAFETY: only the operands are reached.
-        let bus = unsafe { Bus::new() };
-        let pairs = |a, b| bus.read(a).into_iter().zip(bus.read(b));
-        match operands {
-            LayerOperands::RmsNorm { x, weight, epsilon, y } => {
-                let epsilon = if kernel.has(EpsilonIsDropped) { f32::MIN_POSITIVE } else { *epsilon };
-                bus.write(y, values(reference::rms_norm(&bus.read(x), &bus.read(weight), epsilon)));
-            }
-            LayerOperands::Rope { x, positions, table, pairing } => {
-                let ([_, heads, size], [_, rotated]) = (x.shape(), table.shape());
-                let (positions, table, zeros) = (bus.indices(positions), bus.read(table), vec![0.0; rotated]);
-                let pairing = if kernel.has(RopePairsHalves) { flatmul::Pairing::Halves } else { *pairing };
-                let head = |(index, head): (usize, &[f32])| {
-                    let angles = table.chunks(rotated).nth(positions[index / heads]);
-                    values(reference::rope(
-                        head,
-                        angles.unwrap_or_else(|| bad_index(kernel, &zeros)),
-                        pairing,
-                    ))
-                };
-                bus.write(x, bus.read(x).chunks(size).enumerate().flat_map(head));
-            }
-            LayerOperands::Gate { gate, up, activation, y } => {
-                bus.write(y, pairs(gate, up).map(|(gate, up)| reference::gate(gate, up, *activation) as f32));
-            }
-            LayerOperands::Add { x, y } => bus.write(y, pairs(x, y).map(|(x, y)| x + y)),
-            LayerOperands::Copy { x, y } => bus.write(y, bus.read(x)),
+        let LayerOperands::Function(mut call) = *operands else {
             // SAFETY: the caller's conditions are the same.
-            _ => unsafe { on_cpu(kernel, *self, operands) },
+            return unsafe { on_cpu(kernel, *self, operands) };
+        };
+        // SAFETY: only the operands are reached.
+        let (bus, mut function) = (unsafe { Bus::new() }, self.functions[call.function]);
+        match (kernel.state.fault, function.name) {
+            (Some(EpsilonIsDropped), "rms_norm") => call.scalars[0] = f32::MIN_POSITIVE.to_bits(),
+            (Some(RopePairsHalves), "rope_adjacent") => {
+                function = self.functions.iter().find(|other| other.name == "rope_halves").unwrap();
+            }
+            (Some(BranchIsNeverTaken), "reductions") => call.scalars[0] = 0,
+            _ => {}
+        }
+        let bytes = Vec::from_iter(call.arrays.iter().flatten().map(|array| bus.gather(array)));
+        let evaluation = function.evaluate(&call, &Vec::from_iter(bytes.iter().map(Vec::as_slice))).unwrap();
+        for ((index, _), output) in function.outputs().zip(evaluation.outputs) {
+            bus.write(call.array(index), output.into_iter().map(|value| value as f32));
+        }
+        if evaluation.bad_index {
+            bad_index(kernel, ());
         }
     }
 }

@@ -66,6 +66,7 @@ faults! {
     CodesAreOffByOne: "vectors", "qmm/";
     EpsilonIsDropped: "layers", "Norm";
     RopePairsHalves: "layers", "Adjacent";
+    BranchIsNeverTaken: "functions", "elements are wrong";
     BadIndexIsSilent: "lookup", "did not set the status word";
     LookupReachesASibling: "lookup", "elements are wrong";
 }

@@ -39,7 +39,7 @@ impl Describe for Append {
 
     fn problem(&self, _device: &Device) -> Result<Self::Problem> {
         self.cache.validate("append", 0)?;
-        Ok(problem::Layers { dtype: self.dtype })
+        Ok(problem::Layers { dtype: self.dtype, functions: &[], by_hand: true })
     }
 }
 

@@ -1,10 +1,106 @@
 //! The operations between a transformer's products.
+//!
+//! To add a row-wise one, write its kernel here, name it in [`FUNCTIONS`], and give the plan a method that calls it.
 
-use flatmul_core::problem::{self, LayerOperands};
+use flatmul_core::options::{PerActivation, PerPairing};
+use flatmul_core::problem::{
+    self, ArgmaxOperands, LayerOperands, RequantizeOperands, TopKOperands, check_float, expect, shape_of,
+};
+use flatmul_core::rowwise::Function;
 use flatmul_core::{Activation, DType, Format, Layout, Operand, Pairing, Result, ensure, error};
 
+use super::kernel::Sorted;
 use crate::plan::sealed::Describe;
-use crate::{Call, Device, Operation, Plan, View, ViewMut};
+use crate::view::Raw;
+use crate::{Call, Device, KernelFunction, Operation, Plan, View, ViewMut};
+
+const FUNCTIONS: &[&Function] = &[
+    rms_norm::FUNCTION,
+    head_norm::FUNCTION,
+    rope_halves::FUNCTION,
+    rope_adjacent::FUNCTION,
+    silu_gate::FUNCTION,
+    gelu_gate::FUNCTION,
+    add::FUNCTION,
+    copy::FUNCTION,
+    weighted_sum::FUNCTION,
+];
+
+/// Writes a norm of `$x` to `$y`, which may be the same parameter.
+///
+/// The squares of a row can overflow or vanish although its norm is an ordinary number. Such a row is summed once more,
+/// times a power of two that brings every f32 of that end of the range back into it.
+macro_rules! norm {
+    (fn $name:ident($($parameters:tt)*), $x:ident, $weight:ident, $epsilon:ident, $y:ident) => {
+        #[flatmul::kernel]
+        fn $name($($parameters)*) {
+            let count = width() as f32;
+            let (mut scale, mut squares) = (1.0, $epsilon.mul_add(count, ($x * $x).sum()));
+            if (squares < 1e-22) | (squares > 1e30) {
+                scale = if squares < 1.0 { ENLARGE } else { SHRINK };
+                squares = ($epsilon * scale * scale).mul_add(count, ($x * scale).powi(2).sum());
+            }
+            *$y = $x * scale * (count / squares).sqrt() * $weight;
+        }
+    };
+}
+
+const ENLARGE: f32 = (1u128 << 90) as f32;
+const SHRINK: f32 = 1.0 / (1u128 << 80) as f32;
+
+norm!(fn rms_norm(x: &Row, weight: &Row<AnyFloat>, epsilon: f32, y: &mut Row), x, weight, epsilon, y);
+norm!(fn head_norm(x: &mut Row, weight: &Row<AnyFloat>, epsilon: f32), x, weight, epsilon, x);
+
+#[flatmul::kernel]
+fn rope_halves(x: &mut Row, positions: Index, table: &Table<f32>) {
+    // A position that the table lacks gives zeros, also for elements that are not finite.
+    let found = (0 <= positions) & (positions < table.len());
+    let ((a, b), (cos, sin)) = (x.halves(), table[positions].halves());
+    let (a, b) = if found { (a.mul_add(cos, -(b * sin)), b.mul_add(cos, a * sin)) } else { (0.0, 0.0) };
+    x.set_halves(a, b);
+}
+
+#[flatmul::kernel]
+fn rope_adjacent(x: &mut Row, positions: Index, table: &Table<f32>) {
+    let found = (0 <= positions) & (positions < table.len());
+    let ((a, b), (cos, sin)) = (x.pairs(), table[positions].halves());
+    let (a, b) = if found { (a.mul_add(cos, -(b * sin)), b.mul_add(cos, a * sin)) } else { (0.0, 0.0) };
+    x.set_pairs(a, b);
+}
+
+#[flatmul::kernel]
+fn silu_gate(gate: &Row, up: &Row, y: &mut Row) {
+    *y = gate * gate.sigmoid() * up;
+}
+
+/// GELU's `(1 + tanh(u)) / 2` is the logistic function of `2u`. These are the coefficients of `x` and `x³` in that.
+const GELU_LINEAR: f32 = 1.595_769_2;
+const GELU_CUBIC: f32 = 0.044715 * GELU_LINEAR;
+
+#[flatmul::kernel]
+fn gelu_gate(gate: &Row, up: &Row, y: &mut Row) {
+    let logit = gate * (gate * gate).mul_add(GELU_CUBIC, GELU_LINEAR);
+    *y = gate * logit.sigmoid() * up;
+}
+
+#[flatmul::kernel]
+fn add(x: &Row, y: &mut Row) {
+    *y += x;
+}
+
+#[flatmul::kernel]
+fn copy(x: &Row<AnyFloat>, y: &mut Row<AnyFloat>) {
+    *y = x;
+}
+
+#[flatmul::kernel]
+fn weighted_sum(x: &Table, weights: &Row<f32>, y: &mut Row) {
+    let mut sum = 0.0;
+    for term in 0..x.len() {
+        sum = x[term].mul_add(weights[term], sum);
+    }
+    *y = sum;
+}
 
 /// RMS norm, rope, gated activation, residual add, argmax, the choosing and mixing of experts, and conversions,
 /// for any shape. One plan serves them all.
@@ -13,12 +109,12 @@ use crate::{Call, Device, Operation, Plan, View, ViewMut};
 /// copy, the last axis of an operand has stride 1.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Layers(problem::Layers);
+pub struct Layers(pub(crate) problem::Layers);
 
 impl Layers {
     /// The operations for activations of the float type `dtype`.
     pub fn new(dtype: DType) -> Self {
-        Self(problem::Layers { dtype })
+        Self(problem::Layers { dtype, functions: FUNCTIONS, by_hand: true })
     }
 }
 
@@ -32,7 +128,36 @@ impl Describe for Layers {
     }
 }
 
+/// A function among [`FUNCTIONS`], with its arguments.
+struct Applied<'a>(&'static Function, Sorted<'a>);
+
+fn apply<F: KernelFunction>(arguments: F::Arguments<'_>) -> Applied<'_> {
+    Applied(F::FUNCTION, Sorted::of(arguments))
+}
+
+fn check_norm<const RANK: usize>(
+    operation: &str,
+    weight: &View<'_>,
+    shape: [usize; RANK],
+    epsilon: f32,
+) -> Result<()> {
+    check_float(operation, "weight", weight.dtype())?;
+    expect(operation, "weight", &weight.0.operand, weight.dtype(), shape)?;
+    ensure!(epsilon >= 0.0 && epsilon.is_finite(), Argument, "{operation}: epsilon is {epsilon}");
+    Ok(())
+}
+
 impl Plan<Layers> {
+    /// The call that `choose` makes, given the type of the activations. It checks the shapes that its method documents,
+    /// since a kernel by itself would also broadcast.
+    fn call_function<'a>(&'a self, choose: impl FnOnce(DType) -> Result<Applied<'a>>) -> Call<'a, Layers> {
+        self.call_with(|binder| {
+            let Applied(function, arguments) = choose(self.operation.0.dtype)?;
+            let index = FUNCTIONS.iter().position(|listed| listed.name == function.name);
+            arguments.bind(&self.operation.0, index.expect("the kernel is listed"), binder)
+        })
+    }
+
     /// `y = x / sqrt(mean(x²) + epsilon) * weight`, for `x` and `y` `[M, C]` and `weight` `[C]` of any float type.
     pub fn rms_norm<'a>(
         &'a self,
@@ -41,25 +166,21 @@ impl Plan<Layers> {
         epsilon: f32,
         y: ViewMut<'a>,
     ) -> Call<'a, Layers> {
-        self.call_with(|binder| {
-            Ok(LayerOperands::RmsNorm {
-                x: binder.bind(x.0, "rms_norm: x")?,
-                weight: binder.bind(weight.0, "rms_norm: weight")?,
-                epsilon,
-                y: binder.bind(y.0, "rms_norm: y")?,
-            })
+        self.call_function(|dtype| {
+            let [m, columns] = shape_of("rms_norm", "x", &x.0.operand, dtype)?;
+            check_norm("rms_norm", &weight, [columns], epsilon)?;
+            expect("rms_norm", "y", &y.0.operand, dtype, [m, columns])?;
+            Ok(apply::<rms_norm>((x, weight, epsilon, y)))
         })
     }
 
     /// [`Self::rms_norm`] of each head of `x` `[M, H, D]`, in place. `weight` is `[H, D]`, so that queries and keys can
     /// share a call; a stride of 0 gives all heads one weight.
     pub fn head_norm<'a>(&'a self, x: ViewMut<'a>, weight: View<'a>, epsilon: f32) -> Call<'a, Layers> {
-        self.call_with(|binder| {
-            Ok(LayerOperands::HeadNorm {
-                x: binder.bind(x.0, "head_norm: x")?,
-                weight: binder.bind(weight.0, "head_norm: weight")?,
-                epsilon,
-            })
+        self.call_function(|dtype| {
+            let [_, heads, size] = shape_of("head_norm", "x", &x.0.operand, dtype)?;
+            check_norm("head_norm", &weight, [heads, size], epsilon)?;
+            Ok(apply::<head_norm>((x, weight, epsilon)))
         })
     }
 
@@ -74,13 +195,18 @@ impl Plan<Layers> {
         table: View<'a>,
         pairing: Pairing,
     ) -> Call<'a, Layers> {
-        self.call_with(|binder| {
-            Ok(LayerOperands::Rope {
-                x: binder.bind(x.0, "rope: x")?,
-                positions: binder.bind(positions.0, "rope: positions")?,
-                table: binder.bind(table.0, "rope: table")?,
-                pairing,
-            })
+        self.call_function(|dtype| {
+            let [m, _, size] = shape_of("rope", "x", &x.0.operand, dtype)?;
+            expect("rope", "positions", &positions.0.operand, DType::U32, [m])?;
+            let [_, rotated] = shape_of("rope", "table", &table.0.operand, DType::F32)?;
+            ensure!(
+                rotated > 0 && rotated.is_multiple_of(2) && rotated <= size,
+                Shape,
+                "rope: a table row must have an even length from 2 to the head size {size}, not {rotated}"
+            );
+            let ropes =
+                PerPairing::<fn(_) -> _> { halves: apply::<rope_halves>, adjacent: apply::<rope_adjacent> };
+            Ok(ropes.choose(pairing)((x.narrow(2, 0..rotated)?, positions, table)))
         })
     }
 
@@ -92,27 +218,29 @@ impl Plan<Layers> {
         activation: Activation,
         y: ViewMut<'a>,
     ) -> Call<'a, Layers> {
-        self.call_with(|binder| {
-            Ok(LayerOperands::Gate {
-                gate: binder.bind(gate.0, "gate: gate")?,
-                up: binder.bind(up.0, "gate: up")?,
-                activation,
-                y: binder.bind(y.0, "gate: y")?,
-            })
+        self.call_function(|dtype| {
+            let shape = shape_of::<2>("gate", "gate", &gate.0.operand, dtype)?;
+            expect("gate", "up", &up.0.operand, dtype, shape)?;
+            expect("gate", "y", &y.0.operand, dtype, shape)?;
+            let gates =
+                PerActivation::<fn(_) -> _> { silu: apply::<silu_gate>, gelu_tanh: apply::<gelu_gate> };
+            Ok(gates.choose(activation)((gate, up, y)))
         })
     }
 
     /// `y += x`, both `[M, C]`.
     pub fn add<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Call<'a, Layers> {
-        self.call_with(|binder| {
-            Ok(LayerOperands::Add { x: binder.bind(x.0, "add: x")?, y: binder.bind(y.0, "add: y")? })
+        self.call_function(|dtype| {
+            expect("add", "y", &y.0.operand, dtype, shape_of::<2>("add", "x", &x.0.operand, dtype)?)?;
+            Ok(apply::<add>((x, y)))
         })
     }
 
     /// `y = x`, for equal shapes, with any strides and between any float types.
     pub fn copy<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Call<'a, Layers> {
-        self.call_with(|binder| {
-            Ok(LayerOperands::Copy { x: binder.bind(x.0, "copy: x")?, y: binder.bind(y.0, "copy: y")? })
+        self.call_function(|_| {
+            ensure!(x.shape() == y.shape(), Shape, "copy: x is {:?} and y is {:?}", x.shape(), y.shape());
+            Ok(apply::<copy>((x, y)))
         })
     }
 
@@ -125,8 +253,12 @@ impl Plan<Layers> {
         [height, width]: [usize; 2],
         y: ViewMut<'a>,
     ) -> Call<'a, Layers> {
-        self.call_with(|binder| {
-            let (x, y) = (binder.bind(image.0, "patches: the image")?, binder.bind(y.0, "patches: y")?);
+        self.call_function(|_| {
+            let (output, x, y) = (
+                y.0,
+                image.0.for_device(&self.device, "patches: the image")?,
+                y.0.for_device(&self.device, "patches: y")?,
+            );
             let &[channels, rows, columns] = x.layout.shape() else {
                 return Err(error!(
                     Shape,
@@ -155,10 +287,8 @@ impl Plan<Layers> {
                 Layout::new(&shape, &[times(height, row), times(width, column), channel, row, column])?;
             let to =
                 [times(shape[1], patch), patch, times(times(height, width), step), times(width, step), step];
-            Ok(LayerOperands::Copy {
-                x: Operand { layout: from, ..x },
-                y: Operand { layout: Layout::new(&shape, &to)?, ..y },
-            })
+            let (x, y) = (Operand { layout: from, ..x }, Operand { layout: Layout::new(&shape, &to)?, ..y });
+            Ok(apply::<copy>((View(Raw { operand: x, ..image.0 }), ViewMut(Raw { operand: y, ..output }))))
         })
     }
 
@@ -174,14 +304,14 @@ impl Plan<Layers> {
         y: ViewMut<'a>,
     ) -> Call<'a, Layers> {
         self.call_with(|binder| {
-            Ok(LayerOperands::Requantize {
+            Ok(LayerOperands::Requantize(RequantizeOperands {
                 x: binder.bind(x.0, "requantize: x")?,
                 format,
                 global_scale: global_scale
                     .map(|scale| binder.bind(scale.0, "requantize: the global scale"))
                     .transpose()?,
                 y: binder.bind(y.0, "requantize: y")?,
-            })
+            }))
         })
     }
 
@@ -196,11 +326,11 @@ impl Plan<Layers> {
         log_probabilities: ViewMut<'a>,
     ) -> Call<'a, Layers> {
         self.call_with(|binder| {
-            Ok(LayerOperands::Argmax {
+            Ok(LayerOperands::Argmax(ArgmaxOperands {
                 x: binder.bind(x.0, "argmax: x")?,
                 indices: binder.bind(indices.0, "argmax: the indices")?,
                 log_probabilities: binder.bind(log_probabilities.0, "argmax: the log-probabilities")?,
-            })
+            }))
         })
     }
 
@@ -218,24 +348,24 @@ impl Plan<Layers> {
         probabilities: ViewMut<'a>,
     ) -> Call<'a, Layers> {
         self.call_with(|binder| {
-            Ok(LayerOperands::TopK {
+            Ok(LayerOperands::TopK(TopKOperands {
                 x: binder.bind(x.0, "top_k: x")?,
                 renormalize,
                 indices: binder.bind(indices.0, "top_k: the indices")?,
                 probabilities: binder.bind(probabilities.0, "top_k: the probabilities")?,
-            })
+            }))
         })
     }
 
     /// `y[m] = Σ weights[m, t] * x[m, t]`, for `x` `[M, T, C]`, f32 `weights` `[M, T]` and `y` `[M, C]`. It joins the
     /// outputs of each token's experts.
     pub fn weighted_sum<'a>(&'a self, x: View<'a>, weights: View<'a>, y: ViewMut<'a>) -> Call<'a, Layers> {
-        self.call_with(|binder| {
-            Ok(LayerOperands::WeightedSum {
-                x: binder.bind(x.0, "weighted_sum: x")?,
-                weights: binder.bind(weights.0, "weighted_sum: the weights")?,
-                y: binder.bind(y.0, "weighted_sum: y")?,
-            })
+        self.call_function(|dtype| {
+            let [m, terms, columns] = shape_of("weighted_sum", "x", &x.0.operand, dtype)?;
+            ensure!(terms > 0, Shape, "weighted_sum: a sum cannot have 0 terms");
+            expect("weighted_sum", "the weights", &weights.0.operand, DType::F32, [m, terms])?;
+            expect("weighted_sum", "y", &y.0.operand, dtype, [m, columns])?;
+            Ok(apply::<weighted_sum>((x, weights, y)))
         })
     }
 }

@@ -2,6 +2,7 @@
 
 mod append;
 mod attention;
+mod kernel;
 mod layers;
 mod lookup;
 mod matmul;
@@ -9,6 +10,7 @@ mod sequences;
 
 pub use append::Append;
 pub use attention::Attention;
+pub use kernel::{Kernel, KernelFunction};
 pub use layers::Layers;
 pub use lookup::Lookup;
 pub use matmul::Matmul;

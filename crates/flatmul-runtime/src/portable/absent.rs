@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flatmul_core::backend::Backend;
+use flatmul_core::backend::{Backend, Source};
 use flatmul_core::{Result, error};
 
 use crate::Device;
@@ -13,4 +13,8 @@ pub fn open() -> Result<Arc<dyn Backend>> {
 
 pub fn open_trusted() -> Option<Result<Device>> {
     None
+}
+
+pub fn wgsl(source: &Source) -> String {
+    source.text()
 }

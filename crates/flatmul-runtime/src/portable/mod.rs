@@ -4,8 +4,8 @@ mod self_check;
 
 use flatmul_core::{Result, error};
 use flatmul_cuda::compiler::Cache;
-pub use flatmul_wgpu::open;
 use flatmul_wgpu::{Adapter, Class};
+pub use flatmul_wgpu::{open, wgsl};
 
 use crate::{Device, DeviceId};
 

@@ -1,14 +1,48 @@
 //! The host's side of cache.wgsl.
 
-use flatmul_core::problem::{Cache, Planes, Sequences};
-use flatmul_core::{CacheLayout, Result};
+use flatmul_core::problem::{self, Planes, Sequences};
+use flatmul_core::{CacheLayout, Result, declare};
 
 use crate::gpu::{Binding, Gpu};
 
 pub const CACHE: &str = include_str!("cache.wgsl");
 
+declare! {
+    #[derive(Clone, Copy)]
+    #[repr(align(16))]
+    pub struct Cache {
+        /// The room of a sequence, for keys and for queries.
+        keys: u32,
+        queries: u32,
+        pages: u32,
+        slots: u32,
+        ring: u32,
+        group: u32,
+    }
+}
+
+impl Cache {
+    pub fn new(cache: problem::Cache, sequences: &Sequences, planes: &Planes, queries: usize) -> Self {
+        let ([pages, _, slots, _], (_, group)) =
+            (planes.elements.shape(), cache.bits_and_group().unwrap_or((0, 1)));
+        Self {
+            keys: sequences.capacity(planes) as u32,
+            queries: queries as u32,
+            pages: pages as u32,
+            slots: slots as u32,
+            ring: (cache.layout == CacheLayout::Ring).into(),
+            group: group as u32,
+        }
+    }
+}
+
 /// `Cache` in numbers.wgsl, padded as a uniform must be.
-pub fn cache_parameters(cache: Cache, sequences: &Sequences, planes: &Planes, queries: usize) -> [usize; 8] {
+pub fn cache_parameters(
+    cache: problem::Cache,
+    sequences: &Sequences,
+    planes: &Planes,
+    queries: usize,
+) -> [usize; 8] {
     let ([pages, _, slots, _], (_, group)) =
         (planes.elements.shape(), cache.bits_and_group().unwrap_or((0, 1)));
     [

@@ -8,7 +8,7 @@ use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Attention, AttentionEdges};
 use flatmul_core::{CacheLayout, Mask, Precision, Result};
 
-pub use self::cache::{CACHE, cache_bindings, cache_parameters, plane_bindings};
+pub use self::cache::{CACHE, Cache, cache_bindings, cache_parameters, plane_bindings};
 use self::launch::{Ready, Tiling};
 use crate::backend::Target;
 use crate::shader::{MATRICES, NUMBERS, Settings, kind};

@@ -19,7 +19,7 @@ pub struct Program {
 type Entry = Arc<OnceLock<Result<Arc<Program>>>>;
 
 pub struct Programs {
-    /// By the settings and the address of the list of files, which is quicker to hash than their text.
+    /// By [`Source::key`].
     known: Mutex<HashMap<(String, usize), Entry>>,
     edit: Option<[&'static str; 2]>,
 }
@@ -30,7 +30,7 @@ impl Programs {
     }
 
     fn entry(&self, source: &Source) -> Entry {
-        lock(&self.known).entry((source.settings.clone(), source.files.as_ptr().addr())).or_default().clone()
+        lock(&self.known).entry(source.key()).or_default().clone()
     }
 }
 

@@ -48,6 +48,17 @@ pub struct Dispatch {
 }
 
 impl Dispatch {
+    pub fn with<P: flatmul_core::declare::Declared>(
+        program: &Arc<Program>,
+        bindings: impl IntoIterator<Item = Binding>,
+        parameters: &P,
+        grid: Grid,
+    ) -> Result<Self> {
+        let mut words = vec![0; size_of::<P>() / 4];
+        parameters.write_to(flatmul_core::dtype::bytes_of_mut(&mut words));
+        Ok(Self { parameters: words, ..Self::new(program, bindings, &[], grid)? })
+    }
+
     /// `bindings` are in the order in which the program's files declare them, and `parameters` are its `Parameters`.
     pub fn new(
         program: &Arc<Program>,

@@ -1,14 +1,6 @@
 
 // New keys or values into a cache. A thread takes eight elements.
 
-struct Parameters {
-  @size(32) cache: Cache,
-  batch: u32,
-  heads: u32,
-  width: u32,
-  bits: u32,  // 0 for a cache of floats
-}
-
 #input x
 #output elements
 #output scales

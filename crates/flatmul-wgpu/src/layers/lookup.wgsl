@@ -1,18 +1,6 @@
 
 // Rows of prepared weights. A thread takes a run of one row, if that is in the binding's window.
 
-struct Parameters {
-  units: u32,
-  runs: u32,
-  tokens: u32,
-  columns: u32,
-  first: u32,
-  rows: u32,
-  has_factors: u32,
-  window_start: u32,
-  window_end: u32,
-}
-
 #read factors array<f32>
 #input ids
 #output y

@@ -1,16 +1,6 @@
 
 // MLX's quantizer for small floats and its inverse, step for step as in the core's quantize.rs. A thread takes two elements.
 
-struct Parameters {
-  rows: u32,
-  columns: u32,
-  group: u32,
-  e4m3_scales: u32,
-  mantissa: i32,
-  least_exponent: i32,
-  top: f32,
-}
-
 #input x
 #input global_scale
 #output y

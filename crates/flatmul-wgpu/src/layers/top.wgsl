@@ -1,18 +1,6 @@
 
 // The largest elements of a row, with their softmax. A workgroup takes a row, and a pass over it for each pick.
 
-const OVER_ALL = 0u;
-const OVER_PICKS = 1u;
-// The logarithm of the softmax over all.
-const ARGMAX = 2u;
-
-struct Parameters {
-  rows: u32,
-  columns: u32,
-  picks: u32,
-  operation: u32,
-}
-
 #input x
 #output indices
 #output probabilities
@@ -48,13 +36,13 @@ fn main(thread: Thread) {
   }
 
   let own_share = select(0.0, share_of(x_load(start + own), top), thread.index < p.picks);
-  var sum = select(0.0, own_share, p.operation == OVER_PICKS);
-  for (var column = thread.index; column < p.columns && p.operation != OVER_PICKS; column += THREADS) {
+  var sum = select(0.0, own_share, p.softmax == OVER_PICKS);
+  for (var column = thread.index; column < p.columns && p.softmax != OVER_PICKS; column += THREADS) {
     sum = plus(share_of(x_load(start + column), top), sum);
   }
   sum = sum_of_all(thread, sum);
   if thread.index >= p.picks { return; }
-  let result = select(own_share / sum, -log2(sum) * LN_2, p.operation == ARGMAX);
+  let result = select(own_share / sum, -log2(sum) * LN_2, p.softmax == LOGARITHM);
   indices_store_word(indices_row(0, 0, row) + thread.index, own);
   let at = probabilities_row(0, 0, row) + thread.index;
   probabilities_store_word(at, select(bitcast<u32>(result), NAN, magnitude(top) >= INFINITY));

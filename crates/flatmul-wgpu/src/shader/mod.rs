@@ -3,6 +3,7 @@
 mod template;
 
 use flatmul_core::backend::Source;
+use flatmul_core::declare::{Declarations, Declared, Shape};
 use flatmul_core::{DType, Result, error};
 use naga::back::msl;
 use naga::valid::{ValidationFlags, Validator};
@@ -21,7 +22,10 @@ pub const THREADS: usize = 256;
 
 /// The constants that specialise a program's files.
 #[derive(Default)]
-pub struct Settings(String);
+pub struct Settings {
+    constants: String,
+    declarations: Declarations,
+}
 
 impl Settings {
     /// For a program that reduces, or whose loops are to be unrolled.
@@ -39,11 +43,14 @@ impl Settings {
         for (name, scalar, role) in [("Left", "f16", "A"), ("Right", "f16", "B"), ("Sums", "f32", "C")] {
             text += &format!("alias {name} = coop_mat{side}x{side}<{scalar}, {role}>;\n");
         }
-        Self(text + &self.0).set("SIDE", side).set("TEAMS", threads / width).flag("VECTORS", vectors)
+        Self { constants: text + &self.constants, ..self }
+            .set("SIDE", side)
+            .set("TEAMS", threads / width)
+            .flag("VECTORS", vectors)
     }
 
     pub fn set(mut self, name: &str, value: usize) -> Self {
-        self.0 += &format!("const {name} = {value}u;\n");
+        self.constants += &format!("const {name} = {value}u;\n");
         self
     }
 
@@ -52,8 +59,22 @@ impl Settings {
         if on { self.set(name, 1) } else { self }
     }
 
+    /// Gives the program a struct or an enum, with all that it holds.
+    pub fn declare<T: Declared>(mut self) -> Self {
+        self.declarations.add(T::SHAPE);
+        self
+    }
+
+    /// Makes a struct the type of the program's uniform `p`.
+    pub fn parameters<T: Declared>(mut self) -> Self {
+        let Shape::Struct { name, .. } = T::SHAPE else { unreachable!("parameters are a struct") };
+        self.constants += &format!("alias Parameters = {name};\n");
+        self.declare::<T>()
+    }
+
     pub fn over(self, files: &'static [&'static str]) -> Source {
-        Source { settings: self.0, files }
+        let Self { constants, declarations } = self.declare::<crate::attention::Cache>();
+        Source { settings: constants + &declarations.wgsl(), files, generated: String::new() }
     }
 }
 

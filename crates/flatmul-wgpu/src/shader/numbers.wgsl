@@ -28,16 +28,6 @@ struct Array {
   kind: u32,  // 0 for an array that the call lacks
 }
 
-// A KV cache, as `cache_parameters` in cache.rs gives it. `keys` and `queries` are the room of a sequence.
-struct Cache {
-  keys: u32,
-  queries: u32,
-  pages: u32,
-  slots: u32,
-  ring: u32,
-  group: u32,
-}
-
 @group(0) @binding(0) var<uniform> arrays: array<Array, 16>;
 @group(0) @binding(1) var<uniform> p: Parameters;
 

@@ -51,6 +51,7 @@ impl Expansion {
         let settings = source.settings.lines().filter_map(setting).collect();
         let mut expansion = Self { text: source.settings.clone(), writable: Vec::new(), settings };
         source.files.iter().for_each(|file| expansion.add_text(file));
+        expansion.add_text(&source.generated);
         expansion
     }
 

@@ -6,8 +6,9 @@ use flatmul_core::backend::{Backend, Source};
 use flatmul_core::dtype::FLOATS;
 use flatmul_core::options::PRECISIONS;
 use flatmul_core::planner::Choice;
-use flatmul_core::problem::{Attention, Cache, Layers, Lookup, Matmul, Problem};
+use flatmul_core::problem::{Attention, Cache, Lookup, Matmul, Problem};
 use flatmul_core::{DType, Encoding, Format};
+use flatmul_runtime::inspect;
 use flatmul_wgpu::{Hardware, Matrices, described, msl};
 
 use crate::Outcome;
@@ -46,7 +47,7 @@ pub fn products_and_attention_use_simdgroup_matrices() -> Outcome {
 }
 
 pub fn norms_reduce_in_simdgroups() -> Outcome {
-    let text = first(|_| Layers { dtype: DType::BF16 })?;
+    let text = first(|_| inspect::layers(DType::BF16))?;
     assert_has(&text, &["metal::simd_sum(", "metal::simd_broadcast_first("]);
     Ok(())
 }
@@ -86,7 +87,7 @@ pub fn every_source(hardware: &Hardware) -> HashSet<Source> {
     let (apple, mut seen) = (&*apple, HashSet::new());
     for backend in [apple, &*plain] {
         sources.extend(all(backend, Matmul { experts: Some(4), ..product(backend, usual(), [1, 512, 512]) }));
-        sources.extend(all(backend, Layers { dtype: DType::BF16 }));
+        sources.extend(all(backend, inspect::layers(DType::BF16)));
         for (dtype, bits) in FLOATS.into_iter().zip([8, 4, 0]) {
             let cache = Cache { format: Format::affine(bits, 32).ok(), ..Cache::default() };
             sources.extend(all(backend, Attention { cache, ..Attention::plain(dtype, 4, 1, 64) }));

@@ -6,7 +6,9 @@ use std::process::Command;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use flatmul_core::backend::Source;
+use flatmul_core::declare::{Declarations, Declared};
 use flatmul_core::{Result, ensure, error};
+use flatmul_cuda::Type;
 use libloading::Library;
 use tempfile::TempDir;
 
@@ -64,7 +66,10 @@ impl Programs {
         static BUILT: Once<PathBuf> = OnceLock::new();
         let build = || {
             let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("twin-runtime.so");
-            let moved = std::fs::rename(self.build(&RUNTIME.concat(), "-O2", None)?, &path);
+            let mut declarations = Declarations::default();
+            declarations.add(Type::SHAPE);
+            let moved =
+                std::fs::rename(self.build(&(declarations.cpp() + &RUNTIME.concat()), "-O2", None)?, &path);
             moved.map(|()| path).map_err(|cause| error!(Device, "{cause}"))
         };
         BUILT.get_or_init(build).clone()
@@ -74,7 +79,7 @@ impl Programs {
         let once = self.loaded.lock().unwrap().entry(source.clone()).or_default().clone();
         let load = || {
             let runtime = self.runtime()?;
-            let text = format!("{}{PTX}{}", source.settings, source.files[1..].concat());
+            let text = format!("{}{PTX}{}{}", source.settings, source.files[1..].concat(), source.generated);
             let text = self.edit.map_or(text.clone(), |[old, new]| text.replace(old, new));
             let path = self.build(&text, "-Og", Some(&runtime))?;
             // SAFETY: loading it runs nothing.

@@ -4,7 +4,6 @@
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
-enum Type { F32, F16, BF16 };
 
 #define DEVICE inline
 #define UNROLL
@@ -33,6 +32,7 @@ inline float fused_toward_zero(float a, float b, float c) {
 }
 // A GPU passes over a signalling NaN too, which the C library does not.
 inline float larger(float a, float b) { return a != a ? b : b != b ? a : __builtin_fmaxf(a, b); }
+inline float smaller(float a, float b) { return -larger(-a, -b); }
 inline float square_root(float x) { return __builtin_sqrtf(x); }
 inline float power_of_two(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float logarithm(float x) { return __builtin_log2f(x); }
