@@ -200,7 +200,7 @@ impl Declarations {
         text
     }
 
-    /// An enum becomes constants, and an array of two or four numbers a vector. Each field is given Rust's size.
+    /// An enum becomes constants, and an array of two to four numbers a vector. Each field is given Rust's size.
     ///
     /// # Panics
     /// If a uniform buffer cannot hold a field, or not at the offset that it has in Rust.
@@ -248,8 +248,8 @@ fn wgsl_type(shape: &Shape) -> (String, usize) {
     match *shape {
         Shape::Number { wgsl, cpp } => (wgsl.unwrap_or_else(|| panic!("WGSL has no {cpp}")).into(), 4),
         Shape::Enum { .. } => ("u32".into(), 4),
-        Shape::Array { element: element @ Shape::Number { .. }, count: count @ (2 | 4), bytes } => {
-            (format!("vec{count}<{}>", wgsl_type(element).0), bytes)
+        Shape::Array { element: element @ Shape::Number { .. }, count: count @ 2..=4, bytes } => {
+            (format!("vec{count}<{}>", wgsl_type(element).0), bytes.next_power_of_two())
         }
         Shape::Array { element, count, bytes } => {
             assert!((bytes / count).is_multiple_of(16), "WGSL needs an array's elements at multiples of 16");

@@ -157,3 +157,24 @@ impl<T> PerPairing<T> {
         }
     }
 }
+
+/// One `T` for each [`Mask`], for the same reason.
+pub struct PerMask<T> {
+    pub none: T,
+    pub causal: T,
+    pub boolean: T,
+    pub additive: T,
+    pub tree: T,
+}
+
+impl<T> PerMask<T> {
+    pub fn choose(self, mask: Mask) -> T {
+        match mask {
+            Mask::None => self.none,
+            Mask::Causal => self.causal,
+            Mask::Boolean => self.boolean,
+            Mask::Additive => self.additive,
+            Mask::Tree => self.tree,
+        }
+    }
+}

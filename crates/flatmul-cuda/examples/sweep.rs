@@ -73,9 +73,9 @@ impl Trial {
         let mut fitted =
             tile.fit_at(task, hardware, self.get("resident", tile.fit(task, hardware)?.resident))?;
         let pacing = fitted.cover.pacing.as_mut().expect("every Hopper tile is paced");
-        let get = |name, default: u32| self.get(name, default as usize) as u32;
+        let get = |name, default: i32| self.get(name, default as usize) as i32;
         pacing.early_stages =
-            get("early", pacing.early_stages).clamp(1, fitted.stages.min(fitted.units) as u32);
+            get("early", pacing.early_stages).clamp(1, fitted.stages.min(fitted.units) as i32);
         pacing.prefetch_units = get("prefetch", pacing.prefetch_units);
         pacing.admit_steps = get("admit", pacing.admit_steps);
         Ok(fitted)

@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 
-use flatmul_core::Result;
 use flatmul_core::backend::{Capture, Memory, Source};
+use flatmul_core::{Result, declare};
 
 use crate::Hardware;
 
@@ -26,17 +26,18 @@ impl Grid {
     }
 }
 
-/// Rows of 16-bit elements, cut into slabs of 64 columns, for `copy_box` to load two slabs at a time.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct Slabs {
-    /// A multiple of 16, as `row_bytes` is.
-    pub address: usize,
-    pub row_bytes: usize,
-    pub rows: usize,
-    pub slabs: usize,
-    /// Rows in one copy.
-    pub box_rows: usize,
+declare! {
+    /// Rows of 16-bit elements, cut into slabs of 64 columns, for `copy_box` to load two slabs at a time.
+    #[derive(Clone, Copy, Debug)]
+    pub struct Slabs {
+        /// A multiple of 16, as `row_bytes` is.
+        pub address: usize,
+        pub row_bytes: usize,
+        pub rows: usize,
+        pub slabs: usize,
+        /// Rows in one copy.
+        pub box_rows: usize,
+    }
 }
 
 /// The copy engine's description of [`Slabs`].
@@ -51,8 +52,11 @@ pub trait Function: Send + Sync {
     /// that it may.
     unsafe fn launch(&self, grid: Grid, parameters: *const c_void, stream: Option<usize>) -> Result<()>;
 
-    /// Whether the machine's last launch was a product. It is a guess at what runs ahead of the next launch.
-    fn follows_product(&self) -> bool;
+    /// Makes its launches show in [`Self::follows_marked`].
+    fn mark(&mut self);
+
+    /// Whether the machine's last launch was of a marked kernel. It is a guess at what runs ahead of the next launch.
+    fn follows_marked(&self) -> bool;
 }
 
 /// A GPU with a compiler and one stream. Methods that `Backend` also has keep its contracts.

@@ -96,10 +96,6 @@ impl Type {
     }
 }
 
-pub(crate) fn type_code(dtype: DType) -> i32 {
-    Type::of(dtype) as i32
-}
-
 /// What a format's elements and scales are.
 pub(crate) struct Kinds {
     pub(crate) code: Number,

@@ -264,7 +264,7 @@ fn _kernels<'a>() {
     signatures! {
         scaled => fn(DType) -> Kernel<scaled>;
         Kernel::new => fn(DType) -> Kernel<scaled>;
-        Kernel::reference => fn(&Kernel<scaled>, (View<'a>, f32, ViewMut<'a>)) -> Result<Vec<Vec<f64>>>;
+        Kernel::<scaled>::reference => fn(&Kernel<scaled>, (View<'a>, f32, ViewMut<'a>)) -> Result<Vec<Vec<f64>>>;
         Plan::<Kernel<scaled>>::run => fn(&'a Plan<Kernel<scaled>>, (View<'a>, f32, ViewMut<'a>)) -> Result<()>;
         Plan::<Kernel<scaled>>::call => fn(&'a Plan<Kernel<scaled>>, (View<'a>, f32, ViewMut<'a>)) -> Call<'a, Kernel<scaled>>;
         Plan::source => fn(&Plan<Kernel<scaled>>) -> Option<String>;

@@ -3,19 +3,20 @@
 use std::borrow::Cow;
 
 use super::{Code, Encoding, Global, Matrix, Offset, bits};
-use crate::{DType, Result, ensure};
+use crate::{DType, Result, declare, ensure};
 
-/// The CUDA back end mirrors it in stored.cuh.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Container {
-    /// Arrays of codes, scales and biases, `[N, ..]`. Signed codes are two's complement.
-    Planes,
-    /// The same arrays of the transpose, `[K, ..]`, so that groups run along N.
-    Transposed,
-    /// Codes as in `Transposed`, with groups along K: scales and biases are `[K / group, N]`.
-    ByColumns,
-    /// One array of GGUF's blocks.
-    Blocks,
+declare! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub enum Container {
+        /// Arrays of codes, scales and biases, `[N, ..]`. Signed codes are two's complement.
+        Planes,
+        /// The same arrays of the transpose, `[K, ..]`, so that groups run along N.
+        Transposed,
+        /// Codes as in `Transposed`, with groups along K: scales and biases are `[K / group, N]`.
+        ByColumns,
+        /// One array of GGUF's blocks.
+        Blocks,
+    }
 }
 
 impl Container {

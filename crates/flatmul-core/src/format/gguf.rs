@@ -2,38 +2,37 @@
 
 use super::table::entry;
 use super::{Encoding, Matrix, bits};
+use crate::declare;
 
-/// Some bits of each code. They lie side by side in a byte, for elements `apart` from each other.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Field {
-    start: usize,
-    width: usize,
-    apart: usize,
-}
+declare! {
+    /// Some bits of each code. They lie side by side in a byte, for elements `apart` from each other.
+    #[derive(Clone, Copy, Default)]
+    struct Field {
+        start: usize,
+        width: usize,
+        apart: usize,
+    }
 
-/// Where a block has its scales and biases.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-enum Sides {
-    /// As they are, from the first byte on.
-    #[default]
-    Plain,
-    /// Two f16, and then eight scales and eight negated biases of six bits.
-    SixBits,
-    /// Sixteen i8 and an f16, at the end.
-    Last,
-}
+    /// Where a block has its scales and biases.
+    #[derive(Clone, Copy, Default)]
+    enum Sides {
+        /// As they are, from the first byte on.
+        #[default]
+        Plain,
+        /// Two f16, and then eight scales and eight negated biases of six bits.
+        SixBits,
+        /// Sixteen i8 and an f16, at the end.
+        Last,
+    }
 
-/// The CUDA back end mirrors it in stored.cuh.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Block {
-    pub elements: usize,
-    pub bytes: usize,
-    /// The lowest bits of a code come first.
-    fields: [Field; 2],
-    sides: Sides,
+    #[derive(Clone, Copy, Default)]
+    pub struct Block {
+        pub elements: usize,
+        pub bytes: usize,
+        /// The lowest bits of a code come first.
+        fields: [Field; 2],
+        sides: Sides,
+    }
 }
 
 impl Encoding {

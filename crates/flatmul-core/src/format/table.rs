@@ -8,26 +8,28 @@ use super::gguf::Block;
 use super::{Code, Offset, Scale, Small};
 use crate::DType::{F16, F32};
 use crate::dtype::FLOATS;
-use crate::{DType, Error, Result, ensure, error};
+use crate::{DType, Error, Result, declare, ensure, error};
 
 const AFFINE_BITS: [u32; 7] = [1, 2, 3, 4, 5, 6, 8];
 const AFFINE_GROUPS: [usize; 3] = [32, 64, 128];
 
-/// How floats become a format. The CUDA back end mirrors it in weights/convert.cu.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Quantizer {
-    /// They are only rounded.
-    Dense,
-    Affine,
-    /// MLX's rule: the ratio of a group's largest magnitude to the largest code, and each quotient, are rounded to the
-    /// type of the floats.
-    Quotients,
-    /// Elements are multiplied by the inverse of the stored scale.
-    Inverse,
-    /// The same with a scale that an f16 holds, which is 1 for a group of zeros.
-    HalfInverse,
-    /// It exists only as GGUF blocks, which are read and not made.
-    None,
+declare! {
+    /// How floats become a format.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Quantizer {
+        /// They are only rounded.
+        Dense,
+        Affine,
+        /// MLX's rule: the ratio of a group's largest magnitude to the largest code, and each quotient, are rounded to the
+        /// type of the floats.
+        Quotients,
+        /// Elements are multiplied by the inverse of the stored scale.
+        Inverse,
+        /// The same with a scale that an f16 holds, which is 1 for a group of zeros.
+        HalfInverse,
+        /// It exists only as GGUF blocks, which are read and not made.
+        None,
+    }
 }
 
 pub struct Entry {

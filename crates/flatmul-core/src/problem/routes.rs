@@ -2,7 +2,7 @@
 
 use super::{Matmul, MatmulOperands, check_bound};
 use crate::layout::MAX_RANK;
-use crate::{DType, Operand, Result, ensure};
+use crate::{DType, Operand, Result, declare, ensure};
 
 /// The axes ahead of the last.
 const AXES: usize = MAX_RANK - 1;
@@ -18,31 +18,31 @@ pub struct Routing {
     pub row_count: Option<Operand>,
 }
 
-/// An array along the rows of y. Strides count bytes, and the address of a missing array is 0.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct Along {
-    pub address: usize,
-    pub strides: [usize; AXES],
-}
+declare! {
+    /// An array along the rows of y. Strides count bytes, and the address of a missing array is 0.
+    #[derive(Clone, Copy, Debug, Default)]
+    pub struct Along {
+        pub address: usize,
+        pub strides: [usize; AXES],
+    }
 
-/// The rows of one call, in row-major order. The CUDA back end mirrors it in route.cu.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct Routes {
-    pub x: Along,
-    pub y: Along,
-    pub expert_ids: Along,
-    pub input_ids: Along,
-    /// The bytes between the inputs that the ids choose from.
-    pub input_stride: usize,
-    pub row_count: usize,
-    pub shape: [u32; AXES],
-    pub inputs: u32,
-    pub experts: u32,
-    /// The length of the first axis of y, and the rows in each of its entries.
-    pub tokens: u32,
-    pub in_token: u32,
+    /// The rows of one call, in row-major order.
+    #[derive(Clone, Copy, Debug)]
+    pub struct Routes {
+        pub x: Along,
+        pub y: Along,
+        pub expert_ids: Along,
+        pub input_ids: Along,
+        /// The bytes between the inputs that the ids choose from.
+        pub input_stride: usize,
+        pub row_count: usize,
+        pub shape: [u32; AXES],
+        pub inputs: u32,
+        pub experts: u32,
+        /// The length of the first axis of y, and the rows in each of its entries.
+        pub tokens: u32,
+        pub in_token: u32,
+    }
 }
 
 /// One row, by its addresses.

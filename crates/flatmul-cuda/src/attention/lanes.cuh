@@ -27,30 +27,9 @@ DEVICE u32 first_run_of(u32 lane, u32 run) {
 // From a run to the next of its lane.
 DEVICE u32 runs_to_next(u32 run) { return run & ROUND ? PERIOD - ROUND : ROUND; }
 
-// Mirrors `Parameters` in launch.rs. A row is one query of one head: query by query, the heads of one KV head together.
+// launch.rs explains the fields.
 struct Attention {
-  Batch batch;
-  Heads q, out, mask, log_sum_exp;
-  Planes k, v;
-  u64 sinks;
-  // A split leaves these for the fold. A seat is one of the lanes that can have keys, and seats go in their order. A
-  // band is 8 rows, and a patch 16 columns of a band.
-  u64 seat_sums;     // [sequence][KV head][band][patch][seat][PATCH_BYTES]
-  u64 seat_weights;  // f32 [sequence][KV head][band][seat][row][2]: the largest score, and the denominator
-  Divisor takers;    // the blocks that share out a tile's seats
-  Divisor slices, tiles, groups, kv_heads, ratio;
-  int seats, patches, tile_rows, stages;
-  int merges;     // whether a tile's seats are a cluster, which folds them itself
-  int read_once;  // whether no other block reads a block's keys
-  int head_size, value_size;
-  int causal, window, settled_keys;
-  int last_mask_key;  // 0 where the mask is the same for all keys
-  int mask_type, sink_type;
-  int aligned;      // whether q, k and v can be copied 16 bytes at a time
-  int paired_mask;  // whether an even key's element of the mask can be loaded with the next
-  int paired_out;
-  int zero;  // which the compiler does not know; see `copy_async`
-  float scale, cap;  // the factors before and after a soft cap's tanh. Scores are in units of ln 2
+  FIELDS_OF_Attention;
 
   DEVICE int rows() const { return ratio * batch.queries; }
   DEVICE int bands() const { return (rows() + 7) / 8u; }

@@ -4,59 +4,72 @@ use std::f32::consts::LOG2_E;
 use std::ptr;
 
 use flatmul_core::backend::{Context, Launch};
-use flatmul_core::problem::{Attention, AttentionOperands};
-use flatmul_core::{MAX_EXTENT, Mask, Operand, Result};
+use flatmul_core::problem::{self, AttentionOperands};
+use flatmul_core::{MAX_EXTENT, Mask, Operand, Result, declare};
 
 use super::Tile;
 use super::cache::{Batch, Divisor, Heads, Planes};
 use super::shape::Shape;
 use super::spread::{BAND_WEIGHT_BYTES, PATCH_BYTES, Positions, Spread, bands};
 use crate::machine::{Function, Reporting};
-use crate::settings::type_code;
+use crate::settings::Type;
 
-/// Mirrors `Attention` in lanes.cuh.
-#[repr(C)]
-struct Parameters {
-    batch: Batch,
-    q: Heads,
-    out: Heads,
-    mask: Heads,
-    log_sum_exp: Heads,
-    k: Planes,
-    v: Planes,
-    sinks: usize,
-    seat_sums: usize,
-    seat_weights: usize,
-    takers: Divisor,
-    slices: Divisor,
-    tiles: Divisor,
-    groups: Divisor,
-    kv_heads: Divisor,
-    ratio: Divisor,
-    seats: i32,
-    patches: i32,
-    tile_rows: i32,
-    stages: i32,
-    merges: i32,
-    read_once: i32,
-    head_size: i32,
-    value_size: i32,
-    causal: i32,
-    window: i32,
-    settled_keys: i32,
-    last_mask_key: i32,
-    mask_type: i32,
-    sink_type: i32,
-    aligned: i32,
-    paired_mask: i32,
-    paired_out: i32,
-    zero: i32,
-    scale: f32,
-    cap: f32,
+declare! {
+    /// A row is one query of one head: query by query, the heads of one KV head together.
+    pub struct Attention {
+        batch: Batch,
+        q: Heads,
+        out: Heads,
+        mask: Heads,
+        log_sum_exp: Heads,
+        k: Planes,
+        v: Planes,
+        sinks: usize,
+        /// A split leaves these two for the fold. A seat is one of the lanes that can have keys, and seats go in their
+        /// order. A band is 8 rows, and a patch 16 columns of a band.
+        /// The sums are `[sequence][KV head][band][patch][seat][PATCH_BYTES]`.
+        seat_sums: usize,
+        /// f32 `[sequence][KV head][band][seat][row][2]`: the largest score, and the denominator.
+        seat_weights: usize,
+        /// The blocks that share out a tile's seats.
+        takers: Divisor,
+        slices: Divisor,
+        tiles: Divisor,
+        groups: Divisor,
+        kv_heads: Divisor,
+        ratio: Divisor,
+        seats: i32,
+        patches: i32,
+        tile_rows: i32,
+        stages: i32,
+        /// Whether a tile's seats are a cluster, which folds them itself.
+        merges: i32,
+        /// Whether no other block reads a block's keys.
+        read_once: i32,
+        head_size: i32,
+        value_size: i32,
+        causal: i32,
+        window: i32,
+        settled_keys: i32,
+        /// 0 where the mask is the same for all keys.
+        last_mask_key: i32,
+        mask_type: Type,
+        sink_type: Type,
+        /// Whether q, k and v can be copied 16 bytes at a time.
+        aligned: i32,
+        /// Whether an even key's element of the mask can be loaded with the next.
+        paired_mask: i32,
+        paired_out: i32,
+        /// The compiler does not know that it is 0; see `copy_async`.
+        zero: i32,
+        /// The factors before and after a soft cap's tanh. Scores are in units of ln 2.
+        scale: f32,
+        cap: f32,
+    }
 }
 
 /// The bytes of the seats' sums, and of their weights.
-pub fn seat_bytes(problem: &Attention, shape: &Shape, seats: usize) -> [usize; 2] {
+pub fn seat_bytes(problem: &problem::Attention, shape: &Shape, seats: usize) -> [usize; 2] {
     [shape.patches() * PATCH_BYTES, BAND_WEIGHT_BYTES].map(|bytes| bands(problem) * seats * bytes)
 }
 
@@ -69,7 +82,7 @@ pub struct Ready {
     pub device: Reporting,
     pub tile: Tile,
     pub shape: Shape,
-    pub bounds: Attention,
+    pub bounds: problem::Attention,
     pub attend: Box<dyn Function>,
     pub fold: Option<Box<dyn Function>>,
 }
@@ -77,11 +90,11 @@ pub struct Ready {
 impl Ready {
     fn parameters(
         &self,
-        problem: &Attention,
+        problem: &problem::Attention,
         operands: &AttentionOperands,
         spread: &Spread,
         scratch: usize,
-    ) -> Parameters {
+    ) -> Attention {
         let AttentionOperands { q, k, v, out, scale, cap, mask, sinks, log_sum_exp, sequences, .. } =
             operands;
         let rows_of_mask = mask.as_ref().map_or(Heads::default(), |array| match problem.mask {
@@ -89,7 +102,7 @@ impl Ready {
             _ => Heads::of(array),
         });
         let by_key = mask.is_some_and(|array| array.broadcast_strides::<4>()[3] > 0);
-        Parameters {
+        Attention {
             batch: Batch::new(
                 sequences,
                 problem.cache.layout,
@@ -124,8 +137,8 @@ impl Ready {
             window: problem.window.unwrap_or(MAX_EXTENT) as i32,
             settled_keys: operands.settled_keys as i32,
             last_mask_key: if by_key { problem.keys as i32 - 1 } else { 0 },
-            mask_type: mask.map_or(0, |mask| type_code(mask.dtype)),
-            sink_type: sinks.map_or(0, |sinks| type_code(sinks.dtype)),
+            mask_type: mask.map_or(Type::F32, |mask| Type::of(mask.dtype)),
+            sink_type: sinks.map_or(Type::F32, |sinks| Type::of(sinks.dtype)),
             aligned: [q, &k.elements, &v.elements].iter().all(|array| in_pieces(array, 16)).into(),
             paired_mask: rows_of_mask.aligned(4).into(),
             paired_out: in_pieces(out, 2 * out.dtype.size()).into(),
@@ -136,7 +149,7 @@ impl Ready {
     }
 }
 
-impl Launch<Attention> for Ready {
+impl Launch<problem::Attention> for Ready {
     unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
         let (problem, positions) = (self.bounds.sized(operands), Positions::of(&operands.sequences));
         let hardware = self.device.machine.hardware();
@@ -144,7 +157,7 @@ impl Launch<Attention> for Ready {
         let parameters = self.parameters(&problem, operands, &spread, context.scratch);
         let parameters = ptr::from_ref(&parameters).cast();
         let rows = spread.fold_grid(&problem, hardware, &self.shape);
-        // SAFETY: the parameter mirrors the kernels', the grids cover the operands that the caller vouches for,
+        // SAFETY: the parameter is the kernels', the grids cover the operands that the caller vouches for,
         // and the scratch has room for the seats of the bounds, which these sizes do not exceed.
         unsafe {
             self.attend.launch(spread.grid, parameters, context.stream)?;

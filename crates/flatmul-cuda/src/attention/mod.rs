@@ -8,9 +8,10 @@ mod shape;
 mod spread;
 
 use flatmul_core::backend::{Kernel, Launch, Source};
+use flatmul_core::options::PerMask;
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Attention, AttentionEdges};
-use flatmul_core::{Mask, Result};
+use flatmul_core::{Result, declare};
 
 use self::cache::CACHE;
 pub use self::constants::Constants;
@@ -41,12 +42,22 @@ const LANES: usize = 32;
 const RUN: usize = 128;
 const MAX_SCRATCH_BYTES: usize = 128 << 20;
 
-/// Mirrors `Engine` in tile.cuh.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Engine {
-    Warpgroups,
-    Warps,
-    Scalars,
+declare! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    enum Engine {
+        Warpgroups,
+        Warps,
+        Scalars,
+    }
+
+    /// The kind of the mask's array.
+    #[derive(Clone, Copy, Debug)]
+    enum MaskArray {
+        NoArray,
+        Boolean,
+        Additive,
+        Tree,
+    }
 }
 
 /// The choices that make a kernel.
@@ -142,20 +153,25 @@ unsafe impl Kernel<Attention> for Attend {
         let (Tile { engine, rows, .. }, walks, shape) = (self.tile, self.tile.walks(), self.shape(problem));
         let ((bits, group), (borrowed, kept)) =
             (problem.cache.bits_and_group().unwrap_or((0, 0)), shape.registers.unwrap_or((0, 0)));
-        let array = match problem.mask {
-            Mask::None | Mask::Causal => "NO_ARRAY".into(),
-            mask => mask.to_string().to_uppercase(),
+        let arrays = PerMask {
+            none: MaskArray::NoArray,
+            causal: MaskArray::NoArray,
+            boolean: MaskArray::Boolean,
+            additive: MaskArray::Additive,
+            tree: MaskArray::Tree,
         };
-        let order = || Settings::default().set_type("TYPE", problem.dtype).set("RUN", RUN);
+        let order = || {
+            Settings::default().declare::<launch::Attention>().set_type("TYPE", problem.dtype).set("RUN", RUN)
+        };
         let mut attend = order()
-            .set("ENGINE", format!("{engine:?}").to_uppercase())
+            .set_variant("ENGINE", engine)
             .set("ROWS", rows)
             .set("WALK", walks)
             .set("RAW_STAGES", shape.raw_stages)
             .set("BLOCK", shape.block)
             .set("HEAD", shape.head)
             .set("VALUE", shape.value)
-            .set("MASK", array)
+            .set_variant("MASK", arrays.choose(problem.mask))
             .set("CAPPED", problem.capped)
             .set("BITS", bits)
             .set("GROUP", group)
@@ -170,9 +186,7 @@ unsafe impl Kernel<Attention> for Attend {
                 1,
             );
         }
-        std::iter::once(attend.declare::<cache::Batch>().declare::<cache::Planes>().over(&ATTEND))
-            .chain((!walks).then(|| order().declare::<cache::Batch>().declare::<cache::Planes>().over(&FOLD)))
-            .collect()
+        std::iter::once(attend.over(&ATTEND)).chain((!walks).then(|| order().over(&FOLD))).collect()
     }
 
     fn load(&self, problem: Accepted<'_, Attention>) -> Result<Box<dyn Launch<Attention>>> {

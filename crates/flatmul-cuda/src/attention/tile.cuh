@@ -14,9 +14,6 @@
 //   BITS, GROUP   of a quantized cache, or 0
 //   RAW_STAGES    blocks of codes that wait to be decoded
 
-enum Engine { WARPGROUPS, WARPS, SCALARS };
-enum MaskArray { NO_ARRAY, BOOLEAN, ADDITIVE, TREE };
-
 constexpr int SIZE = size_of(TYPE), WORKERS = ROWS * 2, THREADS = LOADERS + WORKERS;
 constexpr int SCORES = BLOCK / 2, SUMS = VALUE / 2, PATCHES = VALUE / 16, MOST_STAGES = 4;
 

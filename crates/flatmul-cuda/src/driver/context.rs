@@ -15,8 +15,8 @@ pub struct Context {
     /// The device whose primary context we retained.
     retained: Option<i32>,
     owns_stream: bool,
-    /// Whether its last launch, on any stream, was a product.
-    pub launched_product: AtomicBool,
+    /// Whether its last launch, on any stream, was of a marked kernel.
+    pub launched_marked: AtomicBool,
 }
 
 impl Context {
@@ -31,7 +31,7 @@ impl Context {
         let retained = options.context.is_none().then_some(device);
         let mut stream = options.stream.unwrap_or(0);
         let mut context =
-            Self { api, handle, stream, retained, owns_stream: false, launched_product: false.into() };
+            Self { api, handle, stream, retained, owns_stream: false, launched_marked: false.into() };
         if options.stream.is_none() {
             // SAFETY: the pointer is to a local.
             context.within(|api| unsafe { call!(api, cuStreamCreate(&mut stream, STREAM_NON_BLOCKING)) })?;

@@ -15,7 +15,7 @@ pub struct Loaded {
     module: Arc<Owned>,
     handle: Handle,
     dependent_launch: bool,
-    is_product: bool,
+    marked: bool,
 }
 
 impl Loaded {
@@ -31,7 +31,7 @@ impl Loaded {
             // Two launches can share a multiprocessor only if they split its memory alike.
             call!(api, cuFuncSetAttribute(handle, api::FUNCTION_SHARED_CARVEOUT, 100))
         })?;
-        Ok(Self { module, handle, dependent_launch, is_product: name == c"matmul" })
+        Ok(Self { module, handle, dependent_launch, marked: false })
     }
 }
 
@@ -45,7 +45,7 @@ impl Function for Loaded {
         ];
         let attributes = &attributes[usize::from(grid.cluster == 1)..1 + usize::from(self.dependent_launch)];
         let context = &self.module.context;
-        context.launched_product.store(self.is_product, Ordering::Relaxed);
+        context.launched_marked.store(self.marked, Ordering::Relaxed);
         let config = LaunchConfig {
             grid: [blocks as u32, 1, 1],
             block: [grid.threads as u32, 1, 1],
@@ -60,7 +60,11 @@ impl Function for Loaded {
         })
     }
 
-    fn follows_product(&self) -> bool {
-        self.module.context.launched_product.load(Ordering::Relaxed)
+    fn mark(&mut self) {
+        self.marked = true;
+    }
+
+    fn follows_marked(&self) -> bool {
+        self.module.context.launched_marked.load(Ordering::Relaxed)
     }
 }

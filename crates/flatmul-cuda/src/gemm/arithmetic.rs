@@ -4,22 +4,24 @@ use flatmul_core::dtype::narrow;
 use flatmul_core::format::{Code, Scale, Small};
 use flatmul_core::packing::Magnitudes;
 use flatmul_core::problem::Matmul;
-use flatmul_core::{DType, Precision};
+use flatmul_core::{DType, Precision, declare};
 
-/// Mirrors `Form` in decode.cuh.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
-    StoredAsIs,
-    Subnormal,
-    Unbiased,
-    Centred,
-    Offset,
-    ThroughF32,
-}
-
-impl Form {
-    pub fn name(self) -> &'static str {
-        ["STORED_AS_IS", "SUBNORMAL", "UNBIASED", "CENTRED", "OFFSET", "THROUGH_F32"][self as usize]
+declare! {
+    /// How a pair of weights becomes a pair of 16-bit operands.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Form {
+        /// Dense weights of the operands' type.
+        StoredAsIs,
+        /// A masked code is read as a subnormal, and one multiply-add makes the weight.
+        Subnormal,
+        /// The same in bf16 for integers and small floats, with a scale that is rounded unless it is a byte.
+        Unbiased,
+        /// One multiply-add takes a code from a central code, and another has a rounded scale and that code's weight.
+        Centred,
+        /// A code is set into the mantissa of 1024, which one more multiply-add removes.
+        Offset,
+        /// Any weights: computed in f32, then rounded.
+        ThroughF32,
     }
 }
 
@@ -32,19 +34,21 @@ pub struct Arithmetic {
     pub unit: i32,
 }
 
-/// Mirrors `Unit` in decode.cuh.
-#[repr(C)]
-pub struct Unit {
-    size: f32,
-    inverse: f32,
-    halves: [u8; 4],
+declare! {
+    /// Weights are decoded in units of a power of two.
+    pub struct Unit {
+        size: f32,
+        inverse: f32,
+        /// In f16: 512 times the inverse, and the inverse.
+        halves: u32,
+    }
 }
 
 impl Unit {
     pub fn new(power: i32) -> Self {
         let (inverse, mut halves) = (2f32.powi(-power), [0; 4]);
         narrow(DType::F16, &[512.0 * inverse, inverse], &mut halves);
-        Self { size: 2f32.powi(power), inverse, halves }
+        Self { size: 2f32.powi(power), inverse, halves: u32::from_le_bytes(halves) }
     }
 }
 

@@ -45,21 +45,7 @@ DEVICE float small_float(u32 codes, int lift, bool high) {
   return widen(F16, halves, high) * (SMALL == E2M1 ? 16384 : SMALL == E4M3 ? 256 : 1);
 }
 
-// How a pair of weights becomes a pair of 16-bit operands.
-enum Form {
-  STORED_AS_IS,  // dense weights of the operands' type
-  SUBNORMAL,     // a masked code is read as a subnormal, and one multiply-add makes the weight
-  UNBIASED,      // the same in bf16 for integers and small floats, with a scale that is rounded unless it is a byte
-  CENTRED,       // one multiply-add takes a code from a central code, and another has a rounded scale and that code's weight
-  OFFSET,        // a code is set into the mantissa of 1024, which one more multiply-add removes
-  THROUGH_F32,   // any weights: computed in f32, then rounded
-};
-
-// Weights are decoded in units of a power of two. Mirrors `Unit` in arithmetic.rs.
-struct Unit {
-  float size, inverse;
-  u32 halves;  // in f16: 512 times the inverse, and the inverse
-};
+struct Unit { FIELDS_OF_Unit; };
 
 // One thread's share of 64 rows by 64 columns: sixteen pairs of neighbours in two rows. Pair `i` is register
 // i % 4 of the matrix instruction's fragment for step i / 4, and lies in the thread's row i % 2.

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use flatmul_core::backend::{Context, Launch, Source};
 use flatmul_core::planner::{Declined, require};
 use flatmul_core::problem::{MAX_OUTPUTS, Matmul, MatmulOperands, Routes};
-use flatmul_core::{Operand, Result};
+use flatmul_core::{Operand, Result, declare};
 
 use super::arithmetic::{Arithmetic, Unit};
 use super::layout::{Layout, SLAB_K, TILE_ROWS, tiles_of};
 use super::route::{self, Router, Tables};
 use crate::machine::{Function, Grid, Machine, Reporting, Slabs, TensorMap};
-use crate::settings::{NUMBERS, PTX, Settings, type_code};
+use crate::settings::{NUMBERS, PTX, Settings, Type};
 
 pub const DECODE: &str = include_str!("decode.cuh");
 pub const PRODUCT: &str = include_str!("product.cuh");
@@ -21,66 +21,69 @@ static STAGE: [&str; 3] = [PTX, NUMBERS, include_str!("stage.cu")];
 /// An x that must be staged goes this many rows at a time, which bounds the scratch.
 const STAGED_ROWS: usize = route::ROWS;
 
-/// When warpgroups.cu loads, and when it lets the next launch start. None of this changes a result.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C)]
-pub struct Pacing {
-    /// Stages whose weights are loaded before the wait for the previous launch: at least 1, and no more than the
-    /// shortest segment has units.
-    pub early_stages: u32,
-    /// Units past those that are fetched into the L2.
-    pub prefetch_units: u32,
-    /// The next launch may start when this many stages remain to be loaded.
-    pub admit_steps: u32,
-}
+declare! {
+    /// When warpgroups.cu loads, and when it lets the next launch start. None of this changes a result.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Pacing {
+        /// Stages whose weights are loaded before the wait for the previous launch: at least 1, and no more than the
+        /// shortest segment has units.
+        pub early_stages: i32,
+        /// Units past those that are fetched into the L2.
+        pub prefetch_units: i32,
+        /// The next launch may start when this many stages remain to be loaded.
+        pub admit_steps: i32,
+    }
 
-/// Mirrors `Product` in product.cuh.
-#[repr(C, align(64))]
-struct Product {
-    x_map: TensorMap,
-    x: usize,
-    weights: usize,
-    factors: usize,
-    bias: usize,
-    y: usize,
-    x_stride: usize,
-    y_stride: usize,
-    pieces: usize,
-    targets: usize,
-    m: i32,
-    n: i32,
-    k: i32,
-    first: i32,
-    tiles: i32,
-    expert_tiles: i32,
-    units: i32,
-    bias_type: i32,
-    paired: i32,
-    unit: Unit,
-    pacing: Pacing,
-    later: [Output; MAX_OUTPUTS - 1],
-}
+    /// Strides count elements.
+    #[repr(align(64))]
+    struct Product {
+        x_map: TensorMap,
+        x: usize,
+        weights: usize,
+        factors: usize,
+        bias: usize,
+        y: usize,
+        x_stride: usize,
+        y_stride: usize,
+        /// These two are tables of route.rs.
+        pieces: usize,
+        targets: usize,
+        m: i32,
+        n: i32,
+        k: i32,
+        /// The row of the first tile at which the product starts.
+        first: i32,
+        tiles: i32,
+        expert_tiles: i32,
+        units: i32,
+        bias_type: Type,
+        /// Whether two neighbours in y can be stored as one.
+        paired: i32,
+        unit: Unit,
+        pacing: Pacing,
+        later: [Output; MAX_OUTPUTS - 1],
+    }
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Output {
-    y: usize,
-    stride: usize,
-    column: i32,
-}
+    #[derive(Clone, Copy)]
+    struct Output {
+        y: usize,
+        stride: usize,
+        /// The first that it takes.
+        column: i32,
+    }
 
-/// Mirrors `Staging` in stage.cu.
-#[repr(C)]
-struct Staging {
-    x: usize,
-    x_stride: usize,
-    sources: usize,
-    staged: usize,
-    m: i32,
-    k: i32,
-    padded_k: i32,
-    from: i32,
-    to: i32,
+    struct Staging {
+        x: usize,
+        x_stride: usize,
+        /// If not 0, the table of route.rs, which replaces those two.
+        sources: usize,
+        staged: usize,
+        m: i32,
+        k: i32,
+        padded_k: i32,
+        from: Type,
+        to: Type,
+    }
 }
 
 /// A problem as the kernels see it.
@@ -139,9 +142,10 @@ impl Task {
 
     /// Those of decode.cuh and product.cuh.
     pub(crate) fn settings(&self, tokens: usize) -> Settings {
-        let settings = self.layout.settings().set_type("OPERAND", self.arithmetic.operand);
         let settings =
-            settings.set_type("OUTPUT", self.problem.output).set("FORM", self.arithmetic.form.name());
+            self.layout.settings().declare::<Product>().set_type("OPERAND", self.arithmetic.operand);
+        let settings =
+            settings.set_type("OUTPUT", self.problem.output).set_variant("FORM", self.arithmetic.form);
         settings
             .set("SEGMENTS", self.segments)
             .set("TOKENS", tokens)
@@ -165,7 +169,7 @@ impl Task {
 }
 
 fn staging_source() -> Source {
-    Settings::default().over(&STAGE)
+    Settings::default().declare::<Staging>().over(&STAGE)
 }
 
 /// How one kernel covers a product.
@@ -214,8 +218,9 @@ impl Ready {
         source: &Source,
     ) -> Result<Box<dyn Launch<Matmul>>> {
         let machine = device.machine.clone();
-        let (matmul, stage) =
+        let (mut matmul, stage) =
             (machine.function(source, c"matmul")?, machine.function(&staging_source(), c"stage")?);
+        matmul.mark();
         let router =
             task.problem.experts.map(|_| Router::load(device, task.problem, cover.tokens)).transpose()?;
         Ok(Box::new(Self { machine, task, cover, matmul, stage, router }))
@@ -270,7 +275,7 @@ impl Ready {
             tiles: tiles_of(&problem.weights).len() as i32,
             expert_tiles: *tiles as i32,
             units: layout.units as i32,
-            bias_type: operands.bias.map_or(0, |bias| type_code(bias.dtype)),
+            bias_type: operands.bias.map_or(Type::F32, |bias| Type::of(bias.dtype)),
             paired: pairs_align.into(),
             unit: Unit::new(arithmetic.unit),
             pacing: self.cover.pacing.unwrap_or_default(),
@@ -283,13 +288,14 @@ impl Ready {
     unsafe fn multiply(&self, mut product: Product, context: Context) -> Result<()> {
         let places = self.cover.places(&self.task, product.m as usize).min(self.cover.most_places);
         let mut grid = Grid { blocks: places * self.cover.place.blocks, ..self.cover.place };
-        if let Some(pacing) = self.cover.pacing_apart.filter(|_| !self.matmul.follows_product()) {
+        // Only products are marked.
+        if let Some(pacing) = self.cover.pacing_apart.filter(|_| !self.matmul.follows_marked()) {
             // Its blocks are placed while multiprocessors fall idle one by one, and the first would take too many.
             let hardware = self.machine.hardware();
             let floor = hardware.shared_floor(grid.blocks.div_ceil(hardware.multiprocessors));
             (grid.shared_bytes, product.pacing) = (grid.shared_bytes.max(floor), pacing);
         }
-        // SAFETY: the parameter mirrors the kernel's, and the grid is the one that its settings were made for.
+        // SAFETY: the parameter is the kernel's, and the grid is the one that its settings were made for.
         unsafe { self.matmul.launch(grid, ptr::from_ref(&product).cast(), context.stream) }
     }
 }
@@ -329,8 +335,8 @@ impl Launch<Matmul> for Ready {
                 m: rows as i32,
                 k: k as i32,
                 padded_k: padded_k as i32,
-                from: type_code(x.dtype),
-                to: type_code(operand),
+                from: Type::of(x.dtype),
+                to: Type::of(operand),
             };
             let grid = Grid::covering(rows * padded_k / 4, 256, self.machine.hardware());
             // SAFETY: the scratch holds this many staged rows and their tables, which the product then reads.

@@ -24,8 +24,9 @@ use std::ops::Range;
 
 use flatmul_core::format::{Scale, bits};
 use flatmul_core::packing::{Joined, Part};
-use flatmul_core::{Encoding, Matrix, Packing};
+use flatmul_core::{Encoding, Matrix, Packing, declare};
 
+use super::arithmetic::{Form, Unit};
 use crate::settings::{Kinds, Settings};
 
 pub const TILE_ROWS: usize = 64;
@@ -110,8 +111,16 @@ fn write_codes(width: usize, codes: [u32; SLAB_K], stored: &mut [u8]) {
     }
 }
 
-/// Mirrors the end of `Preparing` in prepare.cu.
-pub type Sizes = [i32; 5];
+declare! {
+    /// What weights/prepare.cu needs of a [`Layout`].
+    pub struct Sizes {
+        units: i32,
+        unit_bytes: i32,
+        code_bytes: i32,
+        twins: i32,
+        span: i32,
+    }
+}
 
 /// The sizes of one prepared matrix.
 #[derive(Clone, Copy, Debug)]
@@ -160,7 +169,13 @@ impl Layout {
     }
 
     pub(crate) fn sizes(&self) -> Sizes {
-        [self.units, self.unit_bytes, self.code_bytes, self.twins(), self.span()].map(|size| size as i32)
+        Sizes {
+            units: self.units as i32,
+            unit_bytes: self.unit_bytes as i32,
+            code_bytes: self.code_bytes as i32,
+            twins: self.twins() as i32,
+            span: self.span() as i32,
+        }
     }
 
     /// The registers in which a thread holds one slab's scales and biases, as they are stored or as floats.
@@ -178,6 +193,8 @@ impl Layout {
     pub(crate) fn settings(&self) -> Settings {
         let (encoding, Kinds { code, scale, floats }) = (self.encoding, Kinds::of(self.encoding));
         Settings::default()
+            .declare::<Form>()
+            .declare::<Unit>()
             .set("BITS", encoding.bits())
             .set_variant("CODE", code)
             .set("ZERO", encoding.zero())

@@ -6,23 +6,10 @@
 
 constexpr int CHUNKS = TOKENS / 8, SUMS = TOKENS / 2;
 
-// Mirrors `Product` in launch.rs. Strides count elements.
-struct alignas(64) Product {
-  u64 x_map[16];
-  u64 x, weights, factors, bias, y, x_stride, y_stride;
-  u64 pieces, targets;  // the tables of route.rs
-  int m, n, k;
-  int first;  // the row of the first tile at which the product starts
-  int tiles, expert_tiles, units;
-  int bias_type;
-  int paired;  // whether two neighbours in y can be stored as one
-  Unit unit;
-  int early_stages, prefetch_units, admit_steps;
-  struct {
-    u64 y, stride;
-    int column;  // the first that it takes
-  } later[3];
-};
+// launch.rs explains the fields.
+struct Pacing { FIELDS_OF_Pacing; };
+struct Output { FIELDS_OF_Output; };
+struct alignas(64) Product { FIELDS_OF_Product; };
 
 // The first unit of a segment.
 DEVICE int border(const Product& p, int segment) { return segment * p.units / SEGMENTS; }

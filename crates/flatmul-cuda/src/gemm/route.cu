@@ -4,22 +4,10 @@
 
 constexpr int THREADS = 1024, AXES = 5;
 
-// These two mirror those of routes.rs in the core.
-struct Along {
-  u64 address, strides[AXES];
-};
-struct Routes {
-  Along x, y, expert_ids, input_ids;
-  u64 input_stride, row_count;
-  u32 shape[AXES], inputs, experts, tokens, in_token;
-};
-
-// Mirrors `Sorting` in route.rs, which also draws the tables.
-struct Sorting {
-  Routes routes;
-  u64 pieces, sources, targets, status;
-  int first_row, rows, piece_rows, n, output;
-};
+struct Along { FIELDS_OF_Along; };
+struct Routes { FIELDS_OF_Routes; };
+struct Tables { FIELDS_OF_Tables; };  // route.rs draws them
+struct Sorting { FIELDS_OF_Sorting; };
 
 KERNEL(route, Sorting, THREADS, 1) {
   admit_next_launch();
@@ -57,8 +45,8 @@ KERNEL(route, Sorting, THREADS, 1) {
   }
   const u64 source = key == ~0u ? 0 : at(r.x) + input * r.input_stride, target = at(r.y);
   const int place = below + before;
-  store_global<8>(thread < p.rows, p.sources + 8 * place, source, source >> 32);
-  store_global<8>(thread < p.rows, p.targets + 8 * place, target, target >> 32);
+  store_global<8>(thread < p.rows, p.tables.sources + 8 * place, source, source >> 32);
+  store_global<8>(thread < p.rows, p.tables.targets + 8 * place, target, target >> 32);
 
   const bool leads = key != ~0u && before % p.piece_rows == 0;
   const u32 leaders = lanes_with(leads);
@@ -70,6 +58,6 @@ KERNEL(route, Sorting, THREADS, 1) {
     load_shared<1>(&own, counts + 4 * warp);
     piece += warp < thread / 32 ? own : 0, all += own;
   }
-  store_global<4>(thread == 0, p.pieces, all);
-  store_global<8>(leads, p.pieces + 8 + 8 * piece, key, place << 16 | least(p.piece_rows, equal - before));
+  store_global<4>(thread == 0, p.tables.pieces, all);
+  store_global<8>(leads, p.tables.pieces + 8 + 8 * piece, key, place << 16 | least(p.piece_rows, equal - before));
 }

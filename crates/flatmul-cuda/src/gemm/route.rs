@@ -8,25 +8,26 @@
 
 use std::ptr;
 
-use flatmul_core::Result;
 use flatmul_core::backend::{Context, Source};
 use flatmul_core::problem::{Matmul, Routes};
+use flatmul_core::{Result, declare};
 
 use crate::machine::{Function, Grid, Reporting};
-use crate::settings::{NUMBERS, PTX, Settings, type_code};
+use crate::settings::{NUMBERS, PTX, Settings, Type};
 
 static FILES: [&str; 3] = [PTX, NUMBERS, include_str!("route.cu")];
 
 /// The most rows in one launch.
 pub const ROWS: usize = 1024;
 
-/// The addresses of the tables.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Tables {
-    pub pieces: usize,
-    pub sources: usize,
-    pub targets: usize,
+declare! {
+    /// The addresses of the tables.
+    #[derive(Clone, Copy, Default)]
+    pub struct Tables {
+        pub pieces: usize,
+        pub sources: usize,
+        pub targets: usize,
+    }
 }
 
 impl Tables {
@@ -39,21 +40,21 @@ impl Tables {
     }
 }
 
-/// Mirrors `Sorting` in route.cu.
-#[repr(C)]
-struct Sorting {
-    routes: Routes,
-    tables: Tables,
-    status: usize,
-    first_row: i32,
-    rows: i32,
-    piece_rows: i32,
-    n: i32,
-    output: i32,
+declare! {
+    struct Sorting {
+        routes: Routes,
+        tables: Tables,
+        status: usize,
+        first_row: i32,
+        rows: i32,
+        piece_rows: i32,
+        n: i32,
+        output: Type,
+    }
 }
 
 pub fn source() -> Source {
-    Settings::default().over(&FILES)
+    Settings::default().declare::<Sorting>().over(&FILES)
 }
 
 pub struct Router {
@@ -92,7 +93,7 @@ impl Router {
             rows: rows as i32,
             piece_rows: self.piece_rows as i32,
             n: self.problem.n() as i32,
-            output: type_code(self.problem.output),
+            output: Type::of(self.problem.output),
         };
         let grid = Grid {
             blocks: 1,
@@ -100,7 +101,7 @@ impl Router {
             cluster: 1,
             shared_bytes: 4 * ROWS + ROWS / 8,
         };
-        // SAFETY: the parameter mirrors the kernel's, and the caller vouches for the memory.
+        // SAFETY: the parameter is the kernel's, and the caller vouches for the memory.
         unsafe { self.function.launch(grid, ptr::from_ref(&sorting).cast(), context.stream) }
     }
 }

@@ -4,13 +4,7 @@
 
 constexpr int THREADS = 256;
 
-// Mirrors `Staging` in launch.rs.
-struct Staging {
-  u64 x, x_stride;
-  u64 sources;  // if not 0, the table of route.rs, which replaces those two
-  u64 staged;
-  int m, k, padded_k, from, to;
-};
+struct Staging { FIELDS_OF_Staging; };
 
 KERNEL(stage, Staging, THREADS, 1) {
   admit_next_launch();

@@ -82,18 +82,18 @@ DEVICE void load(const Product& p, const Shared& shared) {
 
   // Weights never change, so memory can work on them while the launch before this one ends.
   prefetch_map(p.x_map);
-  ROLLED for (int step = 0; step < p.early_stages; step++)
+  ROLLED for (int step = 0; step < p.pacing.early_stages; step++)
     UNROLL for (int way = 0; way < WAYS; way++) load_weights(way, step, step * WAYS + way);
-  ROLLED for (int step = 0; step < p.prefetch_units; step++)
-    UNROLL for (int way = 0; way < WAYS; way++) prefetch(way, p.early_stages + step);
+  ROLLED for (int step = 0; step < p.pacing.prefetch_units; step++)
+    UNROLL for (int way = 0; way < WAYS; way++) prefetch(way, p.pacing.early_stages + step);
   wait_for_previous_launch();
-  ROLLED for (int step = 0; step < p.early_stages; step++)
+  ROLLED for (int step = 0; step < p.pacing.early_stages; step++)
     UNROLL for (int way = 0; way < WAYS; way++) load_x(way, step, step * WAYS + way);
 
-  Ring at = {(p.early_stages - 1) * WAYS, 1};
-  for (int step = p.early_stages;; step = 0) {
+  Ring at = {(p.pacing.early_stages - 1) * WAYS, 1};
+  for (int step = p.pacing.early_stages;; step = 0) {
     // The next launch should start its loads as ours run out. Any sooner, and memory idles between the two.
-    const int admit_at = index + stride < places ? longest : most(step, longest - p.admit_steps);
+    const int admit_at = index + stride < places ? longest : most(step, longest - p.pacing.admit_steps);
     ROLLED for (; step < longest; step++) {
       if (step == admit_at) admit_next_launch();
       at.advance();
@@ -102,7 +102,7 @@ DEVICE void load(const Product& p, const Shared& shared) {
         barrier_wait(shared.empty(at.slot + way), at.parity);
         load_weights(way, step, at.slot + way);
         load_x(way, step, at.slot + way);
-        if (p.prefetch_units) prefetch(way, step + p.prefetch_units);
+        if (p.pacing.prefetch_units) prefetch(way, step + p.pacing.prefetch_units);
       }
     }
     index += stride;

@@ -1,20 +1,7 @@
 
 // From floats to stored weights, and back.
 
-constexpr int THREADS = 256;
-
-// Mirrors `Quantizer` in the core's table.rs.
-enum Quantizer { DENSE, AFFINE, QUOTIENTS, INVERSE, HALF_INVERSE };
-
-// Mirrors `Conversion` in mod.rs.
-struct Conversion {
-  Stored stored;
-  u64 dense;
-  int type;  // of the dense weights
-  int quantizer;
-  float boost;
-  int step_type;  // to which dequantizing rounds each step
-};
+struct Conversion { FIELDS_OF_Conversion; };
 
 // The stored bits of the code nearest to `value`. Integers round away from zero on a tie.
 DEVICE u32 encode(const Stored& to, float value) {
@@ -34,7 +21,7 @@ KERNEL(quantize, Conversion, THREADS, 1) {
     const bool present = piece < pieces, leads = present && piece % lanes == 0;
     float values[8], peak = 0, scale, bias;
     UNROLL for (int i = 0; i < 8; i++) {
-      values[i] = load_float(p.type, p.dense, present ? 8 * piece + i : 0);
+      values[i] = load_float(p.dtype, p.dense, present ? 8 * piece + i : 0);
       peak = larger(peak, magnitude_of(values[i]));
     }
     const float ratio = largest_in(lanes, peak) / to.top;
@@ -43,8 +30,8 @@ KERNEL(quantize, Conversion, THREADS, 1) {
     // sign, so that is read from memory.
     const auto put = [&](int i, float element) {
       u32 code = encode(to, element);
-      if (element != element && to.code != INTEGER && to.bits == 8 && p.type != BF16 && present) {
-        const u32 upper_half = load_global<2>(p.dense + (8 * piece + i + 1) * size_of(p.type) - 2);
+      if (element != element && to.code != INTEGER && to.bits == 8 && p.dtype != BF16 && present) {
+        const u32 upper_half = load_global<2>(p.dense + (8 * piece + i + 1) * size_of(p.dtype) - 2);
         code |= (values[i] == values[i] ? 1 : upper_half >> 15) << 7;
       }
       codes |= u64(code) << i * to.bits;
@@ -53,7 +40,7 @@ KERNEL(quantize, Conversion, THREADS, 1) {
       codes = quantize_affine(values, to.bits, lanes, scale, bias);
       store_float(to.floats, to.biases, piece / lanes, bias, leads);
     } else if (p.quantizer == QUOTIENTS) {
-      const Quotients rule(p.type, to.scale, ratio, p.boost);
+      const Quotients rule(p.dtype, to.scale, ratio, p.boost);
       UNROLL for (int i = 0; i < 8; i++) put(i, rule.element(values[i]));
       store_global<1>(leads, to.scales + piece / lanes, rule.byte);
     } else {
@@ -79,9 +66,9 @@ KERNEL(dequantize, Conversion, THREADS, 1) {
     if (from.sides > 0) {
       const float scale = from.parameter_at(row, column, 0) * from.factor;
       if (is_gguf && value == 0) value = 0;
-      value = rounded(p.step_type, value * (from.scale == E8M0 && p.type == F16 && !is_gguf ? rounded(F16, scale) : scale));
+      value = rounded(p.step_type, value * (from.scale == E8M0 && p.dtype == F16 && !is_gguf ? rounded(F16, scale) : scale));
     }
     if (from.sides > 1) value = rounded(p.step_type, value + from.parameter_at(row, column, 1));
-    store_float(p.type, p.dense, index, value);
+    store_float(p.dtype, p.dense, index, value);
   });
 }

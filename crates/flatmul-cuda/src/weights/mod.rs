@@ -6,87 +6,100 @@ use std::sync::Arc;
 
 use flatmul_core::backend::{Converter, Source};
 use flatmul_core::dtype::bytes_of_mut;
-use flatmul_core::format::{Block, Container, Placed};
+use flatmul_core::format::{Block, Container, Placed, Quantizer};
 use flatmul_core::packing::Magnitudes;
-use flatmul_core::{Packing, Result};
+use flatmul_core::{Packing, Result, declare};
 
 use crate::gemm::Layout;
 use crate::gemm::layout::Sizes;
 use crate::machine::{Grid, Machine};
-use crate::settings::{Kinds, NUMBERS, PTX, Settings, type_code};
+use crate::settings::{Kinds, NUMBERS, Number, PTX, Settings, Type};
 
 pub const RULES: &str = include_str!("rules.cuh");
 static FILES: [&str; 6] =
     [PTX, NUMBERS, RULES, include_str!("stored.cuh"), include_str!("convert.cu"), include_str!("prepare.cu")];
 
-/// As in convert.cu.
 const THREADS: usize = 256;
 
 pub fn source() -> Source {
-    Settings::default().over(&FILES)
+    Settings::default().declare::<Conversion>().declare::<Preparing>().set("THREADS", THREADS).over(&FILES)
 }
 
-/// Mirrors `Stored` in stored.cuh.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Stored {
-    addresses: [usize; 3],
-    block: Block,
-    shape: [i32; 2],
-    container: i32,
-    code: i32,
-    bits: i32,
-    zero: i32,
-    sides: i32,
-    group: i32,
-    scale: i32,
-    floats: i32,
-    top: f32,
-    factor: f32,
+declare! {
+    #[derive(Clone, Copy)]
+    struct Stored {
+        codes: usize,
+        scales: usize,
+        biases: usize,
+        block: Block,
+        rows: i32,
+        columns: i32,
+        container: Container,
+        /// `Floats` for dense weights.
+        code: Number,
+        bits: i32,
+        zero: i32,
+        /// These three are as in decode.cuh.
+        sides: i32,
+        group: i32,
+        scale: Number,
+        /// The type of dense weights, or of scales that are floats.
+        floats: Type,
+        top: f32,
+        factor: f32,
+    }
 }
 
 impl Stored {
-    fn of(&Placed { encoding, shape, addresses, global }: &Placed) -> Self {
+    fn of(
+        &Placed { encoding, shape: [rows, columns], addresses: [codes, scales, biases], global }: &Placed,
+    ) -> Self {
         let Kinds { code, scale, floats } = Kinds::of(encoding);
         Self {
-            addresses,
+            codes,
+            scales,
+            biases,
             block: if encoding.container == Container::Blocks { encoding.block() } else { Block::default() },
-            shape: shape.map(|size| size as i32),
-            container: encoding.container as i32,
-            code: code as i32,
+            rows: rows as i32,
+            columns: columns as i32,
+            container: encoding.container,
+            code,
             bits: encoding.bits() as i32,
             zero: encoding.zero().into(),
             sides: encoding.side_planes() as i32,
             group: encoding.group as i32,
-            scale: scale as i32,
-            floats: type_code(floats),
+            scale,
+            floats: Type::of(floats),
             top: encoding.top(),
             factor: global.factor(),
         }
     }
 }
 
-/// Mirrors `Conversion` in convert.cu.
-#[repr(C)]
-struct Conversion {
-    stored: Stored,
-    dense: usize,
-    dtype: i32,
-    quantizer: i32,
-    boost: f32,
-    step_type: i32,
-}
+declare! {
+    struct Conversion {
+        stored: Stored,
+        dense: usize,
+        /// Of the dense weights.
+        dtype: Type,
+        quantizer: Quantizer,
+        boost: f32,
+        /// The type to which dequantizing rounds each step.
+        step_type: Type,
+    }
 
-/// Mirrors `Preparing` in prepare.cu.
-#[repr(C)]
-struct Preparing {
-    stored: Stored,
-    packed: usize,
-    packed_bytes: usize,
-    factors: usize,
-    exponents: usize,
-    first: i32,
-    sizes: Sizes,
+    struct Preparing {
+        stored: Stored,
+        packed: usize,
+        packed_bytes: usize,
+        /// Those of this sibling's global scale, or 0.
+        factors: usize,
+        /// Two sets of 256 bits: the exponents that weights have, and those of scales that are not zero.
+        exponents: usize,
+        /// The sibling's first row in the layout.
+        first: i32,
+        sizes: Sizes,
+    }
 }
 
 pub struct Kernels(pub Arc<dyn Machine>);
@@ -95,7 +108,7 @@ impl Kernels {
     /// Launches enough threads for `indices`, if there are any.
     ///
     /// # Safety
-    /// `parameter` mirrors the kernel's, and names memory that it may use.
+    /// `parameter` is the kernel's, and names memory that it may use.
     unsafe fn launch<P>(&self, name: &CStr, indices: usize, parameter: &P) -> Result<()> {
         if indices == 0 {
             return Ok(());
@@ -111,10 +124,10 @@ impl Kernels {
         let conversion = Conversion {
             stored: Stored::of(stored),
             dense: dense.addresses[0],
-            dtype: type_code(dense.encoding.dtype()),
-            quantizer: stored.encoding.quantizer() as i32,
+            dtype: Type::of(dense.encoding.dtype()),
+            quantizer: stored.encoding.quantizer(),
             boost: stored.global.boost(),
-            step_type: type_code(stored.encoding.dtype()),
+            step_type: Type::of(stored.encoding.dtype()),
         };
         // SAFETY: the caller's condition.
         unsafe { self.launch(name, (stored.shape[0] * stored.shape[1]).div_ceil(8), &conversion)? };

@@ -1,16 +1,12 @@
 
 // From stored weights to the layout of gemm/layout.rs, one sibling at a time.
 
-// Mirrors `Preparing` in mod.rs.
+struct Sizes { FIELDS_OF_Sizes; };
 struct Preparing {
-  Stored stored;
-  u64 packed, packed_bytes;
-  u64 factors;    // those of this sibling's global scale, or 0
-  u64 exponents;  // two sets of 256 bits: the exponents that weights have, and those of scales that are not zero
-  int first;      // the sibling's first row in the layout
-  int units, unit_bytes, code_bytes, twins, span;
+  FIELDS_OF_Preparing;
 
   DEVICE u64 unit(u32 row, u32 column) const {
+    const auto [units, unit_bytes, code_bytes, twins, span] = sizes;
     return packed + (u64(row / 64 / twins) * units + column / 128) * (unit_bytes + (twins - 1) * code_bytes);
   }
 
@@ -45,7 +41,8 @@ DEVICE void weave(const Preparing& p, u64 index) {
   }
   const int plane = word / 4 * 4, width = bits - plane >= 4 ? 4 : bits - plane >= 2 && word < plane + 2 ? 2 : 1;
   const int start = width > 1 ? plane : word, thread = row % 64 / 2 * 4 + quarter;
-  const u64 codes = p.unit(row, 64 * slab) + row / 64 % p.twins * p.unit_bytes + slab % 2 * p.code_bytes / 2;
+  const u64 codes = p.unit(row, 64 * slab) + row / 64 % p.sizes.twins * p.sizes.unit_bytes +
+                    slab % 2 * p.sizes.code_bytes / 2;
   set_bits_global(codes + start * 512 + (thread * width + word - start) * 4, woven);
 }
 
@@ -56,17 +53,17 @@ DEVICE void place_numbers(const Preparing& p, u64 index) {
   const u32 in_row = across ? from.columns : from.columns / from.group, size = from.scale_size();
   const u32 own = index / in_row * (across ? from.group : 1), column = index % in_row * (across ? 1 : from.group);
   const u32 row = p.first + own, lead = from.scale == NESTED ? 2 : 0;
-  const u64 records = p.unit(row, column) + p.code_bytes;
+  const u64 records = p.unit(row, column) + p.sizes.code_bytes;
   ROLLED for (int side = 0; side < from.sides; side++) {
     u32 at;
     if (across) {
       const u32 record = row % 64 / from.group * 32 + column % 128 / 16 * 4 + column % 8 / 2;
       at = ((record * from.sides + side) * 4 + column % 16 / 8 * 2 + column % 2) * size;
     } else {
-      const u32 record = column % 128 / p.span * 32 + row % 64 / 2;
-      const u32 start = (record * from.sides + side) * (lead + p.span / from.group * size);
+      const u32 record = column % 128 / p.sizes.span * 32 + row % 64 / 2;
+      const u32 start = (record * from.sides + side) * (lead + p.sizes.span / from.group * size);
       if (lead && column % 128 == 0) store_bytes(records + 2 * start + row % 2 * 2, 2, from.lead_at(own, column, side));
-      at = 2 * (start + lead + column % p.span / from.group * size) + row % 2 * size;
+      at = 2 * (start + lead + column % p.sizes.span / from.group * size) + row % 2 * size;
     }
     store_bytes(records + at, size, from.number_at(own, column, side));
   }

@@ -1,16 +1,8 @@
 
 // Reads stored weights of any format in any container, by their place in the matrix `[N, K]`.
 
-enum Container { PLANES, TRANSPOSED, BY_COLUMNS, BLOCKS };
-
-// Mirrors `Block` in the core's gguf.rs.
-struct Block {
-  u64 elements, bytes;
-  struct {
-    u64 start, width, apart;
-  } fields[2];
-  enum { PLAIN, SIX_BITS, LAST } sides;
-};
+struct Field { FIELDS_OF_Field; };
+struct Block { FIELDS_OF_Block; };
 
 DEVICE u32 load_bytes(u64 address, int size) {
   return size == 1 ? load_global<1>(address) : size == 2 ? load_global<2>(address) : load_global<4>(address);
@@ -21,15 +13,8 @@ DEVICE void store_bytes(u64 address, int size, u32 bits) {
   store_global<4>(size == 4, address, bits);
 }
 
-// Mirrors `Stored` in mod.rs.
 struct Stored {
-  u64 codes, scales, biases;
-  Block block;
-  int rows, columns, container;
-  int code, bits, zero;     // `code` is FLOATS for dense weights
-  int sides, group, scale;  // as in decode.cuh
-  int floats;               // the type of dense weights, or of scales that are FLOATS
-  float top, factor;
+  FIELDS_OF_Stored;
 
   DEVICE bool has_k_first() const { return container == TRANSPOSED || container == BY_COLUMNS; }
   DEVICE int scale_size() const { return scale == FLOATS ? size_of(floats) : 1; }
@@ -68,14 +53,14 @@ struct Stored {
     }
     const u32 j = column % u32(block.elements) / group;
     const auto byte = [&](int at) { return load_global<1>(block_of(row, column) + at); };
-    if (block.sides == Block::LAST) return byte(192 + j);
-    if (block.sides == Block::PLAIN) return scale_size() == 1 ? byte(0) : byte(2 * which) | byte(2 * which + 1) << 8;
+    if (block.sides == LAST) return byte(192 + j);
+    if (block.sides == PLAIN) return scale_size() == 1 ? byte(0) : byte(2 * which) | byte(2 * which + 1) << 8;
     return j < 4 ? byte(4 + 4 * which + j) & 63 : (byte(8 + j) >> 4 * which & 15) | byte(4 * which + j) >> 6 << 4;
   }
 
   // The f16 by which that integer is multiplied.
   DEVICE u32 lead_at(u32 row, u32 column, int which) const {
-    const u64 at = block_of(row, column) + (block.sides == Block::LAST ? 208 : 2 * which);
+    const u64 at = block_of(row, column) + (block.sides == LAST ? 208 : 2 * which);
     return (load_global<1>(at) | load_global<1>(at + 1) << 8) ^ which << 15;
   }
 

@@ -36,27 +36,6 @@ impl Cache {
     }
 }
 
-/// `Cache` in numbers.wgsl, padded as a uniform must be.
-pub fn cache_parameters(
-    cache: problem::Cache,
-    sequences: &Sequences,
-    planes: &Planes,
-    queries: usize,
-) -> [usize; 8] {
-    let ([pages, _, slots, _], (_, group)) =
-        (planes.elements.shape(), cache.bits_and_group().unwrap_or((0, 1)));
-    [
-        sequences.capacity(planes),
-        queries,
-        pages,
-        slots,
-        (cache.layout == CacheLayout::Ring).into(),
-        group,
-        0,
-        0,
-    ]
-}
-
 pub fn cache_bindings(gpu: &Gpu, sequences: &Sequences) -> Result<[Binding; 5]> {
     Ok([
         gpu.optional_input("the key counts", sequences.key_counts)?,

@@ -7,22 +7,6 @@
 const LANES = 64u;
 const RUN = 128u;
 
-struct Parameters {
-  @size(32) cache: Cache,
-  widths: vec2u,  // of keys and of values
-  kv_heads: u32,
-  ratio: u32,
-  height: u32,
-  tiles: u32,  // for each KV head
-  first_tile: u32,  // of this pass
-  turns: u32,
-  mask: u32,
-  window: i32,
-  scale: f32,
-  cap: f32,  // 0 for none
-  aligned: u32,  // whether keys and values can be loaded 16 bytes at a time
-}
-
 struct Row {
   exists: bool,
   sequence: u32,

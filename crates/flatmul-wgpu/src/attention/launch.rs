@@ -3,11 +3,45 @@
 use std::sync::Arc;
 
 use flatmul_core::backend::{Context, Launch};
+use flatmul_core::options::PerMask;
 use flatmul_core::problem::{Attention, AttentionOperands};
-use flatmul_core::{MAX_EXTENT, Mask, Operand, Result};
+use flatmul_core::{MAX_EXTENT, Operand, Result, declare};
 
-use super::{LANES, RUN, cache_bindings, cache_parameters, plane_bindings};
+use super::{Cache, LANES, RUN, cache_bindings, plane_bindings};
 use crate::gpu::{Dispatch, Gpu, Grid, MAX_GRID, Program};
+
+declare! {
+    #[derive(Clone, Copy)]
+    enum MaskKind {
+        Unmasked,
+        Causal,
+        Boolean,
+        Additive,
+        Tree,
+    }
+
+    /// The parameters of both programs.
+    pub struct Attending {
+        cache: Cache,
+        /// Of keys and of values.
+        widths: [u32; 2],
+        kv_heads: u32,
+        ratio: u32,
+        height: u32,
+        /// For each KV head.
+        tiles: u32,
+        /// Of this pass.
+        first_tile: u32,
+        turns: u32,
+        mask: MaskKind,
+        window: i32,
+        scale: f32,
+        /// 0 for none.
+        cap: f32,
+        /// Whether keys and values can be loaded 16 bytes at a time.
+        aligned: u32,
+    }
+}
 
 /// How a problem is cut, in the terms of lanes.wgsl.
 pub struct Tiling {
@@ -73,35 +107,34 @@ impl Launch<Attention> for Ready {
             gpu.array("attention: out", &operands.out)?,
             gpu.optional_output("attention: the log-sum-exp", operands.log_sum_exp)?,
         ];
-        let mask = match problem.mask {
-            Mask::Causal => 1,
-            Mask::Boolean => 2,
-            Mask::Additive => 3,
-            Mask::Tree => 4,
-            _ => 0,
+        let kinds = PerMask {
+            none: MaskKind::Unmasked,
+            causal: MaskKind::Causal,
+            boolean: MaskKind::Boolean,
+            additive: MaskKind::Additive,
+            tree: MaskKind::Tree,
         };
-        let [scale, cap] =
-            [operands.scale, if problem.capped { operands.cap } else { 0.0 }].map(|x| x.to_bits() as usize);
+        let mask = kinds.choose(problem.mask);
 
         let (all, step) =
             (problem.batch * problem.kv_heads * tiles, (self.scratch_bytes / tile_bytes).min(MAX_GRID));
         let mut dispatches = Vec::new();
         for (first, count) in (0..all).step_by(step).map(|first| (first, step.min(all - first))) {
-            let parameters = [
-                cache_parameters(problem.cache, sequences, &operands.k, problem.queries).as_slice(),
-                &[
-                    problem.head_size,
-                    problem.value_size,
-                    problem.kv_heads,
-                    problem.ratio(),
-                    height,
-                    tiles,
-                    first,
-                    turns,
-                ],
-                &[mask, problem.window.unwrap_or(MAX_EXTENT), scale, cap, aligned.into()],
-            ]
-            .concat();
+            let parameters = Attending {
+                cache: Cache::new(problem.cache, sequences, &operands.k, problem.queries),
+                widths: [problem.head_size as u32, problem.value_size as u32],
+                kv_heads: problem.kv_heads as u32,
+                ratio: problem.ratio() as u32,
+                height: height as u32,
+                tiles: tiles as u32,
+                first_tile: first as u32,
+                turns: turns as u32,
+                mask,
+                window: problem.window.unwrap_or(MAX_EXTENT) as i32,
+                scale: operands.scale,
+                cap: if problem.capped { operands.cap } else { 0.0 },
+                aligned: aligned.into(),
+            };
             dispatches.extend([
                 Dispatch::new(&self.attend, inputs.clone(), &parameters, Grid::Sized([turns, count, 1]))?,
                 Dispatch::new(&self.fold, outputs.clone(), &parameters, Grid::Sized([height, count, 1]))?,

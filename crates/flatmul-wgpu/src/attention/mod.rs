@@ -8,8 +8,8 @@ use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Attention, AttentionEdges};
 use flatmul_core::{CacheLayout, Mask, Precision, Result};
 
-pub use self::cache::{CACHE, Cache, cache_bindings, cache_parameters, plane_bindings};
-use self::launch::{Ready, Tiling};
+pub use self::cache::{CACHE, Cache, cache_bindings, plane_bindings};
+use self::launch::{Attending, Ready, Tiling};
 use crate::backend::Target;
 use crate::shader::{MATRICES, NUMBERS, Settings, kind};
 use crate::{Class, Matrices};
@@ -170,11 +170,12 @@ unsafe impl Kernel<Attention> for Attend {
         let settings = (settings.set("ROWS", rows).set("CREW", crew(rows)).set("PARTS", parts))
             .set("OWN", BLOCK / parts)
             .set("LOADERS", loaders(rows))
-            .set("TYPE", kind(problem.dtype))
+            .set("TYPE", kind(problem.dtype) as usize)
             .set("INTRICATE", (problem.capped || !matches!(problem.mask, Mask::None | Mask::Causal)).into())
             .set("SCATTERED", scattered.into())
             .set("BITS", bits);
-        vec![settings.over(files), Settings::on(&self.target.hardware).over(&FOLD)]
+        let fold = Settings::on(&self.target.hardware).parameters::<Attending>();
+        vec![settings.parameters::<Attending>().over(files), fold.over(&FOLD)]
     }
 
     fn load(&self, problem: Accepted<'_, Attention>) -> Result<Box<dyn Launch<Attention>>> {

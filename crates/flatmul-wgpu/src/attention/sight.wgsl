@@ -2,11 +2,6 @@
 // From a scaled product to a score: a soft cap, and all that hides a key. Without INTRICATE, a row sees one range
 // of keys and has no cap.
 
-const CAUSAL = 1u;
-const BOOLEAN = 2u;
-const ADDITIVE = 3u;
-const TREE = 4u;
-
 #input mask
 
 // What one row sees.

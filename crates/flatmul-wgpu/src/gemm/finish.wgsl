@@ -1,21 +1,6 @@
 
 // Adds the segments' sums in order, undoes the powers of two, adds the bias and rounds. A thread takes two columns.
 
-struct Parameters {
-  rows: u32,
-  slots: u32,
-  pitch: u32,
-  segments: u32,
-  routed: u32,
-  weight_shift: i32,
-  has_factors: u32,
-  first: u32,
-  n: u32,
-  // The columns of the product that this output takes.
-  first_column: u32,
-  columns: u32,
-}
-
 #read routes Routes
 #read sums array<f32>
 #read shifts array<i32>

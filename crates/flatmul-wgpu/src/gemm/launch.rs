@@ -6,12 +6,71 @@ use std::sync::Arc;
 use flatmul_core::backend::{ALIGNMENT, Context, Launch};
 use flatmul_core::format::CHUNK;
 use flatmul_core::problem::{Along, Matmul, MatmulOperands, Routes};
-use flatmul_core::{Operand, Result};
+use flatmul_core::{Operand, Result, declare};
 
 use super::{Layout, TILE_ROWS};
 use crate::Hardware;
 use crate::gpu::{Binding, Dispatch, Gpu, Grid, MAX_GRID, Program, ROUTED_ROWS};
 use crate::shader::THREADS;
+
+declare! {
+    /// The parameters of route.wgsl. See [`Routes`].
+    #[repr(align(16))]
+    pub struct Sorting {
+        inner_shape: [u32; 3],
+        first_row: u32,
+        outer_shape: [u32; 2],
+        rows: u32,
+        tile: u32,
+        inputs: u32,
+        input_stride: u32,
+        experts: u32,
+        tokens: u32,
+        in_token: u32,
+        blocks: u32,
+        segments: u32,
+    }
+
+    /// Those of stage.wgsl.
+    pub struct Staging {
+        columns: u32,
+        slots: u32,
+        halves: u32,
+        routed: u32,
+    }
+
+    /// Those of product.wgsl.
+    pub struct Multiplying {
+        units: u32,
+        rows: u32,
+        slots: u32,
+        pitch: u32,
+        routed: u32,
+        boost: f32,
+        /// Of the weights: the first row, the rows of an expert, the first block of the grid, and the binding's window.
+        first: u32,
+        n: u32,
+        first_block: u32,
+        window_start: u32,
+        window_end: u32,
+    }
+
+    /// Those of finish.wgsl.
+    pub struct Finishing {
+        rows: u32,
+        slots: u32,
+        pitch: u32,
+        segments: u32,
+        routed: u32,
+        weight_shift: i32,
+        has_factors: u32,
+        first: u32,
+        n: u32,
+        /// The columns of the product that this output takes.
+        first_column: u32,
+        columns: u32,
+    }
+}
 
 /// How many rows go through the scratch at a time.
 #[derive(Clone, Copy)]
@@ -87,16 +146,21 @@ impl Ready {
             gpu.routes.clone(),
             gpu.status.clone(),
         ];
-        let [a, b, c, d, e] = routes.shape.map(|size| size as usize);
-        let [inputs, experts, tokens, in_token] =
-            [routes.inputs, routes.experts, routes.tokens, routes.in_token].map(|count| count as usize);
-        let (blocks, segments) =
-            (self.problem.n().div_ceil(TILE_ROWS), self.problem.weights.packing.segments);
-        let parameters = [
-            [c, d, e, rows.start, a, b, rows.len(), self.passes.height].as_slice(),
-            &[inputs, routes.input_stride / size, experts, tokens, in_token, blocks, segments],
-        ]
-        .concat();
+        let Routes { shape: [a, b, inner_shape @ ..], inputs, experts, tokens, in_token, .. } = *routes;
+        let parameters = Sorting {
+            inner_shape,
+            first_row: rows.start as u32,
+            outer_shape: [a, b],
+            rows: rows.len() as u32,
+            tile: self.passes.height as u32,
+            inputs,
+            input_stride: (routes.input_stride / size) as u32,
+            experts,
+            tokens,
+            in_token,
+            blocks: self.problem.n().div_ceil(TILE_ROWS) as u32,
+            segments: self.problem.weights.packing.segments as u32,
+        };
         Dispatch::new(&self.programs[3], bindings, &parameters, Grid::Sized([1; 3]))
     }
 
@@ -112,12 +176,17 @@ impl Ready {
             |name, array: &Operand| gpu.array(name, &if routed { *array } else { rows_of(array, rows)? });
 
         let bindings = [own("matmul: x", &operands.x)?, gpu.routes.clone(), staged.clone(), shifts.clone()];
-        let parameters = [problem.k(), slots, shift.is_some().into(), routed.into()];
+        let parameters = Staging {
+            columns: problem.k() as u32,
+            slots: slots as u32,
+            halves: shift.is_some().into(),
+            routed: routed.into(),
+        };
         // Each workgroup reads all of its row for the largest element, so only few rows are shared.
         let grid = Grid::Sized([m, problem.k().div_ceil(8 * THREADS).min(128 / m).max(1), 1]);
         let mut dispatches = vec![Dispatch::new(&programs[1], bindings, &parameters, grid)?];
 
-        let boost = 2f32.powi(shift.unwrap_or(0)).to_bits() as usize;
+        let boost = 2f32.powi(shift.unwrap_or(0));
         for window in layout.windows(gpu, operands.weights, part.first..part.first + part.rows)? {
             let (Range { start, end }, weights) = (window.rows, window.binding);
             // The blocks whose first row is in the window. With experts, each block finds that out for itself.
@@ -129,8 +198,19 @@ impl Ready {
             };
             let bindings = [weights.clone(), weights, gpu.routes.clone(), sums.clone(), staged.clone()];
             let bindings = bindings.into_iter().chain(shift.map(|_| gpu.zeros.clone()));
-            let parameters =
-                [layout.units(), m, slots, pitch, routed.into(), boost, part.first, n, first, start, end];
+            let parameters = Multiplying {
+                units: layout.units() as u32,
+                rows: m as u32,
+                slots: slots as u32,
+                pitch: pitch as u32,
+                routed: routed.into(),
+                boost,
+                first: part.first as u32,
+                n: n as u32,
+                first_block: first as u32,
+                window_start: start as u32,
+                window_end: end as u32,
+            };
             dispatches.push(Dispatch::new(&programs[0], bindings, &parameters, grid)?);
         }
 
@@ -138,11 +218,19 @@ impl Ready {
             (layout.factors(gpu, operands.weights)?, gpu.optional_input("matmul: bias", operands.bias)?);
         let inputs = [gpu.routes.clone(), sums, shifts, factors.clone().unwrap_or(gpu.zeros.clone()), bias];
         for (y, columns) in operands.outputs().filter(|(_, columns)| !columns.is_empty()) {
-            let parameters = [
-                [m, slots, pitch, segments, routed.into(), shift.unwrap_or(0) as usize].as_slice(),
-                &[factors.is_some().into(), part.first, n, columns.start, columns.len()],
-            ]
-            .concat();
+            let parameters = Finishing {
+                rows: m as u32,
+                slots: slots as u32,
+                pitch: pitch as u32,
+                segments: segments as u32,
+                routed: routed.into(),
+                weight_shift: shift.unwrap_or(0),
+                has_factors: factors.is_some().into(),
+                first: part.first as u32,
+                n: n as u32,
+                first_column: columns.start as u32,
+                columns: columns.len() as u32,
+            };
             let (bindings, grid) =
                 (inputs.clone().into_iter(), Grid::of_threads(m * columns.len().div_ceil(2)));
             dispatches.push(Dispatch::new(

@@ -157,10 +157,10 @@ impl Layout {
             Code::Unsigned(_) => settings.flag("INTEGERS", true).set("ZERO", self.encoding.zero().into()),
             Code::Small(Small::E4M3) => settings.flag("E4M3", true),
             Code::Small(small) => settings.set("MANTISSA", if small == Small::E2M1 { 1 } else { 2 }),
-            Code::Float(dtype) => settings.set("DENSE", kind(dtype)),
+            Code::Float(dtype) => settings.set("DENSE", kind(dtype) as usize),
         };
         let settings = match scale {
-            Some(Scale::Float(dtype)) => settings.set("FLOAT_SCALES", kind(dtype)),
+            Some(Scale::Float(dtype)) => settings.set("FLOAT_SCALES", kind(dtype) as usize),
             other => settings
                 .flag("E8M0_SCALES", other == Some(Scale::E8M0))
                 .flag("NESTED", other == Some(Scale::Nested)),

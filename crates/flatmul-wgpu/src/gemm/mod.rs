@@ -14,7 +14,7 @@ use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Matmul, MatmulEdges};
 use flatmul_core::{DType, Precision, Result};
 
-use self::launch::{Passes, Ready};
+use self::launch::{Finishing, Multiplying, Passes, Ready, Sorting, Staging};
 pub use self::layout::{Layout, RUN, TILE_ROWS};
 use crate::backend::Target;
 use crate::gpu::MAX_GRID;
@@ -175,10 +175,18 @@ unsafe impl Kernel<Matmul> for Product {
             }
             None => (Settings::default(), &PLAIN[..]),
         };
-        let product =
-            Layout::of(&problem.weights.packing).describe(settings.set("HEIGHT", self.height)).over(files);
-        let always = [product, Settings::on(hardware).over(&STAGE), Settings::on(hardware).over(&FINISH)];
-        always.into_iter().chain(problem.experts.map(|_| Settings::default().over(&ROUTE))).collect()
+        let product = Layout::of(&problem.weights.packing)
+            .describe(settings.parameters::<Multiplying>().set("HEIGHT", self.height))
+            .over(files);
+        let always = [
+            product,
+            Settings::on(hardware).parameters::<Staging>().over(&STAGE),
+            Settings::on(hardware).parameters::<Finishing>().over(&FINISH),
+        ];
+        always
+            .into_iter()
+            .chain(problem.experts.map(|_| Settings::default().parameters::<Sorting>().over(&ROUTE)))
+            .collect()
     }
 
     fn load(&self, problem: Accepted<'_, Matmul>) -> Result<Box<dyn Launch<Matmul>>> {

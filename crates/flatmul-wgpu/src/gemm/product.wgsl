@@ -2,21 +2,6 @@
 // The share of one workgroup: HEIGHT staged rows, 128 rows of weights with a thread for each, and one segment of K.
 // It writes `sums` [segment, slot, pitch] whole, so it has no edges.
 
-struct Parameters {
-  units: u32,
-  rows: u32,
-  slots: u32,
-  pitch: u32,
-  routed: u32,
-  boost: f32,
-  // Of the weights: the first row, the rows of an expert, the first block of the grid, and the binding's window.
-  first: u32,
-  n: u32,
-  first_block: u32,
-  window_start: u32,
-  window_end: u32,
-}
-
 #read routes Routes
 #write sums array<f32>
 #write staged array<vec4u>

@@ -1,21 +1,6 @@
 
 // Gathers each expert's rows into pieces, and writes the product's grid. It is one workgroup.
 
-struct Parameters {
-  inner_shape: vec3u,
-  first_row: u32,
-  outer_shape: vec2u,
-  rows: u32,
-  tile: u32,
-  inputs: u32,
-  input_stride: u32,
-  experts: u32,
-  tokens: u32,
-  in_token: u32,
-  blocks: u32,
-  segments: u32,
-}
-
 #input x
 #input y
 #input expert_ids

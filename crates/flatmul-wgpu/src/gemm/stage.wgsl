@@ -4,13 +4,6 @@
 // For cooperative matrices they become f16, each times a power of two that brings its largest element just below 2^15.
 // Each element is then paired with the one four further on, which is how codes of 4 bits fall into the halves of a word.
 
-struct Parameters {
-  columns: u32,
-  slots: u32,
-  halves: u32,
-  routed: u32,
-}
-
 #input x
 #read routes Routes
 #write staged array<vec4u>

@@ -5,7 +5,7 @@ use flatmul_core::layout::MAX_RANK;
 use flatmul_core::{Operand, Result, ensure};
 
 use super::Gpu;
-use crate::shader::kind;
+use crate::shader::{Array, kind};
 
 /// One more than the storage buffers of any kernel. As in numbers.wgsl.
 pub const MAX_BINDINGS: usize = 16;
@@ -15,20 +15,18 @@ pub struct Binding {
     pub(super) buffer: wgpu::Buffer,
     start: usize,
     bytes: usize,
-    /// Mirrors `Array` in numbers.wgsl.
-    pub(super) array: [u32; 8],
+    pub(super) array: Array,
 }
 
 impl Binding {
     pub(super) fn whole(buffer: wgpu::Buffer) -> Self {
-        Self { start: 0, bytes: buffer.size() as usize, buffer, array: [0; 8] }
+        Self { start: 0, bytes: buffer.size() as usize, buffer, array: Array::default() }
     }
 
     /// The same elements under other strides.
-    pub fn with_strides(mut self, [a, b, inner @ ..]: [usize; MAX_RANK]) -> Self {
-        for (word, stride) in self.array.iter_mut().zip(inner.into_iter().chain([a, b])) {
-            *word = stride as u32;
-        }
+    pub fn with_strides(mut self, strides: [usize; MAX_RANK]) -> Self {
+        let [a, b, inner @ ..] = strides.map(|stride| stride as u32);
+        (self.array.outer_strides, self.array.strides) = ([a, b], inner);
         self
     }
 
@@ -47,7 +45,7 @@ impl Gpu {
     /// Bytes that start at a multiple of [`ALIGNMENT`], and are few enough for one binding.
     pub(crate) fn region(&self, address: usize, bytes: usize) -> Result<Binding> {
         let (buffer, start) = self.locate(address, bytes)?;
-        Ok(Binding { buffer, start, bytes: bytes.next_multiple_of(4), array: [0; 8] })
+        Ok(Binding { buffer, start, bytes: bytes.next_multiple_of(4), array: Array::default() })
     }
 
     pub(crate) fn array(&self, name: &str, operand: &Operand) -> Result<Binding> {
@@ -60,7 +58,7 @@ impl Gpu {
             self.hardware.name
         );
         let mut binding = self.region(operand.address - skipped, (skipped + bytes).max(1))?;
-        binding.array[6..].copy_from_slice(&[(skipped / size) as u32, kind(operand.dtype) as u32]);
+        (binding.array.offset, binding.array.kind) = ((skipped / size) as u32, kind(operand.dtype));
         Ok(binding.with_strides(operand.broadcast_strides()))
     }
 

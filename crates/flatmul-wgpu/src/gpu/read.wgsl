@@ -1,10 +1,6 @@
 
 // Reads a buffer and does nothing else, or first fills it with noise.
 
-struct Parameters {
-  fills: u32,
-}
-
 #write data array<vec4u>
 
 @compute @workgroup_size(THREADS)

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use flatmul_core::backend::{ALIGNMENT, Capture, Context, Replay};
-use flatmul_core::dtype::bytes_of;
+use flatmul_core::declare::Declared;
 use flatmul_core::{Result, ensure, error};
 use wgpu::BufferUsages as Usages;
 
 use super::binding::MAX_BINDINGS;
 use super::{Binding, Gpu, Program, lock};
-use crate::shader::THREADS;
+use crate::shader::{Array, THREADS};
 
 /// The most workgroups along one side of a grid, on any adapter.
 pub const MAX_GRID: usize = 65_535;
@@ -18,8 +18,8 @@ pub const MAX_GRID: usize = 65_535;
 /// A submission costs far more than a dispatch, and the GPU idles until it comes.
 const BATCH: usize = 48;
 
-/// The words of a dispatch's two uniform bindings.
-const UNIFORM_WORDS: [usize; 2] = [8 * MAX_BINDINGS, ALIGNMENT / 4];
+/// The sizes of a dispatch's two uniform bindings.
+const UNIFORM_BYTES: [usize; 2] = [size_of::<Array>() * MAX_BINDINGS, ALIGNMENT];
 
 #[derive(Clone, Copy)]
 pub enum Grid {
@@ -43,27 +43,16 @@ impl Grid {
 pub struct Dispatch {
     program: Arc<Program>,
     bindings: Vec<Binding>,
-    parameters: Vec<u32>,
+    parameters: Vec<u8>,
     grid: Grid,
 }
 
 impl Dispatch {
-    pub fn with<P: flatmul_core::declare::Declared>(
+    /// `bindings` are in the order in which the program's files declare them, and `parameters` are its `Parameters`.
+    pub fn new<P: Declared>(
         program: &Arc<Program>,
         bindings: impl IntoIterator<Item = Binding>,
         parameters: &P,
-        grid: Grid,
-    ) -> Result<Self> {
-        let mut words = vec![0; size_of::<P>() / 4];
-        parameters.write_to(flatmul_core::dtype::bytes_of_mut(&mut words));
-        Ok(Self { parameters: words, ..Self::new(program, bindings, &[], grid)? })
-    }
-
-    /// `bindings` are in the order in which the program's files declare them, and `parameters` are its `Parameters`.
-    pub fn new(
-        program: &Arc<Program>,
-        bindings: impl IntoIterator<Item = Binding>,
-        parameters: &[usize],
         grid: Grid,
     ) -> Result<Self> {
         let bindings = Vec::from_iter(bindings);
@@ -75,8 +64,10 @@ impl Dispatch {
             Placement,
             "on wgpu, an input cannot lie in the same buffer as an output or the scratch"
         );
-        let parameters = parameters.iter().map(|&word| word as u32).collect();
-        Ok(Self { program: program.clone(), bindings, parameters, grid })
+        const { assert!(size_of::<P>() <= UNIFORM_BYTES[1]) };
+        let mut bytes = vec![0; size_of::<P>()];
+        parameters.write_to(&mut bytes);
+        Ok(Self { program: program.clone(), bindings, parameters: bytes, grid })
     }
 }
 
@@ -140,19 +131,17 @@ impl Gpu {
     }
 
     fn batch(&self, dispatches: Vec<Dispatch>) -> Result<Batch> {
-        let ([first, second], device) = (UNIFORM_WORDS, &self.driver.device);
-        let mut words = vec![0; dispatches.len() * (first + second)];
-        for (words, dispatch) in words.chunks_mut(first + second).zip(&dispatches) {
-            words
-                .chunks_mut(8)
-                .zip(&dispatch.bindings)
-                .for_each(|(words, own)| words.copy_from_slice(&own.array));
-            words[first..][..dispatch.parameters.len()].copy_from_slice(&dispatch.parameters);
+        let ([first, second], device) = (UNIFORM_BYTES, &self.driver.device);
+        let mut bytes = vec![0; dispatches.len() * (first + second)];
+        for (bytes, dispatch) in bytes.chunks_mut(first + second).zip(&dispatches) {
+            let arrays = bytes.chunks_mut(size_of::<Array>()).zip(&dispatch.bindings);
+            arrays.for_each(|(bytes, binding)| binding.array.write_to(bytes));
+            bytes[first..][..dispatch.parameters.len()].copy_from_slice(&dispatch.parameters);
         }
-        let buffer = &self.driver.buffer(4 * words.len(), Usages::UNIFORM | Usages::COPY_DST)?;
+        let buffer = &self.driver.buffer(bytes.len(), Usages::UNIFORM | Usages::COPY_DST)?;
         let bind = |(index, Dispatch { program, bindings, grid, .. }): (usize, Dispatch)| {
-            let uniforms = [(0, first), (first, second)].map(|(start, words)| {
-                let (offset, size) = (4 * (index * (first + second) + start) as u64, 4 * words as u64);
+            let uniforms = [(0, first), (first, second)].map(|(start, size)| {
+                let (offset, size) = ((index * (first + second) + start) as u64, size as u64);
                 wgpu::BindingResource::Buffer(wgpu::BufferBinding {
                     buffer,
                     offset,
@@ -171,7 +160,7 @@ impl Gpu {
             (program, group, grid)
         };
         self.driver.attempt("bind operands", || {
-            self.driver.queue.write_buffer(buffer, 0, bytes_of(&words));
+            self.driver.queue.write_buffer(buffer, 0, &bytes);
             Batch(dispatches.into_iter().enumerate().map(bind).collect())
         })
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use flatmul_core::Result;
 use flatmul_core::backend::Context;
+use flatmul_core::{Result, declare};
 use wgpu::BufferUsages as Usages;
 
 use super::stream::Batch;
@@ -12,6 +12,12 @@ use super::{Dispatch, Gpu, Grid};
 use crate::shader::{NUMBERS, Settings};
 
 static FILES: [&str; 2] = [NUMBERS, include_str!("read.wgsl")];
+
+declare! {
+    struct Reading {
+        fills: u32,
+    }
+}
 
 impl Gpu {
     pub(crate) fn time(&self, replays: usize, calls: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
@@ -47,12 +53,12 @@ impl Gpu {
         let measure = || -> Result<f64> {
             let (memory, piece) =
                 (self.allocate(TOTAL)?, 1 << self.hardware.binding_bytes.min(TOTAL).ilog2());
-            let program = self.program(&Settings::default().over(&FILES))?;
+            let program = self.program(&Settings::default().parameters::<Reading>().over(&FILES))?;
             let pass = |fills: bool| {
                 (0..TOTAL).step_by(piece).try_for_each(|start| {
                     let (data, grid) =
                         (self.region(memory.address() + start, piece)?, Grid::of_threads(piece / SHARE));
-                    let dispatch = Dispatch::new(&program, [data], &[fills.into()], grid)?;
+                    let dispatch = Dispatch::new(&program, [data], &Reading { fills: fills.into() }, grid)?;
                     self.enqueue([dispatch], Context { scratch: 0, stream: None })
                 })
             };

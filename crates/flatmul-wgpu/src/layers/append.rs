@@ -44,5 +44,5 @@ pub fn dispatch(gpu: &Gpu, program: &Arc<Program>, operands: &AppendOperands) ->
         width: width as u32,
         bits: bits as u32,
     };
-    Dispatch::with(program, bindings, &parameters, Grid::of_threads(threads))
+    Dispatch::new(program, bindings, &parameters, Grid::of_threads(threads))
 }

@@ -94,7 +94,7 @@ impl Launch<Lookup> for LoadedLookup {
                 window_start: window.rows.start as u32,
                 window_end: window.rows.end as u32,
             };
-            Dispatch::with(&self.program, bindings, &parameters, grid)
+            Dispatch::new(&self.program, bindings, &parameters, grid)
         });
         gpu.enqueue(dispatches.collect::<Result<Vec<_>>>()?, context)
     }

@@ -49,5 +49,5 @@ pub fn dispatch(gpu: &Gpu, program: &Arc<Program>, operands: &RequantizeOperands
         least_exponent,
         top: small.top(),
     };
-    Dispatch::with(program, bindings, &parameters, Grid::of_threads(rows * columns / 2))
+    Dispatch::new(program, bindings, &parameters, Grid::of_threads(rows * columns / 2))
 }

@@ -47,7 +47,7 @@ fn dispatch(
         gpu.array("the probabilities", probabilities)?,
     ];
     let top = Top { rows: rows as u32, columns: columns as u32, picks: picks as u32, softmax };
-    Dispatch::with(program, bindings, &top, Grid::folded(rows))
+    Dispatch::new(program, bindings, &top, Grid::folded(rows))
 }
 
 pub fn argmax(gpu: &Gpu, program: &Arc<Program>, operands: &ArgmaxOperands) -> Result<Dispatch> {

@@ -4,7 +4,7 @@ mod template;
 
 use flatmul_core::backend::Source;
 use flatmul_core::declare::{Declarations, Declared, Shape};
-use flatmul_core::{DType, Result, error};
+use flatmul_core::{DType, Result, declare, error};
 use naga::back::msl;
 use naga::valid::{ValidationFlags, Validator};
 
@@ -73,19 +73,42 @@ impl Settings {
     }
 
     pub fn over(self, files: &'static [&'static str]) -> Source {
-        let Self { constants, declarations } = self.declare::<crate::attention::Cache>();
+        let Self { constants, declarations } = self.declare::<Array>();
         Source { settings: constants + &declarations.wgsl(), files, generated: String::new() }
     }
 }
 
-/// An element type's number in numbers.wgsl.
-pub fn kind(dtype: DType) -> usize {
+declare! {
+    /// The type of an array's elements.
+    #[derive(Clone, Copy, Default)]
+    pub enum Kind {
+        /// The call lacks the array.
+        #[default]
+        Absent,
+        F32,
+        F16,
+        BF16,
+        U8,
+        Indices,
+    }
+
+    /// Where a binding's elements lie. Strides count elements, and a shorter shape is padded at the front.
+    #[derive(Clone, Copy, Default)]
+    pub struct Array {
+        pub strides: [u32; 4],
+        pub outer_strides: [u32; 2],
+        pub offset: u32,
+        pub kind: Kind,
+    }
+}
+
+pub fn kind(dtype: DType) -> Kind {
     match dtype {
-        DType::F32 => 1,
-        DType::F16 => 2,
-        DType::BF16 => 3,
-        DType::U8 => 4,
-        _ => 5,
+        DType::F32 => Kind::F32,
+        DType::F16 => Kind::F16,
+        DType::BF16 => Kind::BF16,
+        DType::U8 => Kind::U8,
+        _ => Kind::Indices,
     }
 }
 

@@ -5,11 +5,6 @@
 // found, made and rounded through bits that the compiler cannot follow. Fast math may also regroup `a * b * c` or `a + b + c`,
 // so no float operator takes the result of another: `times`, `plus` or `pinned` stands between them.
 
-const F32 = 1u;
-const F16 = 2u;
-const BF16 = 3u;
-const U8 = 4u;
-
 const THREADS = 256u;
 const BAD_INDEX = 1u;
 
@@ -20,14 +15,7 @@ const LOWEST = -0x1.fffffep127f;
 const LOG2_E = 1.44269504f;
 const LN_2 = 0.693147181f;
 
-// Mirrors `Binding` in binding.rs. Strides count elements, and a shorter shape is padded at the front.
-struct Array {
-  strides: vec4u,
-  outer_strides: vec2u,
-  offset: u32,
-  kind: u32,  // 0 for an array that the call lacks
-}
-
+// mod.rs declares `Array`, and the kinds of elements.
 @group(0) @binding(0) var<uniform> arrays: array<Array, 16>;
 @group(0) @binding(1) var<uniform> p: Parameters;
 

@@ -109,8 +109,8 @@ impl Tile {
         // Small kernels between two products leave time to fill the rings, and must be in place by then. Larger
         // clusters cannot use every multiprocessor, and so need the room that a launch apart gives up.
         let apart = Pacing {
-            early_stages: stages.min(units).min(6) as u32,
-            admit_steps: units as u32,
+            early_stages: stages.min(units).min(6) as i32,
+            admit_steps: units as i32,
             ..self.pacing(task, &fitted)
         };
         fitted.cover.pacing_apart = (cluster <= 2).then_some(apart);
@@ -123,7 +123,7 @@ impl Tile {
         let (early, prefetch_units, admit_steps) = match fitted.overlaps() {
             // A shallow ring cannot cover memory's latency, so the L2 runs ahead of it.
             true if fitted.stages <= 4 && !few => (fitted.stages, 4, 4),
-            true => (early, 0, if workers > 2 { 2 } else { (fitted.units as u32 / 7).max(4) }),
+            true => (early, 0, if workers > 2 { 2 } else { (fitted.units as i32 / 7).max(4) }),
             false if few && (fitted.load > fitted.resident || workers >= MAX_WORKERS) => {
                 (fitted.stages, 0, 8)
             }
@@ -131,7 +131,7 @@ impl Tile {
             false => (2, 0, 4),
         };
         Pacing {
-            early_stages: early.min(fitted.stages).min(fitted.units) as u32,
+            early_stages: early.min(fitted.stages).min(fitted.units) as i32,
             prefetch_units,
             admit_steps,
         }

@@ -61,10 +61,8 @@ void copy_bulk(u32 to, u64 from, u32 bytes, u32 barrier, u64) {
 
 static u32 swizzled(u32 offset) { return offset ^ (offset >> 7 & 7) << 4; }
 
-// Mirrors `Slabs` in machine.rs, which the twin uses as its tensor map.
-struct Slabs {
-  u64 address, row_bytes, rows, slabs, box_rows;
-};
+// The twin uses this as its tensor map.
+struct Slabs { FIELDS_OF_Slabs; };
 
 void copy_box(u32 to, const void* map, int first_row, int first_slab, u32 barrier) {
   require(self->waited, "x was read before the wait for the previous launch");

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 void* global_bytes(u64 address, u32 bytes, u32 alignment, Access access) {
-  const Span *first = cluster->launch.spans, *last = first + cluster->launch.span_count;
+  const Span *first = reinterpret_cast<const Span*>(cluster->launch.spans), *last = first + cluster->launch.span_count;
   const Span* span = std::partition_point(first, last, [&](Span span) { return span.end <= address; });
   require(span != last && span->start <= address && address + bytes <= span->end, "global memory out of bounds");
   require(address % alignment == 0, "misaligned global memory");

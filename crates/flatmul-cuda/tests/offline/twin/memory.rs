@@ -4,9 +4,15 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use flatmul_core::backend::{ALIGNMENT, Memory};
+use flatmul_core::declare;
 
-/// Mirrors `Span` in state.hpp.
-pub type Span = [usize; 2];
+declare! {
+    #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+    pub struct Span {
+        start: usize,
+        end: usize,
+    }
+}
 
 /// The live allocations, outside which a kernel may touch nothing.
 #[derive(Clone, Default)]
@@ -16,7 +22,7 @@ impl Allocations {
     pub fn allocate(&self, bytes: usize) -> Allocation {
         let mut storage = vec![0; bytes + 2 * ALIGNMENT];
         let start = (storage.as_mut_ptr() as usize).next_multiple_of(ALIGNMENT);
-        let span = [start, start + bytes];
+        let span = Span { start, end: start + bytes };
         self.0.lock().unwrap().insert(span);
         Allocation { _storage: storage, span, all: self.clone() }
     }
@@ -35,7 +41,7 @@ pub struct Allocation {
 // SAFETY: the bytes do not move, and only the drop frees them.
 unsafe impl Memory for Allocation {
     fn address(&self) -> usize {
-        self.span[0]
+        self.span.start
     }
 }
 

@@ -10,22 +10,27 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use flatmul_core::backend::{Capture, Memory, Source};
-use flatmul_core::{Result, ensure, error};
+use flatmul_core::{Result, declare, ensure, error};
 use flatmul_cuda::Hardware;
 use flatmul_cuda::compiler::in_parallel;
 use flatmul_cuda::machine::{Function, Grid, Machine, Slabs, TensorMap};
 
-use self::memory::{Allocations, Span};
+use self::memory::Allocations;
 pub use self::programs::{Programs, has_compiler};
 
-/// Mirrors `Launch` in state.hpp.
-#[repr(C)]
-struct Launch {
-    kernel: Entry,
-    parameters: *const c_void,
-    grid: [usize; 4],
-    spans: *const Span,
-    span_count: usize,
+declare! {
+    struct Launch {
+        /// The addresses of an [`Entry`], and of its parameter.
+        kernel: usize,
+        parameters: usize,
+        blocks: usize,
+        threads: usize,
+        cluster: usize,
+        shared_bytes: usize,
+        /// The address of the allocations' spans, which are in order.
+        spans: usize,
+        span_count: usize,
+    }
 }
 
 type Entry = unsafe extern "C" fn(*const c_void);
@@ -67,10 +72,13 @@ impl Function for Loaded {
         ensure!(fits && blocks > 0 && blocks % cluster == 0, Device, "the driver would refuse {grid:?}");
         let spans = self.twin.allocations.spans();
         let launch = Launch {
-            kernel: self.kernel,
-            parameters,
-            grid: [blocks, threads, cluster, shared_bytes],
-            spans: spans.as_ptr(),
+            kernel: self.kernel as usize,
+            parameters: parameters.expose_provenance(),
+            blocks,
+            threads,
+            cluster,
+            shared_bytes,
+            spans: spans.as_ptr().expose_provenance(),
             span_count: spans.len(),
         };
         // SAFETY: the twin keeps both functions loaded, and the result is null or a string literal.
@@ -82,8 +90,10 @@ impl Function for Loaded {
         Ok(())
     }
 
+    fn mark(&mut self) {}
+
     /// Each answer in turn, so that both pacings run.
-    fn follows_product(&self) -> bool {
+    fn follows_marked(&self) -> bool {
         static ANSWER: AtomicBool = AtomicBool::new(false);
         ANSWER.fetch_not(Ordering::Relaxed)
     }

@@ -9,8 +9,12 @@ use flatmul_core::backend::Source;
 use flatmul_core::declare::{Declarations, Declared};
 use flatmul_core::{Result, ensure, error};
 use flatmul_cuda::Type;
+use flatmul_cuda::machine::Slabs;
 use libloading::Library;
 use tempfile::TempDir;
+
+use super::Launch;
+use super::memory::Span;
 
 const COMPILER: &str = "g++";
 const PTX: &str = include_str!("ptx.hpp");
@@ -67,7 +71,9 @@ impl Programs {
         let build = || {
             let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("twin-runtime.so");
             let mut declarations = Declarations::default();
-            declarations.add(Type::SHAPE);
+            [Type::SHAPE, Slabs::SHAPE, Span::SHAPE, Launch::SHAPE]
+                .into_iter()
+                .for_each(|shape| declarations.add(shape));
             let moved =
                 std::fs::rename(self.build(&(declarations.cpp() + &RUNTIME.concat()), "-O2", None)?, &path);
             moved.map(|()| path).map_err(|cause| error!(Device, "{cause}"))

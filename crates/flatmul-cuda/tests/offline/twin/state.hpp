@@ -57,18 +57,9 @@ struct Thread {
   jmp_buf place;
 };
 
-struct Span {
-  u64 start, end;
-};
+struct Span { FIELDS_OF_Span; };
 
-// Mirrors `Launch` in mod.rs.
-struct Launch {
-  void (*kernel)(const void*);
-  const void* parameters;
-  u64 blocks, threads, cluster, shared_bytes;
-  const Span* spans;  // the allocations, in order
-  u64 span_count;
-};
+struct Launch { FIELDS_OF_Launch; };
 
 struct Cluster {
   const Launch& launch;

@@ -60,7 +60,7 @@ int uniform(int value) {
 }
 
 static void run_thread() {
-  cluster->launch.kernel(cluster->launch.parameters);
+  reinterpret_cast<void (*)(const void*)>(cluster->launch.kernel)(reinterpret_cast<const void*>(cluster->launch.parameters));
   self->ended = true, self->block->running--, cluster->events++;
   yield();
 }

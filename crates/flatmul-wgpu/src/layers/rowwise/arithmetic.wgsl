@@ -57,7 +57,8 @@ fn op_and(a: bool, b: bool) -> bool { return a && b; }
 fn op_or(a: bool, b: bool) -> bool { return a || b; }
 fn op_not(a: bool) -> bool { return !a; }
 
-// A power of two times the exponential of a small rest. The first part of ln 2 is short enough for its multiples to be exact.
+// A power of two times the exponential of a small rest. The first part of ln 2 is short enough for its
+// multiples to be exact.
 fn op_exp(a: f32) -> f32 {
   if is_nan(a) { return a; }
   if op_less(88.7228, a) { return float_of(INFINITY); }

@@ -80,6 +80,6 @@ impl LoadedFunction {
             width: width as u32,
         };
         let grid = if self.reduces { Grid::folded(rows) } else { Grid::of_threads(rows * width.div_ceil(2)) };
-        Dispatch::with(&self.program, bindings, &call, grid)
+        Dispatch::new(&self.program, bindings, &call, grid)
     }
 }

@@ -29,7 +29,8 @@ fn position_of(row: u32) -> Position {
   if second == 0 { return Position(vec2(0u), vec3(0, 0, row)); }
   let third = second / p.sizes.y;
   let fourth = third / p.sizes.z;
-  return Position(vec2(fourth / p.sizes.w, fourth % p.sizes.w), vec3(third % p.sizes.z, second % p.sizes.y, row % p.sizes.x));
+  let inner = vec3(third % p.sizes.z, second % p.sizes.y, row % p.sizes.x);
+  return Position(vec2(fourth / p.sizes.w, fourth % p.sizes.w), inner);
 }
 
 fn pick(rows: u32, index: i32, live: bool) -> i32 {
