@@ -85,8 +85,11 @@ struct Four {
     }
   }
 
+  // Where the type is not a constant, widening in every way and then choosing takes no branch.
   DEVICE float get(int type, int i) const {
-    return type == F32 ? as_float(words[i]) : ALIGNED ? widen(type, words[i / 2], i % 2) : widen(type, words[i]);
+    const u32 pair = words[ALIGNED ? i / 2 : i];
+    const float f16 = widen(F16, pair, ALIGNED && i % 2), bf16 = widen(BF16, pair, ALIGNED && i % 2);
+    return select(select(bf16, f16, type == F16), as_float(words[i]), type == F32);
   }
 };
 
@@ -146,6 +149,7 @@ struct Team {
 
   template <class Fetch>
   DEVICE void load(Fetch* batch, const Row& row, int first) const {
+    first = afresh(first);
     UNROLL for (int b = 0; b < BATCH; b++) batch[b] = Fetch(row, first + b * STRIDE);
   }
 

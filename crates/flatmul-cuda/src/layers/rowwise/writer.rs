@@ -59,7 +59,7 @@ impl Writer<'_> {
         pass.before.iter().for_each(|&id| self.value(id));
         self.columns(pass);
         self.lines.add("}");
-        self.entries(name, Sharing::Columns, "THREADS, 1", |aligned| {
+        self.entries(name, Sharing::Columns, ["THREADS, 1"; 2], |aligned| {
             format!(
                 "for_each_four_columns(p, [&](u64 row, int column) {{ {name}<{aligned}>(p, row, column); }});"
             )
@@ -83,19 +83,20 @@ impl Writer<'_> {
             self.team_pass(pass, index == 0 && pass.live.is_none());
         }
         self.lines.add("}");
-        self.entries(name, Sharing::Warps, "THREADS, 1", |aligned| {
+        self.entries(name, Sharing::Warps, ["THREADS, 1"; 2], |aligned| {
             format!("for_each_index<THREADS>(p.rows * 32, [&](u64 index) {{ {name}<{aligned}, 32>(p, index / 32); }});")
         });
-        // With two blocks on a multiprocessor a thread has 64 registers, which hold about two batches.
-        let bounds = if self.held.len() <= 2 { "ROW_THREADS, 2" } else { "ROW_THREADS, 1" };
+        // With two blocks on a multiprocessor a thread has 64 registers, which hold about two batches of vectors.
+        let bounds =
+            ["ROW_THREADS, 1", if self.held.len() <= 2 { "ROW_THREADS, 2" } else { "ROW_THREADS, 1" }];
         self.entries(name, Sharing::Blocks, bounds, |aligned| {
             format!("{name}<{aligned}, ROW_THREADS>(p, block_index());")
         });
     }
 
     /// The two kernels that share out rows in one way. `bounds` are their threads and their blocks on a multiprocessor.
-    fn entries(&mut self, name: &str, sharing: Sharing, bounds: &str, body: impl Fn(bool) -> String) {
-        for aligned in [false, true] {
+    fn entries(&mut self, name: &str, sharing: Sharing, bounds: [&str; 2], body: impl Fn(bool) -> String) {
+        for (aligned, bounds) in [false, true].into_iter().zip(bounds) {
             self.lines.add(format!("KERNEL({}, Call, {bounds}) {{", sharing.entry(name, aligned)));
             self.lines.add("admit_next_launch();");
             self.lines.add(body(aligned));
