@@ -8,19 +8,9 @@ use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods, npyffi};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
+use crate::described::Described;
 use crate::device::Device;
 use crate::{Failure, Outcome, dlpack};
-
-/// An array as its owner describes it. Strides count elements.
-pub struct Described {
-    pub address: usize,
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    pub strides: Vec<isize>,
-    /// The ordinal of a CUDA device.
-    pub gpu: Option<usize>,
-    pub writable: bool,
-}
 
 fn describe(array: &Bound<'_, PyUntypedArray>) -> Outcome<Described> {
     let own = array.dtype();

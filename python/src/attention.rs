@@ -6,7 +6,8 @@ use pyo3::prelude::*;
 use crate::Outcome;
 use crate::array::{Array, optional};
 use crate::attention_key::Key;
-use crate::device::{Device, Stream, bound};
+use crate::device::{Device, bound};
+use crate::stream::{Stream, run};
 
 /// The scale, the kind of mask, the window, the soft cap, the precision and the settled keys.
 type Options = (f32, String, Option<usize>, Option<f32>, Option<String>, usize);
@@ -46,5 +47,5 @@ pub fn attention(
     let call = optional(&others[0], device)?.into_iter().fold(call, |call, mask| call.mask(mask));
     let call = optional(&others[1], device)?.into_iter().fold(call, |call, sinks| call.sinks(sinks));
     let indexed = others[2..].iter().any(Option::is_some);
-    device.run(py, &plan, call.scale(scale).sequences(sequences).settled_keys(settled), stream, indexed)
+    run(py, device, &plan, call.scale(scale).sequences(sequences).settled_keys(settled), stream, indexed)
 }

@@ -1,16 +1,14 @@
 //! Devices, their plans, and running a call without the GIL.
 
 use std::collections::HashMap;
-use std::ffi::c_void;
 use std::hash::Hash;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use flatmul::{Attention, Call, DType, DeviceId, Layers, Operation, Plan};
+use flatmul::{Attention, DType, DeviceId, Layers, Operation, Plan};
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 
-use crate::array::Array;
 use crate::{Outcome, attention_key};
 
 /// Calls that are working without the GIL.
@@ -82,9 +80,6 @@ pub fn bound(size: usize, least: usize) -> usize {
     size.checked_next_power_of_two().unwrap_or(size).max(least)
 }
 
-/// On CUDA: the caller's stream, and a function that allocates bytes on it.
-pub type Stream<'py> = Option<(usize, Bound<'py, PyAny>)>;
-
 #[pyclass(frozen, module = "flatmul._native")]
 pub struct Device {
     pub inner: flatmul::Device,
@@ -142,31 +137,5 @@ impl Device {
             call()?;
             turn.as_ref().map_or(Ok(()), |_| self.check_status())
         })
-    }
-
-    /// On `stream`, or else as [`Self::run_on_host`].
-    pub fn run<O: Operation>(
-        &self,
-        py: Python<'_>,
-        plan: &Plan<O>,
-        call: Call<'_, O>,
-        stream: Stream<'_>,
-        indexed: bool,
-    ) -> Outcome
-    where
-        for<'a> Call<'a, O>: Send,
-    {
-        let Some((stream, allocate)) = stream else {
-            return self.run_on_host(py, indexed, || Ok(call.run()?));
-        };
-        let bytes = plan.scratch_bytes();
-        let mut scratch = (bytes > 0).then(|| allocate.call1((bytes,))?.extract::<Array>()).transpose()?;
-        let call = match &mut scratch {
-            Some(scratch) => call.scratch(scratch.view_mut(self, [])?),
-            None => call,
-        };
-        // SAFETY: the stream is the caller's current one, whose allocator orders the reuse of the operands and of the
-        // scratch after this work. The kernels stay loaded with the device, which is never closed.
-        Ok(released(py, || unsafe { call.run_on(std::ptr::with_exposed_provenance_mut::<c_void>(stream)) })?)
     }
 }

@@ -7,7 +7,7 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
-use crate::array::Described;
+use crate::described::Described;
 use crate::{Failure, Outcome};
 
 /// `DLTensor` of dlpack.h, with which a `DLManagedTensor` starts.

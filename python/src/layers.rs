@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 
 use crate::Outcome;
 use crate::array::{Array, optional};
-use crate::device::{Device, Stream};
+use crate::device::Device;
+use crate::stream::{Stream, run};
 
 fn plan(py: Python<'_>, device: &Device, x: &Array) -> Outcome<Arc<Plan<Layers>>> {
     device.layers.get(py, device, x.dtype(), || Layers::new(x.dtype()))
@@ -26,7 +27,7 @@ pub fn rms_norm(
     let plan = plan(py, device, &x)?;
     let call =
         plan.rms_norm(x.view(device)?, weight.view(device)?, epsilon, y.view_mut(device, [&x, &weight])?);
-    device.run(py, &plan, call, stream, false)
+    run(py, device, &plan, call, stream, false)
 }
 
 #[pyfunction]
@@ -42,7 +43,7 @@ pub fn gate(
     let (plan, activation) =
         (plan(py, device, &x)?, if gelu { Activation::GeluTanh } else { Activation::Silu });
     let call = plan.gate(x.view(device)?, up.view(device)?, activation, y.view_mut(device, [&x, &up])?);
-    device.run(py, &plan, call, stream, false)
+    run(py, device, &plan, call, stream, false)
 }
 
 #[pyfunction]
@@ -57,5 +58,5 @@ pub fn requantize(
 ) -> Outcome {
     let (plan, y) = (plan(py, device, &x)?, y.view_mut(device, global_scale.iter().chain([&x]))?);
     let call = plan.requantize(x.view(device)?, format.parse()?, optional(&global_scale, device)?, y);
-    device.run(py, &plan, call, stream, false)
+    run(py, device, &plan, call, stream, false)
 }

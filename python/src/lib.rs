@@ -6,9 +6,11 @@ mod array;
 mod attention;
 mod attention_key;
 mod convert;
+mod described;
 mod device;
 mod dlpack;
 mod layers;
+mod stream;
 mod weights;
 
 use flatmul::ErrorKind;

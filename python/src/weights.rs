@@ -6,7 +6,8 @@ use pyo3::prelude::*;
 
 use crate::array::{Array, optional};
 use crate::convert::{hand_over, stored, views};
-use crate::device::{Device, Plans, Stream, bound, released};
+use crate::device::{Device, Plans, bound, released};
+use crate::stream::{Stream, run};
 use crate::{Failure, Outcome};
 
 /// The types of x and y, the precision, the experts and the most rows.
@@ -147,6 +148,6 @@ impl Weights {
         let call = optional(&bias, device)?.into_iter().fold(call, |call, bias| call.bias(bias));
         let call = optional(&expert_ids, device)?.into_iter().fold(call, |call, ids| call.expert_ids(ids));
         let call = optional(&input_ids, device)?.into_iter().fold(call, |call, ids| call.input_ids(ids));
-        device.run(py, &plan, call, stream, experts.is_some())
+        run(py, device, &plan, call, stream, experts.is_some())
     }
 }

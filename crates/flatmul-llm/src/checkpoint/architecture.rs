@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::config::{optional, required, size};
+use super::settings::{optional, required, size};
 
 const MAX_EXPERTS: usize = 4096;
 /// The limit of flatmul's `top_k`.

@@ -1,35 +1,17 @@
 //! `config.json`. A setting that would change the result and is not implemented is refused by name.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use flatmul::{Activation, Pairing};
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::architecture::{Architecture, Experts};
 use super::quantization::Quantization;
 use super::rope::Rope;
+use super::settings::{MAX_SIZE, optional, size};
 
-/// The largest value of any size in a config.
-const MAX_SIZE: usize = 1 << 24;
 const MAX_BLOCKS: usize = 1024;
 /// The limit of flatmul's attention.
 const MAX_HEAD: usize = 576;
-
-/// The value at `key` of a JSON object. Null counts as absent.
-pub(super) fn optional<T: DeserializeOwned>(object: &Value, key: &str) -> Result<Option<T>> {
-    let value = object.get(key).filter(|value| !value.is_null());
-    value.map(T::deserialize).transpose().with_context(|| format!("`{key}` is not valid"))
-}
-
-pub(super) fn required<T: DeserializeOwned>(object: &Value, key: &str) -> Result<T> {
-    optional(object, key)?.with_context(|| format!("`{key}` is missing"))
-}
-
-pub(super) fn size(object: &Value, key: &str, default: Option<usize>) -> Result<usize> {
-    let size = optional(object, key)?.or(default).with_context(|| format!("`{key}` is missing"))?;
-    ensure!((1..=MAX_SIZE).contains(&size), "`{key}` must be 1 to {MAX_SIZE}, not {size}");
-    Ok(size)
-}
 
 /// The shape and settings of a transformer.
 #[derive(Clone, Debug)]

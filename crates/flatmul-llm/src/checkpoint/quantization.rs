@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flatmul::{Format, Stored, View};
 use serde_json::{Value, json};
 
-use super::config::optional;
+use super::settings::optional;
 
 /// mlx-lm's modes beside `affine`.
 const MODES: [&str; 3] = ["mxfp4", "mxfp8", "nvfp4"];

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use flatmul::{DType, Format, Stored, View, bf16, f16};
 use rayon::prelude::*;
 
-use super::recipe::Target;
+use super::target::Target;
 use super::widened;
 
 /// The share of a row's sum of squares that the limits of a format's scales may cost, on average over a matrix.

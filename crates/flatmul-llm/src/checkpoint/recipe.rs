@@ -4,35 +4,11 @@ use std::collections::HashMap;
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
-use flatmul::{DType, Format, Stored, View, quantize};
+use flatmul::{DType, Format, Stored, View};
 
 use super::choice::{self, Auto, Choice, Exception, Reason};
+use super::target::Target;
 use super::{Checkpoint, Layer, Matrix, range};
-
-/// What a matrix of floats becomes: it is rounded to `dtype`, and then quantized if there is a format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Target {
-    pub dtype: DType,
-    pub format: Option<Format>,
-}
-
-impl Target {
-    pub fn floats(dtype: DType) -> Self {
-        Self { dtype, format: None }
-    }
-
-    pub fn encode(self, floats: View<'_>) -> Result<Stored<'_>> {
-        let dense = if floats.dtype() == self.dtype {
-            Stored::dense(floats)?
-        } else {
-            quantize(floats, Format::dense(self.dtype)?)?
-        };
-        Ok(match self.format {
-            Some(format) => quantize(dense.codes(), format)?,
-            None => dense,
-        })
-    }
-}
 
 /// The codes, and the scales and biases if there are any.
 pub(super) fn arrays<'a>(stored: &'a Stored<'_>) -> impl Iterator<Item = View<'a>> {

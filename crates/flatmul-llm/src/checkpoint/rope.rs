@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
-use super::config::{optional, required};
+use super::settings::{optional, required};
 
 /// Which pairs of a head turn more slowly, so that a longer context fits the angles seen in training.
 #[derive(Clone, Copy, Debug)]

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 
+use super::guess::Guess;
 use super::{Sampling, ngram};
 use crate::{Bounds, Model, Session};
 
@@ -12,12 +13,6 @@ pub enum Draft<'a> {
     Ngram,
     /// A faster model with the same tokenizer.
     Model(&'a Model),
-}
-
-pub struct Guess {
-    pub token: u32,
-    /// From 0 to 1: a first estimate of the chance that the token is right.
-    pub confidence: f64,
 }
 
 pub enum Drafter<'a> {

@@ -5,6 +5,7 @@
 //! decides how many tokens a step yields, and never which.
 
 mod draft;
+mod guess;
 mod ngram;
 mod pace;
 mod sample;

@@ -1,6 +1,6 @@
 //! Drafting by lookup in the sequence itself.
 
-use super::draft::Guess;
+use super::guess::Guess;
 
 /// Matches this long count as equally good.
 const LONGEST: usize = 12;

@@ -12,7 +12,7 @@ use super::client::Client;
 use super::listing::Listing;
 use super::request::Request;
 use super::verify::Expected;
-use super::{Progress, failure};
+use super::{Progress, failure, refusal};
 
 /// Makes the model whole in the cache at the listing's commit, and returns its path.
 pub fn model(
@@ -78,7 +78,7 @@ impl Download<'_> {
     fn describe(&self) -> Result<Expected> {
         let reply = self.client.describe(&self.address)?;
         if reply.is_temporary_failure() {
-            return Err(failure::of_file(&reply));
+            return Err(refusal::of_file(&reply));
         }
         // A mirror may refuse HEAD alone. If it refuses the file too, the download says why.
         Ok(reply.expected)
@@ -133,7 +133,7 @@ impl Download<'_> {
         match reply.status() {
             StatusCode::PARTIAL_CONTENT => (),
             StatusCode::OK => kept = 0,
-            _ => return Err(failure::of_file(&reply)),
+            _ => return Err(refusal::of_file(&reply)),
         }
 
         // A response that cannot be the file is refused before it overwrites what was kept.

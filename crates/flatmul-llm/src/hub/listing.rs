@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::client::Client;
 use super::verify::{Expected, Hash, is_web_page};
-use super::{failure, is_name};
+use super::{failure, is_name, refusal};
 
 #[derive(Serialize, Deserialize)]
 pub struct Listing {
@@ -52,7 +52,7 @@ impl Listing {
     pub fn fetch(client: &Client, id: &str) -> Result<Self> {
         let reply = client.ask(&format!("api/models/{id}/revision/main"))?;
         if !reply.status().is_success() {
-            return Err(failure::of_listing(&reply, id));
+            return Err(refusal::of_listing(&reply, id));
         }
         let (host, body) = (reply.host.clone(), reply.into_bytes()?);
         let Ok(Info { sha: commit, siblings }) = serde_json::from_slice(&body) else {
@@ -67,7 +67,7 @@ impl Listing {
         // the first. A file that it leaves out is described by the headers of its own address.
         let reply = client.ask(&format!("api/models/{id}/tree/{commit}?recursive=true"))?;
         if reply.is_temporary_failure() {
-            return Err(failure::of_listing(&reply, id));
+            return Err(refusal::of_listing(&reply, id));
         }
         for entry in serde_json::from_slice::<Vec<TreeEntry>>(&reply.into_bytes()?).unwrap_or_default() {
             if let Some(expected) = files.get_mut(&entry.path) {

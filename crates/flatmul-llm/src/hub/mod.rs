@@ -9,6 +9,7 @@ mod gguf;
 mod listing;
 mod offline;
 mod proxy;
+mod refusal;
 mod request;
 mod verify;
 

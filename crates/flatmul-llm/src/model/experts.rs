@@ -3,7 +3,7 @@
 use flatmul::{Activation, Buffer, DType, Layers, Plan, ViewMut};
 
 use super::Model;
-use super::forward::{Sink, matrix};
+use super::calls::{Sink, matrix};
 use super::linear::Product;
 use crate::checkpoint::Experts;
 

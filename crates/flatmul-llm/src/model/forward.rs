@@ -4,26 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use flatmul::{
-    Append, Attention, Buffer, Call, DType, Layers, Lookup, Mask, Matmul, Operation, Plan, Recorder,
-    Sequences, View, ViewMut,
-};
+use flatmul::{Append, Attention, Buffer, DType, Layers, Lookup, Mask, Matmul, Plan, Sequences, View};
 
+use super::Model;
 use super::cache::Cache;
+use super::calls::{Sink, matrix};
 use super::experts::Mixture;
 use super::linear::Product;
-use super::{Bounds, Model};
 
-/// Where a step's calls go: into a recording, or else to the device.
-pub struct Sink<'a>(pub Option<&'a mut Recorder>);
-
-impl Sink<'_> {
-    pub fn take<O: Operation>(&mut self, call: Call<'_, O>) -> flatmul::Result<()> {
-        match &mut self.0 {
-            Some(recorder) => call.record(recorder),
-            None => call.run(),
-        }
-    }
+/// What a [`Session`](crate::Session) has room for.
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds {
+    /// Tokens in the whole sequence.
+    pub tokens: usize,
+    /// Tokens in one feed. More are allowed, and take several steps.
+    pub rows: usize,
+    /// Rows of logits from one feed.
+    pub logit_rows: usize,
 }
 
 /// All that decides a step's calls. The rest is in [`Forward::inputs`].
@@ -227,9 +224,4 @@ impl<'m> Forward<'m> {
 
 fn sequence(inputs: &Buffer) -> flatmul::Result<Sequences<'_>> {
     Ok(Sequences::new().key_counts(inputs.view().narrow(0, 0..1)?))
-}
-
-/// Some rows of a flat buffer that is taken as rows of `width`.
-pub fn matrix(buffer: &mut Buffer, rows: Range<usize>, width: usize) -> flatmul::Result<ViewMut<'_>> {
-    buffer.view_mut().narrow(0, rows.start * width..rows.end * width)?.reshape(&[rows.len(), width])
 }

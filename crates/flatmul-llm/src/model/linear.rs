@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use flatmul::{Buffer, Device, Matmul, Plan, View, ViewMut, Weights};
 
-use super::forward::Sink;
+use super::calls::Sink;
 
 /// Neighbouring layers of one format are one part, and so one launch. Most checkpoints give a single part.
 pub struct Linear {

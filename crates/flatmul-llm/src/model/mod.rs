@@ -1,6 +1,7 @@
 //! A transformer's weights on a device, and running it.
 
 mod cache;
+mod calls;
 mod experts;
 mod forward;
 mod linear;
@@ -10,8 +11,9 @@ mod session;
 use flatmul::{Buffer, DType, Device, Format, Precision, Weights};
 
 pub use cache::cache_format;
+pub use forward::Bounds;
 pub use load::LoadOptions;
-pub use session::{Bounds, Session};
+pub use session::Session;
 
 use crate::checkpoint::{Config, Recipe};
 use linear::Linear;

@@ -4,7 +4,8 @@ use anyhow::{Result, ensure};
 use flatmul::{DeviceId, Recording};
 
 use super::Model;
-use super::forward::{Forward, Sink, Step};
+use super::calls::Sink;
+use super::forward::{Bounds, Forward, Step};
 
 /// The most rows in one step. A longer prompt is fed in pieces, which changes no bit.
 const MAX_STEP_ROWS: usize = 256;
@@ -12,17 +13,6 @@ const MAX_STEP_ROWS: usize = 256;
 const MAX_RECORDED_ROWS: usize = 128;
 /// A recording serves a stretch of lengths: this many, or an eighth to a quarter of the length if that is more.
 const STRETCH: usize = 256;
-
-/// What a [`Session`] has room for.
-#[derive(Clone, Copy, Debug)]
-pub struct Bounds {
-    /// Tokens in the whole sequence.
-    pub tokens: usize,
-    /// Tokens in one feed. More are allowed, and take several steps.
-    pub rows: usize,
-    /// Rows of logits from one feed.
-    pub logit_rows: usize,
-}
 
 /// The plans, KV cache and activations of one sequence. Once it is made, only a GPU's recordings allocate.
 ///
