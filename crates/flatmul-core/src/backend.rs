@@ -16,6 +16,7 @@ pub const ALIGNMENT: usize = 256;
 pub const BAD_INDEX: u32 = 1;
 
 /// A thread pool that a caller lends to the CPU device.
+#[deny(missing_docs)]
 pub trait ThreadPool: Send + Sync {
     /// The most threads that [`Self::broadcast`] uses.
     fn threads(&self) -> usize;

@@ -2,10 +2,13 @@
 //!
 //! This crate is internal to flatmul and may change in any release. Use the `flatmul` crate.
 //! The types that `flatmul` re-exports from here have no inherent method that is not for users.
+//! Each of them is under `#[deny(missing_docs)]`, since that lint does not follow a re-export.
 
 pub mod backend;
 pub mod declare;
+#[deny(missing_docs)]
 pub mod dtype;
+#[deny(missing_docs)]
 pub mod error;
 pub mod format;
 pub mod layout;

@@ -33,6 +33,7 @@ pub(crate) use named;
 /// at the very bottom of f32's: an activation below 1.2e-38, or a product below 1e-35, may be flushed to zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[deny(missing_docs)]
 pub enum Precision {
     /// f32 products: 1e-5. The default for f32 activations.
     Exact,
@@ -67,6 +68,7 @@ pub fn error_ceiling(precision: Precision, activations: DType) -> f64 {
 /// Which keys a query sees. A query that sees none gives zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[deny(missing_docs)]
 pub enum Mask {
     /// Every key.
     #[default]
@@ -95,6 +97,7 @@ named!(
 /// Where a sequence's keys lie in an array `[B, heads, slots, ..]`. Values lie as their keys do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[deny(missing_docs)]
 pub enum CacheLayout {
     /// Key `j` is in slot `j`.
     #[default]
@@ -111,6 +114,7 @@ named!(CacheLayout, "cache layout", Contiguous = "contiguous", Ring = "ring", Pa
 /// Which two of the `R` rotated elements of a head turn together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[deny(missing_docs)]
 pub enum Pairing {
     /// Elements `i` and `i + R/2`, as in Hugging Face and MLX checkpoints.
     Halves,
@@ -121,6 +125,7 @@ pub enum Pairing {
 /// The function that a gated activation applies to its gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[deny(missing_docs)]
 pub enum Activation {
     /// `x / (1 + exp(-x))`.
     Silu,

@@ -17,6 +17,7 @@ pub fn device(id: DeviceId, backend: Arc<dyn Backend>) -> Device {
     Device::new(id, backend)
 }
 
+/// The back end on which a device runs.
 pub fn backend(device: &Device) -> &dyn Backend {
     device.backend()
 }
@@ -49,10 +50,12 @@ pub fn plan_with<O: Operation>(
     Plan::new(device, operation, schedule)
 }
 
+/// Weights on the host that borrow the planes of `matrix`.
 pub fn stored(matrix: Matrix<'_>) -> Stored<'_> {
     Stored::on_host(Arrays::of(matrix))
 }
 
+/// Weights on the host that borrow `arrays`, in whichever container those are.
 pub fn stored_arrays(arrays: Arrays<'_>) -> Stored<'_> {
     Stored::on_host(arrays)
 }

@@ -3,6 +3,8 @@
 //! It is internal to flatmul and may change in any release. Use the `flatmul` crate, which re-exports the
 //! types at this crate's root: their inherent methods are all for users, and the rest is in its public modules.
 
+#![deny(missing_docs)]
+
 // Our own kernels are written as a user's are, and the attribute names its types through `flatmul`.
 extern crate self as flatmul;
 

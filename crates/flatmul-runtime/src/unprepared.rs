@@ -12,7 +12,9 @@ use crate::{Device, Stored, View, ViewMut};
 
 /// What [`Call::expert_ids`](crate::Call::expert_ids) and [`Call::input_ids`](crate::Call::input_ids) take.
 pub struct Ids<'a> {
+    /// The expert of each row.
     pub experts: View<'a>,
+    /// The place of each row's input along the first axis of `x`, if the caller chooses that too.
     pub inputs: Option<View<'a>>,
 }
 

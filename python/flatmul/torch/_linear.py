@@ -144,9 +144,11 @@ class QuantizedLinear(nn.Module):
         super().__setattr__(name, value)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Multiplies x `[..., in_features]`, and gives `[..., out_features]` in the type of x."""
         return _ops.linear(x, self._handle, self.out_features, self.bias, x.dtype, self.precision)
 
     def extra_repr(self) -> str:
+        """Describes the weights and the bias, for when the model is printed."""
         return f"{self._weights}, bias={self.bias is not None}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -58,6 +58,7 @@ class ColumnParallelLinear(_Parallel):
         self._keep(layer, [plane[own] for plane in layer._weights.export()], bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Computes this rank's outputs. With `gather_output`, every rank must make the call."""
         y = self.shard(x)
         if not self.gather_output:
             return y
@@ -93,6 +94,7 @@ class RowParallelLinear(_Parallel):
         self.register_buffer("bias", None if layer.bias is None else layer.bias.clone())
 
     def forward(self, x: Tensor) -> Tensor:
+        """Adds up the products of all ranks, each of which must make the call."""
         if not self.input_is_parallel:
             if x.shape[-1] != self._borders[-1]:
                 raise ValueError(

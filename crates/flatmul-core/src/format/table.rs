@@ -92,6 +92,7 @@ static TABLE: LazyLock<Vec<Entry>> = LazyLock::new(|| {
 
 /// A way to store weights, named like `affine4-g64`, `mxfp4`, `q4_k` or `bf16`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[deny(missing_docs)]
 pub struct Format(u16);
 
 pub fn entry(format: Format) -> &'static Entry {
@@ -102,6 +103,7 @@ fn find(wanted: impl Fn(&Entry) -> bool) -> Option<Format> {
     TABLE.iter().position(wanted).map(|index| Format(index as u16))
 }
 
+#[deny(missing_docs)]
 impl Format {
     /// MLX's affine format: a weight is `code * scale + bias`, with a scale and a bias for each group.
     /// `bits` is 1, 2, 3, 4, 5, 6 or 8, and `group_size` is 32, 64 or 128.
