@@ -6,6 +6,7 @@ pub struct Hardware {
     pub name: String,
     /// The compute capability as one number: 90 for 9.0.
     pub capability: u32,
+    /// The count of streaming multiprocessors (SMs).
     pub multiprocessors: usize,
     /// The highest clock rate.
     pub megahertz: f64,
@@ -57,7 +58,8 @@ impl Hardware {
     }
 
     /// How many clusters of `size` blocks run at once, if each block fills a multiprocessor. A cluster lies within a
-    /// processing cluster, and an H100 has only seven that are sure to take 16 blocks.
+    /// processing cluster, and an H100 has only seven that are sure to take 16 blocks: by timings, only seven
+    /// clusters of 9 to 16 blocks run at once.
     pub fn resident_clusters(&self, size: usize) -> usize {
         let in_groups = (self.multiprocessors / 18).max(1) * (16 / size);
         if size <= 2 { in_groups.max(self.multiprocessors / size) } else { in_groups }

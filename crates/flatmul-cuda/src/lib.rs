@@ -28,6 +28,7 @@ pub use settings::Type;
 /// How to use a GPU.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
+    /// Whether to use programmatic dependent launch (PDL) where the GPU has it.
     pub dependent_launch: bool,
     /// The caller's `CUcontext`.
     pub context: Option<usize>,

@@ -40,7 +40,7 @@ declare! {
     }
 }
 
-/// The copy engine's description of [`Slabs`].
+/// The TMA's description (a `CUtensorMap`) of [`Slabs`].
 pub type TensorMap = [u64; 16];
 
 /// A kernel that is loaded.

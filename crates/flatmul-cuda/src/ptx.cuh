@@ -184,7 +184,7 @@ DEVICE void wait_for_copies() {
 }
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// ---- Barriers in shared memory
+// ---- Barriers in shared memory (mbarrier)
 
 DEVICE void barrier_init(u32 barrier, u32 count) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(count));
@@ -208,7 +208,7 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
                : "memory");
 }
 
-// ---- Warps, blocks and launches
+// ---- Warps, blocks (CTAs) and launches
 
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
@@ -237,8 +237,12 @@ DEVICE u32 lanes_with(bool condition) { return __ballot_sync(~0u, condition); }
 // Tells the compiler that a value is the same throughout the warp.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
+// Programmatic dependent launch (PDL): a kernel may start once the one before it has called `admit_next_launch`.
 // Every kernel waits before it writes, or reads what an earlier launch may write. So each launch ends after
 // all earlier ones, and a wait covers them all.
+//
+// By timestamps on an H100, the wait returns 0.5 us after the previous launch ends, and a product's first x takes
+// 0.3 us more.
 DEVICE void wait_for_previous_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -298,7 +302,8 @@ DEVICE void barrier_expect(u32 barrier, u32 bytes) {
 // The cluster's barrier orders no memory: the default form would fence the whole GPU's.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-// Writes four floats to the shared memory of the cluster's block `rank`, and counts them at its barrier.
+// Writes four floats to the cluster's block `rank` through distributed shared memory (DSMEM), and counts them at its
+// barrier.
 DEVICE void send_four(u32 rank, u32 address, const float* v, u32 barrier) {
   asm volatile(
       "{.reg .u32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %2, %0;"
@@ -362,6 +367,7 @@ DEVICE bool elect_one() {
   return elected;
 }
 
+// The tensor memory accelerator (TMA) makes these copies, and counts their bytes at an mbarrier.
 DEVICE void copy_bulk(u32 to, u64 from, u32 bytes, u32 barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::

@@ -34,7 +34,7 @@ impl DeviceBuilder {
     }
 
     /// Whether a CUDA kernel may start, and load its weights, while the one before it ends. It is on by default
-    /// where the GPU has programmatic dependent launch, and changes no result.
+    /// where the GPU has programmatic dependent launch (PDL), and changes no result.
     pub fn dependent_launch(mut self, enabled: bool) -> Self {
         self.cuda.dependent_launch = enabled;
         self

@@ -26,9 +26,9 @@ fn main() -> Result<()> {
         let kernel = add_and_normalize(DType::F32);
         let plan = device.plan(kernel)?;
 
-        let waves = |pace: f32, shape: &[usize]| {
+        let waves = |frequency: f32, shape: &[usize]| {
             let values: Vec<f32> =
-                (0..shape.iter().product()).map(|i: usize| (i as f32 * pace).sin()).collect();
+                (0..shape.iter().product()).map(|i: usize| (i as f32 * frequency).sin()).collect();
             device.upload(View::from_slice(&values, shape)?)
         };
         let (branch, weight) = (waves(0.37, &[ROWS, COLUMNS])?, waves(1.3, &[COLUMNS])?);

@@ -76,10 +76,10 @@ fn the_arrays_that_the_first_release_exported_open_whole() -> Result<()> {
     assert_eq!(lines.len(), 69);
     for line in lines {
         let fields = Vec::from_iter(line.split(' '));
-        let (format, way) = (fields[0].parse()?, fields[1]);
+        let (format, container) = (fields[0].parse()?, fields[1]);
         let arrays = fields[4..].iter().map(|text| exported_array(text)).collect::<Result<Vec<_>>>()?;
         let views = arrays.iter().map(|(bytes, dtype, shape)| View::from_bytes(bytes, *dtype, shape));
-        let mut stored = match (way, &views.collect::<Result<Vec<_>>>()?[..]) {
+        let mut stored = match (container, &views.collect::<Result<Vec<_>>>()?[..]) {
             ("blocks", &[blocks]) => Stored::gguf(format, blocks)?,
             ("by-columns", &[codes, scales, biases]) => {
                 Stored::affine_by_columns(format, codes, scales, biases)?
@@ -88,18 +88,18 @@ fn the_arrays_that_the_first_release_exported_open_whole() -> Result<()> {
             (_, &[codes, scales]) => Stored::scaled(format, codes, scales)?,
             (_, floats) => Stored::dense(floats[0])?,
         };
-        if way == "transposed" {
+        if container == "transposed" {
             stored = stored.transposed()?;
         }
         if let Ok(largest) = fields[2].parse() {
             stored = stored.with_global_scale(largest)?;
         }
         let again = device.prepare(&stored)?.export()?;
-        assert!(again == stored, "{format}, {way}: the arrays changed");
+        assert!(again == stored, "{format}, {container}: the arrays changed");
         let hash = floats(&again)?
             .iter()
             .fold(0u64, |hash, weight| hash.wrapping_mul(1_000_003).wrapping_add(weight.to_bits().into()));
-        assert_eq!(format!("{hash:016x}"), fields[3], "{format}, {way}: the weights changed");
+        assert_eq!(format!("{hash:016x}"), fields[3], "{format}, {container}: the weights changed");
     }
     Ok(())
 }

@@ -62,16 +62,16 @@ pub struct AttentionOperands {
     pub settled_keys: usize,
 }
 
-/// An attention kernel's tile, and its deal of keys to lanes.
+/// An attention kernel's tile, and its deal of keys to partitions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AttentionEdges {
     /// Rows in a tile, a row being one query of one head.
     pub rows: usize,
     /// Keys in one step of the online softmax.
     pub block: usize,
-    /// Neighbouring keys that go to one lane.
+    /// Neighbouring keys that go to one partition.
     pub run: usize,
-    pub lanes: usize,
+    pub partitions: usize,
 }
 
 impl Attention {

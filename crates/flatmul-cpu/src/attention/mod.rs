@@ -1,9 +1,10 @@
 //! Scaled dot-product attention.
 //!
-//! A *row* is one query of one head, and a *unit* is up to [`UNIT_ROWS`] rows that read the same KV head. Runs of
-//! keys are dealt to [`KEY_LANES`] lanes by position. Each lane takes its keys in order through an online softmax,
-//! and the lanes are folded in order. One kernel gives each lane of a unit a task of its own, and the other walks
-//! the lanes in turn. Both do the same arithmetic.
+//! A *row* is one query of one head, and a *unit* is up to [`UNIT_ROWS`] rows that read the same KV head, as the heads
+//! of grouped-query attention (GQA) do. Runs of keys are dealt to [`PARTITIONS`] partitions by position. Each partition
+//! takes its keys in order through an online softmax, and the partitions are folded in order. One kernel gives each
+//! partition of a unit a task of its own, which is split-KV (flash-decoding), and the other walks the partitions in
+//! turn. Both do the same arithmetic.
 
 mod block;
 mod pack;
@@ -31,11 +32,11 @@ use workspace::{Sizes, Workspace};
 
 /// Keys in one step of the online softmax.
 const BLOCK: usize = 64;
-/// Neighbouring keys that go to one lane.
+/// Neighbouring keys that go to one partition.
 const RUN: usize = 2 * BLOCK;
-const KEY_LANES: usize = 8;
+const PARTITIONS: usize = 8;
 const UNIT_ROWS: usize = 96;
-/// Units for each thread beyond which lanes are never split: there is work for all, and the scratch stays small.
+/// Units for each thread beyond which partitions are never split: there is work for all, and the scratch stays small.
 const SPLIT_UNITS: usize = 4;
 /// Elements of keys, times rows, below which a call is not worth a dispatch.
 const PARALLEL: usize = 1 << 14;
@@ -48,16 +49,17 @@ pub fn kernels<P: Product>(
     status: &Arc<AtomicU32>,
 ) -> Vec<Box<dyn Kernel<Attention>>> {
     let kernel = |split| {
-        Box::new(Lanes { product, has_pairs, split, threads: threads.clone(), status: status.clone() }) as _
+        Box::new(Partitioned { product, has_pairs, split, threads: threads.clone(), status: status.clone() })
+            as _
     };
     vec![kernel(false), kernel(true)]
 }
 
 #[derive(Clone)]
-struct Lanes<P> {
+struct Partitioned<P> {
     product: P,
     has_pairs: bool,
-    /// Whether each lane is a task.
+    /// Whether each partition is a task.
     split: bool,
     threads: Threads,
     status: Arc<AtomicU32>,
@@ -67,33 +69,33 @@ fn units(problem: &Attention) -> usize {
     problem.batch * problem.kv_heads * (problem.queries * problem.ratio()).div_ceil(UNIT_ROWS)
 }
 
-/// The first lanes, outside which sequences that start at position 0 have no keys; at least one.
-fn lanes(problem: &Attention) -> usize {
-    problem.keys.div_ceil(RUN).clamp(1, KEY_LANES)
+/// The first partitions, outside which sequences that start at position 0 have no keys; at least one.
+fn partitions(problem: &Attention) -> usize {
+    problem.keys.div_ceil(RUN).clamp(1, PARTITIONS)
 }
 
-impl<P: Product> Lanes<P> {
+impl<P: Product> Partitioned<P> {
     fn tasks(&self, problem: &Attention) -> usize {
-        units(problem) * if self.split { lanes(problem) } else { 1 }
+        units(problem) * if self.split { partitions(problem) } else { 1 }
     }
 
-    /// Lines of scratch for the workers. The states of split lanes follow them.
+    /// Lines of scratch for the workers. The states of split partitions follow them.
     fn workspaces(&self, problem: &Attention) -> usize {
-        let tasks = units(problem) * if self.split { KEY_LANES } else { 1 };
+        let tasks = units(problem) * if self.split { PARTITIONS } else { 1 };
         self.threads.count().min(tasks) * Sizes::new::<P>(problem).workspace()
     }
 }
 
 // SAFETY: the kernel checks every count, page and parent, and the scratch holds a workspace for each thread.
-unsafe impl<P: Product> Kernel<Attention> for Lanes<P> {
+unsafe impl<P: Product> Kernel<Attention> for Partitioned<P> {
     fn name(&self) -> String {
-        let (product, lanes) =
+        let (product, mode) =
             (if P::PAIRS { "bf16" } else { "f32" }, if self.split { "split" } else { "walk" });
-        format!("{}-attention-{product}-{lanes}", P::S::NAME)
+        format!("{}-attention-{product}-{mode}", P::S::NAME)
     }
 
     fn edges(&self, _problem: &Attention) -> AttentionEdges {
-        AttentionEdges { rows: block::tile_rows::<P::S>(), block: BLOCK, run: RUN, lanes: KEY_LANES }
+        AttentionEdges { rows: block::tile_rows::<P::S>(), block: BLOCK, run: RUN, partitions: PARTITIONS }
     }
 
     fn cost(&self, problem: &Attention) -> Result<Cost, Declined> {
@@ -113,7 +115,7 @@ unsafe impl<P: Product> Kernel<Attention> for Lanes<P> {
             self.tasks(problem),
             &self.threads,
         );
-        // Split lanes stage their queries apart, and their states cross between cores in a second dispatch.
+        // Split partitions stage their queries apart, and their states cross between cores in a second dispatch.
         let states = self.tasks(problem) * Sizes::new::<P>(problem).states();
         let folding = if self.split { 1.0 + states as f64 * 4e-3 / self.threads.count() as f64 } else { 0.0 };
         // Threads run at uneven speeds, so the last one ends about a quarter of a task late.
@@ -126,7 +128,7 @@ unsafe impl<P: Product> Kernel<Attention> for Lanes<P> {
 
     fn scratch_bytes(&self, problem: &Attention) -> usize {
         let states =
-            if self.split { units(problem) * KEY_LANES * Sizes::new::<P>(problem).states() } else { 0 };
+            if self.split { units(problem) * PARTITIONS * Sizes::new::<P>(problem).states() } else { 0 };
         (self.workspaces(problem) + states) * LINE
     }
 
@@ -136,15 +138,16 @@ unsafe impl<P: Product> Kernel<Attention> for Lanes<P> {
 }
 
 struct Loaded<P> {
-    kernel: Lanes<P>,
+    kernel: Partitioned<P>,
     bounds: Attention,
 }
 
 impl<P: Product> Launch<Attention> for Loaded<P> {
     unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
-        let Lanes { product, split, ref threads, ref status, .. } = self.kernel;
+        let Partitioned { product, split, ref threads, ref status, .. } = self.kernel;
         let problem @ Attention { batch, queries, keys, .. } = self.bounds.sized(operands);
-        let lanes = if operands.sequences.first_positions.is_some() { KEY_LANES } else { lanes(&problem) };
+        let partitions =
+            if operands.sequences.first_positions.is_some() { PARTITIONS } else { partitions(&problem) };
         let (sizes, units) = (Sizes::new::<P>(&problem), units(&problem));
         let rows = Cut::at_most(queries * problem.ratio(), UNIT_ROWS);
         // Under a causal mask later rows see more keys. They go first, so that the last tasks are short.
@@ -161,14 +164,16 @@ impl<P: Product> Launch<Attention> for Loaded<P> {
             })
         };
         let parallel = (batch * problem.heads * queries).saturating_mul(keys * problem.head_size) >= PARALLEL;
-        if !split || lanes == 1 {
+        if !split || partitions == 1 {
             threads.run(units, parallel, &|index, worker| {
                 let (unit, mut workspace) = (unit(index), workspace(worker));
                 unit.stage_queries(&mut workspace.blocks);
-                unit.run_lane(0, &mut workspace.blocks, workspace.total);
-                for lane in (1..lanes).filter(|&lane| unit.blocks_of(lane).next().is_some()) {
-                    unit.run_lane(lane, &mut workspace.blocks, workspace.lane);
-                    unit.fold(workspace.total, workspace.lane);
+                unit.run_partition(0, &mut workspace.blocks, workspace.total);
+                for partition in
+                    (1..partitions).filter(|&partition| unit.blocks_of(partition).next().is_some())
+                {
+                    unit.run_partition(partition, &mut workspace.blocks, workspace.partition);
+                    unit.fold(workspace.total, workspace.partition);
                 }
                 // SAFETY: this task alone has the unit.
                 unsafe { unit.write(workspace.total) };
@@ -177,20 +182,21 @@ impl<P: Product> Launch<Attention> for Loaded<P> {
         }
         let start = self.kernel.workspaces(&problem);
         let states = |task: usize| start + task * sizes.states()..start + (task + 1) * sizes.states();
-        threads.run(units * lanes, parallel, &|task, worker| {
-            let (unit, mut workspace) = (unit(task / lanes), workspace(worker));
+        threads.run(units * partitions, parallel, &|task, worker| {
+            let (unit, mut workspace) = (unit(task / partitions), workspace(worker));
             unit.stage_queries(&mut workspace.blocks);
             // SAFETY: the scratch has states for each task.
-            unit.run_lane(task % lanes, &mut workspace.blocks, unsafe {
+            unit.run_partition(task % partitions, &mut workspace.blocks, unsafe {
                 exclusive(context.scratch, states(task))
             });
         });
-        threads.run(units, units * lanes * sizes.states() >= 512, &|index, _| {
-            // SAFETY: the lanes have ended, and this task alone has the unit's states and its output.
+        threads.run(units, units * partitions * sizes.states() >= 512, &|index, _| {
+            // SAFETY: the partitions have ended, and this task alone has the unit's states and its output.
             unsafe {
-                let (unit, total) = (unit(index), exclusive(context.scratch, states(index * lanes)));
-                (1..lanes)
-                    .for_each(|lane| unit.fold(total, shared(context.scratch, states(index * lanes + lane))));
+                let (unit, total) = (unit(index), exclusive(context.scratch, states(index * partitions)));
+                (1..partitions).for_each(|partition| {
+                    unit.fold(total, shared(context.scratch, states(index * partitions + partition)))
+                });
                 unit.write(total);
             }
         });

@@ -1,4 +1,4 @@
-//! The rows that share one KV head's packed blocks, and their walk along one lane.
+//! The rows that share one KV head's packed blocks, and their walk along one partition.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU32;
@@ -11,7 +11,7 @@ use super::block::{self, Scoring, VECTORS, tile_rows, tile_width};
 use super::sight::{Sight, apply_array, extent};
 use super::source::{Source, Wanted};
 use super::workspace::{Blocks, Sizes};
-use super::{BLOCK, KEY_LANES, RUN, UNIT_ROWS, pack, state};
+use super::{BLOCK, PARTITIONS, RUN, UNIT_ROWS, pack, state};
 use crate::memory::{Rows, exclusive};
 use crate::sequence::{Sequence, report_bad_index};
 use crate::simd::product::Product;
@@ -96,27 +96,28 @@ impl<'a, P: Product> Unit<'a, P> {
         );
     }
 
-    /// The first key of each block of a lane that meets the unit's keys. Blocks lie by position, so it may be negative.
-    pub fn blocks_of(&self, lane: usize) -> impl Iterator<Item = isize> + use<P> {
-        const DEAL: isize = (KEY_LANES * RUN) as isize;
+    /// The first key of each block of a partition that meets the unit's keys. Blocks lie by position, so it may be
+    /// negative.
+    pub fn blocks_of(&self, partition: usize) -> impl Iterator<Item = isize> + use<P> {
+        const DEAL: isize = (PARTITIONS * RUN) as isize;
         let (start, end) = (self.keys.start as isize, self.keys.end as isize);
-        let first_run = start - (self.sequence.first + start - (lane * RUN) as isize).rem_euclid(DEAL);
+        let first_run = start - (self.sequence.first + start - (partition * RUN) as isize).rem_euclid(DEAL);
         let blocks =
             (first_run..end).step_by(DEAL as usize).flat_map(|run| (run..run + RUN as isize).step_by(BLOCK));
         blocks.filter(move |&block| block.max(start) < end.min(block + BLOCK as isize))
     }
 
-    /// Leaves in `states` each row's state after the keys of one lane.
-    pub fn run_lane(&self, lane: usize, blocks: &mut Blocks<'_>, states: &mut [Line]) {
+    /// Leaves in `states` each row's state after the keys of one partition.
+    pub fn run_partition(&self, partition: usize, blocks: &mut Blocks<'_>, states: &mut [Line]) {
         let states = &mut states[..self.rows.len() * self.sizes.state];
         states.chunks_exact_mut(self.sizes.state).for_each(state::clear);
-        let mut starts = self.blocks_of(lane).peekable();
+        let mut starts = self.blocks_of(partition).peekable();
         while let Some(start) = starts.next() {
-            // After its last block a worker usually goes on to the next lane.
+            // After its last block a worker usually goes on to the next partition.
             let next = starts
                 .peek()
                 .copied()
-                .or_else(|| self.blocks_of(lane + 1).next())
+                .or_else(|| self.blocks_of(partition + 1).next())
                 .map(|next| next.max(0) as usize);
             if const { tile_width::<P::S>() == VECTORS } {
                 self.step::<VECTORS>(start, next, blocks, states);
@@ -215,15 +216,15 @@ impl<'a, P: Product> Unit<'a, P> {
         }
     }
 
-    pub fn fold(&self, total: &mut [Line], lane: &[Line]) {
+    pub fn fold(&self, total: &mut [Line], partition: &[Line]) {
         let (s, lines) = (self.p.simd(), self.sizes.state);
         s.enter(
             #[inline(always)]
             || {
-                for (total, lane) in
-                    total.chunks_exact_mut(lines).zip(lane.chunks_exact(lines)).take(self.rows.len())
+                for (total, partition) in
+                    total.chunks_exact_mut(lines).zip(partition.chunks_exact(lines)).take(self.rows.len())
                 {
-                    state::fold(s, total, lane);
+                    state::fold(s, total, partition);
                 }
             },
         );

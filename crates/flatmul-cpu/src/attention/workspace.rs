@@ -35,7 +35,7 @@ impl Sizes {
         }
     }
 
-    /// The states of one lane of a unit.
+    /// The states of one partition of a unit.
     pub fn states(&self) -> usize {
         self.rows * self.state
     }
@@ -52,7 +52,7 @@ impl Sizes {
 pub struct Workspace<'a> {
     pub blocks: Blocks<'a>,
     pub total: &'a mut [Line],
-    pub lane: &'a mut [Line],
+    pub partition: &'a mut [Line],
 }
 
 /// The operands of the register tiles, and what they are made from.
@@ -76,6 +76,6 @@ impl<'a> Workspace<'a> {
             scores: take(sizes.rows * SCORE_LINES).as_chunks_mut().0,
             biases: take(sizes.rows * VECTORS).as_chunks_mut().0,
         };
-        Self { blocks, total: take(sizes.states()), lane: take(sizes.states()) }
+        Self { blocks, total: take(sizes.states()), partition: take(sizes.states()) }
     }
 }

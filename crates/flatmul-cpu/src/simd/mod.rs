@@ -180,7 +180,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
-/// Prefetches a range of memory at an even pace, so that it arrives while arithmetic goes on.
+/// Prefetches a range of memory at an even rate, so that it arrives while arithmetic goes on.
 #[derive(Clone, Copy)]
 pub struct Ahead {
     address: usize,

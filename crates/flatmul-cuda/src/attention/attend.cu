@@ -1,6 +1,7 @@
 
-// Attention for a tile of rows that share a KV head. Four warps fill a ring of stages with keys and values. Each
-// other warp takes 16 rows through the softmax.
+// Attention for a tile of rows that share a KV head, so that grouped-query attention (GQA) reads each key once for all
+// the heads of a tile. Four producer warps fill a ring of stages with keys and values. Each consumer warp takes 16 rows
+// through the softmax.
 //
 // Settings, beside those of tile.cuh:
 //   BORROWED   registers of a multiplying thread once the loaders have lent theirs, or 0 if they need not
@@ -17,12 +18,12 @@ DEVICE u32 sent_patches(const Attention& p, const Shared& shared) {
 struct State {
   float sums[SUMS] = {}, maximum[2], denominator[2];
 
-  // Only a lane without keys has a maximum of minus infinity, so that no fold drops the sums of another.
+  // Only a partition without keys has a maximum of minus infinity, so that no fold drops the sums of another.
   DEVICE void restart(bool has_keys) {
     UNROLL for (int r = 0; r < 2; r++) maximum[r] = has_keys ? LOWEST : minus_infinity(), denominator[r] = 0;
   }
 
-  // Takes in the largest of a block's scores, and rescales what came before. In a `fresh` lane nothing did.
+  // Takes in the largest of a block's scores, and rescales what came before. In a `fresh` partition nothing did.
   DEVICE void raise(const float (&scores)[SCORES], bool fresh) {
     float raised[2] = {maximum[0], maximum[1]}, keep[2];
     UNROLL for (int i = 0; i < SCORES; i += 2)
@@ -69,7 +70,8 @@ struct State {
     }
   }
 
-  // To the blocks that fold. The tile's patches are dealt to the cluster's blocks, and each gets all weights.
+  // To the blocks that fold, through DSMEM. The tile's patches are dealt to the cluster's blocks, and each gets all
+  // weights.
   DEVICE void send(const Attention& p, const Shared& shared, const Tile& tile, int warp, bool bad_page) const {
     const u32 lane = afresh(thread_index()) % 32u;
     if (16 * warp >= tile.rows) return;
@@ -90,7 +92,7 @@ struct State {
   }
 };
 
-// The lanes so far of a walk, for the same two rows. Registers are short, so only the sums are in them.
+// The partitions so far of a walk, for the same two rows. Registers are short, so only the sums are in them.
 struct Total {
   const Shared& shared;
   float sums[SUMS] = {};
@@ -107,14 +109,14 @@ struct Total {
     sync_warp();
   }
 
-  DEVICE void join(const State& lane) {
+  DEVICE void join(const State& partition) {
     UNROLL for (int r = 0; r < 2; r++) {
       float before[2];
       load_two_shared<F32>(before, shared.totals(own_row() + 8 * r));
-      const Fold fold(before[0], lane.maximum[r]);
-      set(r, fold.maximum, fold(before[1], lane.denominator[r]));
+      const Fold fold(before[0], partition.maximum[r]);
+      set(r, fold.maximum, fold(before[1], partition.denominator[r]));
       UNROLL for (int i = 0; i < SUMS; i++)
-        if (i / 2 % 2 == r) sums[i] = fold(sums[i], lane.sums[i]);
+        if (i / 2 % 2 == r) sums[i] = fold(sums[i], partition.sums[i]);
     }
   }
 
@@ -178,7 +180,7 @@ DEVICE bool work(const Attention& p, const Shared& shared, const Tile& tile, int
   if (deal.goes_on()) masks.fetch(deal.key, 0);
   if (!deal.goes_on()) barrier_wait(shared.queries_arrived(), 0);  // no copy may outlast the block
   State state;
-  // Takes one block of keys, and returns whether the lane has ended.
+  // Takes one block of keys, and returns whether the partition has ended.
   const auto step = [&](bool fresh) {
     float scores[SCORES];
     barrier_wait(shared.full(ring.stage, 0), ring.parity);
@@ -208,7 +210,7 @@ DEVICE bool work(const Attention& p, const Shared& shared, const Tile& tile, int
     masks.fetch(deal.key, 0);
   };
   // Screening stays outside the inner loop, where merely jumping over it costs 3 to 5% on an H100.
-  const auto take_lane = [&] {
+  const auto take_partition = [&] {
     const bool has_keys = WALK || deal.goes_on();
     state.restart(has_keys);
     ROLLED for (bool fresh = true, ended = !has_keys; !ended;) {
@@ -223,7 +225,7 @@ DEVICE bool work(const Attention& p, const Shared& shared, const Tile& tile, int
   const bool is_checked = pass == FIRST && may_hide(p);
   if constexpr (WALK) {
     Total total(shared);
-    ROLLED while (deal.goes_on()) take_lane(), total.join(state);
+    ROLLED while (deal.goes_on()) take_partition(), total.join(state);
     if (repeats(shared, tile.workers(p), warp, is_checked, looks_spoiled(total.sums))) return true;
     const bool bad_page = met_bad_page(p, shared);
     UNROLL for (int r = 0; r < 2; r++)
@@ -231,7 +233,7 @@ DEVICE bool work(const Attention& p, const Shared& shared, const Tile& tile, int
   } else {
     bool spoiled = false;
     ROLLED for (int seat = tile.seat; seat < p.seats; seat += p.takers) {
-      take_lane();
+      take_partition();
       // A second pass replaces the seats that were left in scratch memory. A block that merges has only its last.
       const bool last = seat + p.takers >= p.seats;
       spoiled |= looks_spoiled(state.sums);

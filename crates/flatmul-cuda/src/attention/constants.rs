@@ -1,4 +1,4 @@
-//! The fitted numbers of cost.rs. `examples/fit` prints them; docs/cuda.md has the method.
+//! The fitted numbers of cost.rs. flatmul-gpu-dev's `fit` prints them; docs/cuda.md has the method.
 
 /// Times are in microseconds, unless they are said to be clocks.
 #[derive(Clone, Debug)]

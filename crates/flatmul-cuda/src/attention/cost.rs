@@ -1,4 +1,8 @@
-//! The time that a tile takes: a start, a rounded maximum of reading and of its steps, and the folding of its lanes.
+//! The time that a tile takes: a start, a rounded maximum of reading and of its steps, and the folding of its
+//! partitions.
+//!
+//! By timestamps on an H100, a step over 128 keys takes 1.3 us with one warpgroup and 1.8 with two. A block starts in
+//! 1 us, and stores a partition of 128 rows in 1.4.
 
 use flatmul_core::Mask;
 use flatmul_core::planner::{Cost, Declined, require};
@@ -6,7 +10,7 @@ use flatmul_core::problem::Attention;
 
 use super::shape::Shape;
 use super::spread::{Positions, Spread, bands};
-use super::{Constants, Engine, Tile, Way};
+use super::{Constants, Engine, FoldMode, Tile};
 use crate::Hardware;
 use crate::hardware::soft_max;
 
@@ -14,7 +18,10 @@ impl Tile {
     pub fn cost(&self, problem: &Attention, hardware: &Hardware, c: &Constants) -> Result<Cost, Declined> {
         let shape = self.shape(problem, hardware)?;
         let spread = self.spread(problem, hardware, &shape, Positions::FromZero);
-        require(spread.merges == (self.way == Way::Merge), "its lanes do not fit one wave of clusters")?;
+        require(
+            spread.merges == (self.fold_mode == FoldMode::Merge),
+            "its partitions do not fit one wave of clusters",
+        )?;
         let Spread { seats, takers, tile_rows, steps, grid, .. } = spread;
         let (waves, all_steps) =
             (grid.blocks.div_ceil(hardware.multiprocessors).max(1), (grid.blocks * steps) as f64);
@@ -23,10 +30,10 @@ impl Tile {
         // In units of 64 rows of 128 columns.
         let sums = (tile_rows * shape.value) as f64 / 8192.0;
         let ending = sums
-            * match self.way {
-                Way::Split => c.leaving * seats.div_ceil(takers) as f64,
-                Way::Merge => c.sending + c.exchanging * fill + c.merging / seats as f64,
-                Way::Walk => c.writing,
+            * match self.fold_mode {
+                FoldMode::Split => c.leaving * seats.div_ceil(takers) as f64,
+                FoldMode::Merge => c.sending + c.exchanging * fill + c.merging / seats as f64,
+                FoldMode::Walk => c.writing,
             };
         let stepping = steps as f64 * self.step_micros(problem, hardware, &shape, &spread, c);
         let loaded = all_steps
@@ -37,7 +44,7 @@ impl Tile {
             &[reading, waves as f64 * stepping + (waves - 1) as f64 * (c.restart + ending)],
         );
 
-        let patches = if self.way == Way::Split { bands(problem) * shape.patches() } else { 0 };
+        let patches = if self.fold_mode == FoldMode::Split { bands(problem) * shape.patches() } else { 0 };
         let left = (patches * seats * super::spread::PATCH_BYTES) as f64;
         // Blocks of 128 rows leave no registers for those of the fold, which must wait unless there is room elsewhere.
         let crowding =
@@ -52,7 +59,7 @@ impl Tile {
             bytes: loaded + 2.0 * left,
             operations: all_steps * (2 * self.rows * shape.block * (shape.head + shape.value)) as f64,
             fill,
-            micros: c.start[self.way as usize] + rereading + working + ending + folding,
+            micros: c.start[self.fold_mode as usize] + rereading + working + ending + folding,
         })
     }
 
@@ -65,7 +72,7 @@ impl Tile {
         c: &Constants,
     ) -> f64 {
         let (keys, width) = (shape.block as f64 / 128.0, (shape.head + shape.value) as f64 / 256.0);
-        let pace = match self.engine {
+        let slowdown = match self.engine {
             Engine::Warpgroups => 1.0,
             Engine::Warps => c.warps * 4096.0 / hardware.tensor_width(),
             // Not fitted: it counts the multiply-adds.
@@ -73,7 +80,7 @@ impl Tile {
         };
         let pair = usize::from(spread.tile_rows > 64);
         let array = if matches!(problem.mask, Mask::Boolean | Mask::Additive) { c.array } else { 0.0 };
-        let multiplying = c.softmax[pair] + array + pace * c.products[pair] * width;
+        let multiplying = c.softmax[pair] + array + slowdown * c.products[pair] * width;
         let decoding = problem.cache.format.map_or(0.0, |_| c.decoding * width);
         let exposed = if spread.stages < spread.steps.min(2) { 1.5 } else { 1.0 };
         let spare = if self.rows > 64 && pair == 0 { c.half_empty } else { 1.0 };
@@ -97,14 +104,14 @@ mod tests {
 
     #[test]
     fn short_caches_merge_long_ones_split_and_prompts_walk() {
-        let way = |kv_heads, queries, keys| {
-            pick(Attention { queries, keys, ..Attention::plain(DType::BF16, 32, kv_heads, 128) }).0.way
+        let fold_mode = |kv_heads, queries, keys| {
+            pick(Attention { queries, keys, ..Attention::plain(DType::BF16, 32, kv_heads, 128) }).0.fold_mode
         };
         assert_eq!(
-            [way(8, 1, 1024), way(8, 1, 16384), way(8, 2048, 2048)],
-            [Way::Merge, Way::Split, Way::Walk]
+            [fold_mode(8, 1, 1024), fold_mode(8, 1, 16384), fold_mode(8, 2048, 2048)],
+            [FoldMode::Merge, FoldMode::Split, FoldMode::Walk]
         );
         // Eight clusters of ten blocks would take two waves.
-        assert_eq!([way(4, 1, 1280), way(8, 1, 1280)], [Way::Merge, Way::Split]);
+        assert_eq!([fold_mode(4, 1, 1280), fold_mode(8, 1, 1280)], [FoldMode::Merge, FoldMode::Split]);
     }
 }

@@ -1,6 +1,9 @@
 
 // Folds the seats that attend.cu left in scratch memory. A block is one warp, and takes one patch. It brings all seats
 // into shared memory at once, since the blocks of attend.cu beside it leave few registers.
+//
+// With 64 queries and 24 heads of 128, the 32 partitions leave 25 MB of sums, whose fold takes 7.5 us on an H100. Fewer
+// partitions would change the bits.
 
 KERNEL(fold, Attention, 32, 24) {
   admit_next_launch();

@@ -25,8 +25,8 @@ declare! {
         k: Planes,
         v: Planes,
         sinks: usize,
-        /// A split leaves these two for the fold. A seat is one of the lanes that can have keys, and seats go in their
-        /// order. A band is 8 rows, and a patch 16 columns of a band.
+        /// A split leaves these two for the fold. A seat is one of the partitions that can have keys, and seats go in
+        /// their order. A band is 8 rows, and a patch 16 columns of a band.
         /// The sums are `[sequence][KV head][band][patch][seat][PATCH_BYTES]`.
         seat_sums: usize,
         /// f32 `[sequence][KV head][band][seat][row][2]`: the largest score, and the denominator.
@@ -78,7 +78,8 @@ fn in_pieces(array: &Operand, bytes: usize) -> bool {
     Heads::of(array).aligned(bytes) && (array.shape::<4>()[3] * array.dtype.size()).is_multiple_of(bytes)
 }
 
-pub struct Ready {
+/// An attention kernel that is loaded, with its fold if it has one.
+pub struct CudaAttentionLaunch {
     pub device: Reporting,
     pub tile: Tile,
     pub shape: Shape,
@@ -87,7 +88,7 @@ pub struct Ready {
     pub fold: Option<Box<dyn Function>>,
 }
 
-impl Ready {
+impl CudaAttentionLaunch {
     fn parameters(
         &self,
         problem: &problem::Attention,
@@ -149,7 +150,7 @@ impl Ready {
     }
 }
 
-impl Launch<problem::Attention> for Ready {
+impl Launch<problem::Attention> for CudaAttentionLaunch {
     unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
         let (problem, positions) = (self.bounds.sized(operands), Positions::of(&operands.sequences));
         let hardware = self.device.machine.hardware();

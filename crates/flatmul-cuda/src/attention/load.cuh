@@ -1,6 +1,6 @@
 
-// Brings rows of a cache of any layout into shared memory. A warp's instructions are what limits the rate, so rows
-// that follow each other in memory have a short way of their own.
+// Brings rows of a KV cache of any layout into shared memory. A warp's instructions are what limits the rate, so rows
+// that follow each other in memory have a short path of their own.
 
 // In place of a row's address: fill it with zeros.
 constexpr u64 ZEROS = 0;
@@ -47,8 +47,8 @@ struct Copy {
 
   // SHARE rows, of which lane i gives the address of row i. Addresses are exchanged for BATCH
   // instructions at a time, and `ready` runs between that and the copies.
-  template <int SHARE, u32 BATCH, int ELEMENT, class Ready>
-  DEVICE void scattered(bool aligned, u64 address, Ready ready) const {
+  template <int SHARE, u32 BATCH, int ELEMENT, class OnReady>
+  DEVICE void scattered(bool aligned, u64 address, OnReady ready) const {
     if (!aligned) {
       ready();
       ROLLED for (int row = 0; row < SHARE; row++) {
@@ -221,6 +221,8 @@ struct Loader {
           p.aligned, places.at[0].found ? from(places.at[0]) : ZEROS, [] {});
   }
 
+  // Loading a warp's keys in two passes, one on each side of the wait, costs 0.1 to 1.1 us more on an H200 than one
+  // pass after it.
   DEVICE bool must_wait() const {
     return !waited && first_key() < end && least(first_key() + WARP_KEYS, end) > p.settled_keys;
   }
@@ -278,7 +280,7 @@ struct Loader {
   // Loads the block's keys, and loads them again for a second pass of hidden.cuh.
   template <int DEPTH>
   DEVICE void run(const Tile& tile) {
-    const u32 dealt = deal.lanes;
+    const u32 dealt = deal.partitions;
     ROLLED for (Pass pass = FIRST;; pass = SECOND) {
       if constexpr (DEPTH > 0)
         load_codes<DEPTH>();
@@ -289,7 +291,7 @@ struct Loader {
       if (thread_index() % 32 == 0) store_shared<4>(shared.bad_pages() + thread_index() / 32 * 4, any);
       barrier_arrive(shared.loads_ended());
       if (!may_hide(p) || !await_verdict(shared, tile.workers(p))) break;
-      deal.lanes = dealt, deal.take_lane(), next_page = own_page(deal);
+      deal.partitions = dealt, deal.take_partition(), next_page = own_page(deal);
     }
     finish_copies();
   }

@@ -1,4 +1,4 @@
-//! The host's side of attend.cu and fold.cu. lanes.cuh fixes the order of their sums.
+//! The host's side of attend.cu and fold.cu. partitions.cuh fixes the order of their sums.
 
 pub(crate) mod cache;
 mod constants;
@@ -15,14 +15,14 @@ use flatmul_core::{Result, declare};
 
 use self::cache::CACHE;
 pub use self::constants::Constants;
-use self::launch::{Ready, seat_bytes};
+use self::launch::{CudaAttentionLaunch, seat_bytes};
 use self::shape::Shape;
 use self::spread::Positions;
 use crate::Hardware;
 use crate::machine::Reporting;
 use crate::settings::{NUMBERS, PTX, Settings};
 
-const ORDER: &str = include_str!("lanes.cuh");
+const ORDER: &str = include_str!("partitions.cuh");
 static FOLD: [&str; 5] = [PTX, NUMBERS, CACHE, ORDER, include_str!("fold.cu")];
 static ATTEND: [&str; 10] = [
     PTX,
@@ -37,8 +37,8 @@ static ATTEND: [&str; 10] = [
     include_str!("attend.cu"),
 ];
 
-/// As in lanes.cuh.
-const LANES: usize = 32;
+/// As in partitions.cuh.
+const PARTITIONS: usize = 32;
 const RUN: usize = 128;
 const MAX_SCRATCH_BYTES: usize = 128 << 20;
 
@@ -65,17 +65,17 @@ declare! {
 pub struct Tile {
     engine: Engine,
     rows: usize,
-    way: Way,
+    fold_mode: FoldMode,
 }
 
-/// How the lanes are shared out and folded.
+/// How the partitions are shared out and folded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Way {
-    /// Each lane has its own block, and a second launch folds them.
+enum FoldMode {
+    /// Each partition has its own block, and a second launch folds them.
     Split,
     /// The same program, whose blocks fold as a cluster. A call with too many seats or tiles for that splits.
     Merge,
-    /// A block takes every lane in turn.
+    /// A block takes every partition in turn.
     Walk,
 }
 
@@ -89,19 +89,29 @@ impl Tile {
         forms
             .into_iter()
             .flat_map(|(engine, rows)| {
-                [Way::Split, Way::Merge, Way::Walk].map(|way| Tile { engine, rows, way })
+                [FoldMode::Split, FoldMode::Merge, FoldMode::Walk].map(|fold_mode| Tile {
+                    engine,
+                    rows,
+                    fold_mode,
+                })
             })
-            .filter(move |tile| if tile.engine == Warpgroups { hopper } else { tile.way != Way::Merge })
+            .filter(
+                move |tile| {
+                    if tile.engine == Warpgroups { hopper } else { tile.fold_mode != FoldMode::Merge }
+                },
+            )
     }
 
     pub fn name(&self) -> String {
-        let (engine, way) =
-            (["wgmma", "mma", "fma"][self.engine as usize], ["split", "merge", "walk"][self.way as usize]);
-        format!("attend-{engine}-q{}-{way}", self.rows)
+        let (engine, fold_mode) = (
+            ["wgmma", "mma", "fma"][self.engine as usize],
+            ["split", "merge", "walk"][self.fold_mode as usize],
+        );
+        format!("attend-{engine}-q{}-{fold_mode}", self.rows)
     }
 
     fn walks(&self) -> bool {
-        self.way == Way::Walk
+        self.fold_mode == FoldMode::Walk
     }
 }
 
@@ -131,12 +141,15 @@ unsafe impl Kernel<Attention> for Attend {
 
     fn edges(&self, problem: &Attention) -> AttentionEdges {
         let block = shape::block(problem, self.device.machine.hardware());
-        AttentionEdges { rows: self.tile.rows, block, run: RUN, lanes: LANES }
+        AttentionEdges { rows: self.tile.rows, block, run: RUN, partitions: PARTITIONS }
     }
 
     fn cost(&self, problem: &Attention) -> Result<Cost, Declined> {
         let cost = self.tile.cost(problem, self.device.machine.hardware(), &Constants::H100)?;
-        require(self.scratch_bytes(problem) <= MAX_SCRATCH_BYTES, "its lanes' sums would take over 128 MiB")?;
+        require(
+            self.scratch_bytes(problem) <= MAX_SCRATCH_BYTES,
+            "its partitions' sums would take over 128 MiB",
+        )?;
         Ok(cost)
     }
 
@@ -191,7 +204,7 @@ unsafe impl Kernel<Attention> for Attend {
 
     fn load(&self, problem: Accepted<'_, Attention>) -> Result<Box<dyn Launch<Attention>>> {
         let (sources, machine) = (self.sources(&problem), &self.device.machine);
-        Ok(Box::new(Ready {
+        Ok(Box::new(CudaAttentionLaunch {
             device: self.device.clone(),
             tile: self.tile,
             shape: self.shape(&problem),

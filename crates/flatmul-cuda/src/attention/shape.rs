@@ -4,7 +4,7 @@ use flatmul_core::planner::{Declined, require};
 use flatmul_core::problem::Attention;
 use flatmul_core::{DType, Mask, Precision};
 
-use super::{Engine, Tile, Way};
+use super::{Engine, FoldMode, Tile};
 use crate::Hardware;
 
 /// What barriers take of shared memory, as in tile.cuh.
@@ -46,8 +46,11 @@ pub fn block(problem: &Attention, hardware: &Hardware) -> usize {
         ..=256 if tensor => 64,
         _ => 32,
     };
-    let probe =
-        Tile { engine: if tensor { Engine::Warps } else { Engine::Scalars }, rows: 64, way: Way::Walk };
+    let probe = Tile {
+        engine: if tensor { Engine::Warps } else { Engine::Scalars },
+        rows: 64,
+        fold_mode: FoldMode::Walk,
+    };
     let fits = |&block: &usize| block <= most && probe.shape_at(problem, hardware, block).is_ok();
     [128, 64, 32].into_iter().find(fits).unwrap_or(16)
 }

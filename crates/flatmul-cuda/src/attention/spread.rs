@@ -1,14 +1,14 @@
-//! How one call's rows and lanes are spread over blocks.
+//! How one call's rows and partitions are spread over blocks.
 
 use flatmul_core::problem::{Attention, Sequences};
 
 use super::shape::Shape;
-use super::{LANES, RUN, Tile, Way};
+use super::{FoldMode, PARTITIONS, RUN, Tile};
 use crate::Hardware;
 use crate::machine::Grid;
 
-/// As in lanes.cuh and tile.cuh.
-const ROUND: usize = LANES / 2;
+/// As in partitions.cuh and tile.cuh.
+const ROUND: usize = PARTITIONS / 2;
 const MOST_STAGES: usize = 4;
 const BAND: usize = 8;
 pub const PATCH_BYTES: usize = 512;
@@ -68,11 +68,11 @@ fn runs(problem: &Attention, tile_rows: usize, positions: Positions) -> usize {
     (span.saturating_sub(1).div_ceil(RUN) + 1).min(all).max(1)
 }
 
-/// The most lanes that those runs can go to.
+/// The most partitions that those runs can go to.
 pub fn seats(problem: &Attention, tile_rows: usize, positions: Positions) -> usize {
     let opened = match positions {
-        Positions::Anywhere => LANES,
-        _ => problem.keys.div_ceil(RUN).saturating_sub(ROUND).clamp(ROUND, LANES),
+        Positions::Anywhere => PARTITIONS,
+        _ => problem.keys.div_ceil(RUN).saturating_sub(ROUND).clamp(ROUND, PARTITIONS),
     };
     runs(problem, tile_rows, positions).min(opened)
 }
@@ -86,19 +86,21 @@ impl Tile {
         positions: Positions,
     ) -> Spread {
         let (rows, runs) = (problem.ratio() * problem.queries, runs(problem, self.rows, positions));
-        let (seats, own_runs) = match self.way {
-            Way::Walk => (1, runs),
+        let (seats, own_runs) = match self.fold_mode {
+            FoldMode::Walk => (1, runs),
             _ => (
                 seats(problem, self.rows, positions),
                 runs / (4 * ROUND) * 2 + (runs % (4 * ROUND)).div_ceil(ROUND).min(2),
             ),
         };
         // A launch of one block is no cluster.
-        let seats = if self.way == Way::Merge { seats.max(2) } else { seats };
+        let seats = if self.fold_mode == FoldMode::Merge { seats.max(2) } else { seats };
         // Merging takes as long as a tile is tall, so a tall one is halved if there is room.
         let across = problem.batch * problem.kv_heads * shape.slices;
-        let halves = self.way == Way::Merge && rows > 40 && 2 * across <= hardware.resident_clusters(seats);
+        let halves =
+            self.fold_mode == FoldMode::Merge && rows > 40 && 2 * across <= hardware.resident_clusters(seats);
         // Even tiles keep step, so that the L2 still holds the keys that the first of them read.
+        // Tiles that drift apart cost 10% at 65,536 keys on an H100, as if each read them from memory.
         let even = rows.div_ceil(rows.div_ceil(self.rows).max(1 + usize::from(halves)));
         let tile_rows = if self.walks() { self.rows.min(rows) } else { even }.max(1).next_multiple_of(BAND);
         let tiles = rows.div_ceil(tile_rows);
@@ -107,18 +109,18 @@ impl Tile {
         let parcels = (tile_rows / BAND * shape.value / 16).next_multiple_of(seats) * PATCH_BYTES
             + tile_rows.div_ceil(2 * BAND) * seats * 2 * BAND_WEIGHT_BYTES;
         let columns = across * tiles;
-        let merges = self.way == Way::Merge
+        let merges = self.fold_mode == FoldMode::Merge
             && seats <= hardware.largest_cluster()
             && columns <= hardware.resident_clusters(seats)
             && parcels + shape.stage_bytes <= room;
         let parcels = if merges { parcels } else { 0 };
-        let lane_steps = (own_runs * RUN).div_ceil(shape.block);
+        let partition_steps = (own_runs * RUN).div_ceil(shape.block);
         let time = |takers: &usize| {
             (columns * takers).div_ceil(hardware.multiprocessors)
-                * (START_STEPS + seats.div_ceil(*takers) * lane_steps)
+                * (START_STEPS + seats.div_ceil(*takers) * partition_steps)
         };
         let takers = (1..=seats).min_by_key(time).filter(|_| !merges).unwrap_or(seats);
-        let steps = seats.div_ceil(takers) * lane_steps;
+        let steps = seats.div_ceil(takers) * partition_steps;
         // A split leaves room for the blocks of its fold.
         let wanted = if self.walks() { 3 } else { (128 << 10) / shape.stage_bytes }.clamp(2, MOST_STAGES);
         let stages = wanted.min(steps).min((room - parcels) / shape.stage_bytes);

@@ -8,7 +8,7 @@
 //   HEAD     the head size, padded to 16
 //   VALUE    the columns of V that one block takes, padded to 16
 //   ENGINE   what multiplies
-//   WALK     whether a block walks every lane. Otherwise it takes some, and its cluster or fold.cu folds them
+//   WALK     whether a block walks every partition. Otherwise it takes some, and its cluster or fold.cu folds them
 //   MASK     the kind of the mask's array
 //   CAPPED   whether scores have a soft cap
 //   BITS, GROUP   of a quantized cache, or 0
@@ -18,7 +18,7 @@ constexpr int SIZE = size_of(TYPE), WORKERS = ROWS * 2, THREADS = LOADERS + WORK
 constexpr int SCORES = BLOCK / 2, SUMS = VALUE / 2, PATCHES = VALUE / 16, MOST_STAGES = 4;
 
 // COUNT rows of BYTES bytes in shared memory, as wgmma wants them: in panels 128 bytes wide, in which a row's pieces
-// of 16 bytes are exchanged so that eight neighbouring rows lie in different banks.
+// of 16 bytes are swizzled so that eight neighbouring rows lie in different banks.
 template <int COUNT, int BYTES>
 struct Panels {
   static constexpr int PANEL_BYTES = COUNT * 128, EXTENT = divide_up(BYTES, 128) * PANEL_BYTES;
@@ -59,7 +59,7 @@ struct Shared {
   DEVICE u32 clean(int warp) const { return sequence() + 16 + 4 * warp; }
   // Two words for each row: the range of keys that it sees.
   DEVICE u32 range(int row) const { return full(0, 0) + 256 + 8 * row; }
-  // Two words for each row of a walk: the largest score and the denominator of the lanes so far.
+  // Two words for each row of a walk: the largest score and the denominator of the partitions so far.
   DEVICE u32 totals(int row) const { return range(ROWS + row); }
   DEVICE u32 weights(int warp) const { return totals(ROWS) + 16 * warp * WEIGHT_PITCH; }
   DEVICE KeyCodes key_codes(int stage) const {
@@ -129,7 +129,7 @@ DEVICE int end_of_seen(const Attention& p, const Sequence& sequence, int query) 
 struct Deal {
   int start, end;
   int key;  // the first of the present block. Blocks lie by position, so it may be before `start`
-  u32 lanes;  // a bit for each that is still to end
+  u32 partitions;  // a bit for each that is still to end
   u32 phase;  // makes a key into its position, as far as the deal cares
 
   DEVICE Deal(const Attention& p, const Sequence& sequence, const Tile& tile) {
@@ -138,28 +138,28 @@ struct Deal {
     start = first_seen(p, sequence, MASK == TREE ? 0 : first), end = end_of_seen(p, sequence, last);
     phase = u32(sequence.first) % (PERIOD * RUN);
     const u32 first_run = (start + phase) / RUN;
-    lanes = first <= last && start < end ? lanes_of(first_run, (end - 1 + phase) / RUN - first_run + 1) : 0;
+    partitions = first <= last && start < end ? partitions_of(first_run, (end - 1 + phase) / RUN - first_run + 1) : 0;
     if (!WALK) {
       const u32 own = 1u << thread_index() % 32u;
-      lanes &= lanes_with(count_bits(lanes & (own - 1)) % p.takers == tile.seat);
+      partitions &= lanes_with(count_bits(partitions & (own - 1)) % p.takers == tile.seat);
     }
-    take_lane();
+    take_partition();
   }
 
-  DEVICE void take_lane() {
-    const u32 run = first_run_of(count_bits(~lanes & (lanes - 1)), (start + phase) / RUN);
+  DEVICE void take_partition() {
+    const u32 run = first_run_of(count_bits(~partitions & (partitions - 1)), (start + phase) / RUN);
     key = most(run * RUN, (start + phase) / BLOCK * BLOCK) - phase;
   }
 
-  DEVICE bool goes_on() const { return lanes; }
+  DEVICE bool goes_on() const { return partitions; }
 
-  // Returns whether the lane has ended.
+  // Returns whether the partition has ended.
   DEVICE bool advance() {
     const u32 position = key + phase;
     key += BLOCK + ((position + BLOCK) % RUN ? 0 : (runs_to_next(position / RUN) - 1) * RUN);
     if (key < end) return false;
-    lanes &= lanes - 1;
-    take_lane();
+    partitions &= partitions - 1;
+    take_partition();
     return true;
   }
 };

@@ -24,7 +24,7 @@ const STAGED_ROWS: usize = route::ROWS;
 declare! {
     /// When warpgroups.cu loads, and when it lets the next launch start. None of this changes a result.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Pacing {
+    pub struct LoadSchedule {
         /// Stages whose weights are loaded before the wait for the previous launch: at least 1, and no more than the
         /// shortest segment has units.
         pub early_stages: i32,
@@ -60,7 +60,7 @@ declare! {
         /// Whether two neighbours in y can be stored as one.
         paired: i32,
         unit: Unit,
-        pacing: Pacing,
+        schedule: LoadSchedule,
         later: [Output; MAX_OUTPUTS - 1],
     }
 
@@ -184,9 +184,9 @@ pub struct Cover {
     /// The most places that are launched. Their blocks go on to the others.
     pub most_places: usize,
     /// For the kernels that load x through a tensor map.
-    pub pacing: Option<Pacing>,
+    pub schedule: Option<LoadSchedule>,
     /// That of a launch which follows no product, if it is to share no multiprocessor with one.
-    pub pacing_apart: Option<Pacing>,
+    pub schedule_apart: Option<LoadSchedule>,
 }
 
 impl Cover {
@@ -201,7 +201,8 @@ impl Cover {
     }
 }
 
-pub struct Ready {
+/// A matmul kernel that is loaded, with those that stage and route its rows.
+pub struct CudaMatmulLaunch {
     machine: Arc<dyn Machine>,
     task: Task,
     cover: Cover,
@@ -210,7 +211,7 @@ pub struct Ready {
     router: Option<Router>,
 }
 
-impl Ready {
+impl CudaMatmulLaunch {
     pub fn load(
         device: &Reporting,
         task: Task,
@@ -258,7 +259,7 @@ impl Ready {
         }
         let [first, later @ ..] = outputs;
         Ok(Product {
-            x_map: self.cover.pacing.map_or(Ok([0; 16]), |_| self.machine.tensor_map(slabs))?,
+            x_map: self.cover.schedule.map_or(Ok([0; 16]), |_| self.machine.tensor_map(slabs))?,
             x,
             weights: operands.weights + tiles_of(&problem.weights).start * layout.tile_bytes(),
             factors: operands.weights + layout.factor_at(problem.weights.first),
@@ -278,7 +279,7 @@ impl Ready {
             bias_type: operands.bias.map_or(Type::F32, |bias| Type::of(bias.dtype)),
             paired: pairs_align.into(),
             unit: Unit::new(arithmetic.unit),
-            pacing: self.cover.pacing.unwrap_or_default(),
+            schedule: self.cover.schedule.unwrap_or_default(),
             later,
         })
     }
@@ -289,11 +290,11 @@ impl Ready {
         let places = self.cover.places(&self.task, product.m as usize).min(self.cover.most_places);
         let mut grid = Grid { blocks: places * self.cover.place.blocks, ..self.cover.place };
         // Only products are marked.
-        if let Some(pacing) = self.cover.pacing_apart.filter(|_| !self.matmul.follows_marked()) {
+        if let Some(schedule) = self.cover.schedule_apart.filter(|_| !self.matmul.follows_marked()) {
             // Its blocks are placed while multiprocessors fall idle one by one, and the first would take too many.
             let hardware = self.machine.hardware();
             let floor = hardware.shared_floor(grid.blocks.div_ceil(hardware.multiprocessors));
-            (grid.shared_bytes, product.pacing) = (grid.shared_bytes.max(floor), pacing);
+            (grid.shared_bytes, product.schedule) = (grid.shared_bytes.max(floor), schedule);
         }
         // SAFETY: the parameter is the kernel's, and the grid is the one that its settings were made for.
         unsafe { self.matmul.launch(grid, ptr::from_ref(&product).cast(), context.stream) }
@@ -310,7 +311,7 @@ fn row_stride(matrix: &Operand) -> usize {
     }
 }
 
-impl Launch<Matmul> for Ready {
+impl Launch<Matmul> for CudaMatmulLaunch {
     unsafe fn run(&self, operands: &MatmulOperands, context: Context) -> Result<()> {
         let (problem, operand, padded_k) =
             (&self.task.problem, self.task.arithmetic.operand, self.task.padded_k());

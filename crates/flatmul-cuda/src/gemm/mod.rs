@@ -1,6 +1,7 @@
 //! `y = x · Wᵀ + bias`.
 //!
 //! Every kernel sums each segment of K from zero, 16 columns at a time, and adds the segments in order.
+//! Giving the segments to different blocks is therefore a split-K that changes no bit.
 
 mod arithmetic;
 pub mod launch;

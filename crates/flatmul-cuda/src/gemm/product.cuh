@@ -1,5 +1,5 @@
 
-// What the matmul kernels share: their parameters, the order of tiles, the cut of K, and the store.
+// What the matmul kernels share: their parameters, the order of tiles, the cut of K for split-K, and the epilogue.
 //
 // Settings: OPERAND (the type of x), OUTPUT, FORM, SEGMENTS, TOKENS (rows of x in a tile), ROUTED (whether
 // route.cu has sorted the rows by experts) and SEPARATE (whether there may be later outputs than y).
@@ -7,7 +7,7 @@
 constexpr int CHUNKS = TOKENS / 8, SUMS = TOKENS / 2;
 
 // launch.rs explains the fields.
-struct Pacing { FIELDS_OF_Pacing; };
+struct LoadSchedule { FIELDS_OF_LoadSchedule; };
 struct Output { FIELDS_OF_Output; };
 struct alignas(64) Product { FIELDS_OF_Product; };
 
@@ -58,7 +58,9 @@ DEVICE bool is_spare(const Product& p, int index) {
   return index >= Place<TILES>::count(p);
 }
 
-// One thread's two neighbouring columns of y. Its sums come in chunks of four: (token, first column),
+// The epilogue: it applies the weights' factors and the bias to the accumulators, rounds them and stores them.
+//
+// This is one thread's two neighbouring columns of y. Its sums come in chunks of four: (token, first column),
 // (next token, first column), and the same for the second column.
 struct Columns {
   int column;

@@ -1,6 +1,6 @@
 
 // Sorts the rows of a product by their experts, and cuts each expert's rows into pieces of one tile. It is one block,
-// with a thread for each row.
+// with a thread for each row. The product of a mixture of experts (MoE) then runs as a grouped GEMM over the pieces.
 
 constexpr int THREADS = 1024, AXES = 5;
 

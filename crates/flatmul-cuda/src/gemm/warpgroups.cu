@@ -1,22 +1,23 @@
 
-// y = x * W' on Hopper. One thread fills a ring of stages with bulk copies. Each other warpgroup decodes a tile of
-// weights into registers, as the tall operand of wgmma.
+// y = x * W' on Hopper, with warp specialization. One thread of the producer warp fills a ring of stages with TMA
+// copies. Each consumer warpgroup decodes a tile of weights into registers, as the tall operand of wgmma. Each stage
+// has two mbarriers, which say that it is full and that it is empty.
 //
 // Settings:
 //   GROUPS     warpgroups side by side along N, which share a stage's x
-//   WAYS       sets of those that take different segments of K, each set with its own ring
-//   CLUSTER    blocks that take different segments. WAYS * CLUSTER is SEGMENTS, or 1: then a block walks every
-//              segment, and goes on to further places
-//   STAGES     in each way's ring
+//   K_SLICES   sets of those that take different segments of K, each set with its own ring: split-K within a block
+//   CLUSTER    blocks that take different segments: split-K across a cluster. K_SLICES * CLUSTER is SEGMENTS, or 1:
+//              then it is a persistent kernel, whose blocks walk every segment and go on to further places
+//   STAGES     in each K slice's ring
 //   STEPS      steps of 16 columns that are decoded while the STEPS before them are multiplied
 //   BLOCKS     blocks that must fit on a multiprocessor
 //   BORROWED   registers of a multiplying thread once the loader has lent its own, or 0 if it need not
 //   KEPT       registers that the loader then has
 
-constexpr int SHARES = WAYS * CLUSTER, WALKED = SEGMENTS / SHARES, WORKERS = GROUPS * WAYS;
+constexpr int SHARES = K_SLICES * CLUSTER, WALKED = SEGMENTS / SHARES, WORKERS = GROUPS * K_SLICES;
 constexpr int THREADS = WORKERS * 128 + (BORROWED ? 128 : 32);
 constexpr int X_BYTES = TOKENS * UNIT_K * 2, W_BYTES = GROUPS * UNIT_BYTES;
-constexpr int SLOTS = STAGES * WAYS, BARRIER_BYTES = 1024;
+constexpr int SLOTS = STAGES * K_SLICES, BARRIER_BYTES = 1024;
 // A chunk of one warpgroup's sums is a parcel. Each goes to the inbox of the block that owns its chunk.
 constexpr int PARCEL_BYTES = 2048, OWNED_CHUNKS = divide_up(CHUNKS, CLUSTER);
 // racecheck cannot follow one thread arriving for its warp.
@@ -38,71 +39,73 @@ struct Shared {
   }
 };
 
-// A position in one way's ring, with the parity that its barriers wait on. The ways' slots alternate.
+// A position in one K slice's ring, with the parity that its barriers wait on. The K slices' slots alternate.
 struct Ring {
   int slot;
   u32 parity;
 
   DEVICE void advance() {
-    slot += WAYS;
+    slot += K_SLICES;
     if (slot >= SLOTS) slot -= SLOTS, parity ^= 1;
   }
 };
 
-// A stage holds two slabs of x, end to end. The copy engine is slow at rows outside a tensor, so a short x brings
-// only its own. Products then read on past a slab's end, into sums that are not stored.
+// A stage holds two slabs of x, end to end. The TMA seems slow to fill rows outside a tensor with zeros: seven of them
+// cost up to 20% on an H100. So a short x brings only its own rows. Products then read on past a slab's end, into sums
+// that are not stored.
 DEVICE u32 slab_bytes(const Product& p) { return least(p.m, TOKENS) * SLAB_K * 2; }
 
-DEVICE int first_segment(int way) { return (block_index() % CLUSTER * WAYS + way) * WALKED; }
+DEVICE int first_segment(int k_slice) { return (block_index() % CLUSTER * K_SLICES + k_slice) * WALKED; }
 
 DEVICE void load(const Product& p, const Shared& shared) {
-  int first[WAYS], length[WAYS], longest = 0;
-  UNROLL for (int way = 0; way < WAYS; way++) {
-    first[way] = border(p, first_segment(way)), length[way] = border(p, first_segment(way) + WALKED) - first[way];
-    longest = most(longest, length[way]);
+  int first[K_SLICES], length[K_SLICES], longest = 0;
+  UNROLL for (int k_slice = 0; k_slice < K_SLICES; k_slice++) {
+    first[k_slice] = border(p, first_segment(k_slice)),
+    length[k_slice] = border(p, first_segment(k_slice) + WALKED) - first[k_slice];
+    longest = most(longest, length[k_slice]);
   }
   const int places = Piece::count(p), stride = block_count() / CLUSTER;
   int index = block_index() / CLUSTER;
   Piece place(p, index);
   const u64 policy = cache_policy(p.m <= TOKENS);
-  const auto load_weights = [&](int way, int step, int slot) {
+  const auto load_weights = [&](int k_slice, int step, int slot) {
     barrier_expect(shared.full(slot), W_BYTES + 2 * slab_bytes(p));
     UNROLL for (int i = 0; i < GROUPS; i++)
-      copy_bulk(shared.weights(slot) + i * UNIT_BYTES, place.unit_address(p, i, first[way] + step), UNIT_BYTES,
+      copy_bulk(shared.weights(slot) + i * UNIT_BYTES, place.unit_address(p, i, first[k_slice] + step), UNIT_BYTES,
                 shared.full(slot), policy);
   };
-  const auto load_x = [&](int way, int step, int slot) {
-    copy_box(shared.x(slot), p.x_map, place.token, 2 * (first[way] + step), shared.full(slot));
+  const auto load_x = [&](int k_slice, int step, int slot) {
+    copy_box(shared.x(slot), p.x_map, place.token, 2 * (first[k_slice] + step), shared.full(slot));
   };
-  const auto prefetch = [&](int way, int step) {
-    if (step < length[way])
+  const auto prefetch = [&](int k_slice, int step) {
+    if (step < length[k_slice])
       UNROLL for (int i = 0; i < GROUPS; i++)
-        prefetch_bulk(place.unit_address(p, i, first[way] + step), UNIT_BYTES, policy);
+        prefetch_bulk(place.unit_address(p, i, first[k_slice] + step), UNIT_BYTES, policy);
   };
 
-  // Weights never change, so memory can work on them while the launch before this one ends.
+  // The prologue. Weights never change, so memory can work on them while the launch before this one ends.
   prefetch_map(p.x_map);
-  ROLLED for (int step = 0; step < p.pacing.early_stages; step++)
-    UNROLL for (int way = 0; way < WAYS; way++) load_weights(way, step, step * WAYS + way);
-  ROLLED for (int step = 0; step < p.pacing.prefetch_units; step++)
-    UNROLL for (int way = 0; way < WAYS; way++) prefetch(way, p.pacing.early_stages + step);
+  ROLLED for (int step = 0; step < p.schedule.early_stages; step++)
+    UNROLL for (int k_slice = 0; k_slice < K_SLICES; k_slice++) load_weights(k_slice, step, step * K_SLICES + k_slice);
+  ROLLED for (int step = 0; step < p.schedule.prefetch_units; step++)
+    UNROLL for (int k_slice = 0; k_slice < K_SLICES; k_slice++) prefetch(k_slice, p.schedule.early_stages + step);
   wait_for_previous_launch();
-  ROLLED for (int step = 0; step < p.pacing.early_stages; step++)
-    UNROLL for (int way = 0; way < WAYS; way++) load_x(way, step, step * WAYS + way);
+  ROLLED for (int step = 0; step < p.schedule.early_stages; step++)
+    UNROLL for (int k_slice = 0; k_slice < K_SLICES; k_slice++) load_x(k_slice, step, step * K_SLICES + k_slice);
 
-  Ring at = {(p.pacing.early_stages - 1) * WAYS, 1};
-  for (int step = p.pacing.early_stages;; step = 0) {
+  Ring at = {(p.schedule.early_stages - 1) * K_SLICES, 1};
+  for (int step = p.schedule.early_stages;; step = 0) {
     // The next launch should start its loads as ours run out. Any sooner, and memory idles between the two.
-    const int admit_at = index + stride < places ? longest : most(step, longest - p.pacing.admit_steps);
+    const int admit_at = index + stride < places ? longest : most(step, longest - p.schedule.admit_steps);
     ROLLED for (; step < longest; step++) {
       if (step == admit_at) admit_next_launch();
       at.advance();
-      UNROLL for (int way = 0; way < WAYS; way++) {
-        if (step >= length[way]) continue;
-        barrier_wait(shared.empty(at.slot + way), at.parity);
-        load_weights(way, step, at.slot + way);
-        load_x(way, step, at.slot + way);
-        if (p.pacing.prefetch_units) prefetch(way, step + p.pacing.prefetch_units);
+      UNROLL for (int k_slice = 0; k_slice < K_SLICES; k_slice++) {
+        if (step >= length[k_slice]) continue;
+        barrier_wait(shared.empty(at.slot + k_slice), at.parity);
+        load_weights(k_slice, step, at.slot + k_slice);
+        load_x(k_slice, step, at.slot + k_slice);
+        if (p.schedule.prefetch_units) prefetch(k_slice, step + p.schedule.prefetch_units);
       }
     }
     index += stride;
@@ -112,7 +115,7 @@ DEVICE void load(const Product& p, const Shared& shared) {
   admit_next_launch();
 }
 
-// Adds `count` units, at least one, to `sums`.
+// The main loop. It adds `count` units, at least one, to the accumulators `sums`.
 DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared, Ring& at, int group, int tile,
                      int count) {
   const int thread = thread_index() % 128u;
@@ -159,24 +162,25 @@ DEVICE void multiply(float (&sums)[SUMS], const Product& p, const Shared& shared
   release(held);
 }
 
-// Chunks are dealt to the cluster's blocks, and then to their ways.
-DEVICE constexpr int owner_of(int chunk) { return chunk % CLUSTER * WAYS + chunk / CLUSTER % WAYS; }
+// Chunks are dealt to the cluster's blocks, and then to their K slices.
+DEVICE constexpr int owner_of(int chunk) { return chunk % CLUSTER * K_SLICES + chunk / CLUSTER % K_SLICES; }
 
-// Sends each chunk to its owner. An owner adds up all segments of its chunks, in order, and stores them.
+// The reduction of split-K. It sends each chunk to its owner, through DSMEM if that is another block.
+// An owner adds up all segments of its chunks, in order, and stores them.
 template <class Store>
 DEVICE void merge(float (&sums)[SUMS], const Shared& shared, int group, int segment, Store store) {
   const u32 thread = thread_index() % 128u;
   const auto parcel = [&](int chunk, int sender) {
     return shared.parcel(group, chunk, sender - (sender > owner_of(chunk))) + thread * 16;
   };
-  const auto barrier = [&](int owner) { return shared.delivered(owner % WAYS * GROUPS + group, thread / 32); };
+  const auto barrier = [&](int owner) { return shared.delivered(owner % K_SLICES * GROUPS + group, thread / 32); };
   if (CLUSTER > 1) cluster_wait();  // the other blocks have their barriers
   UNROLL for (int owner = 0; owner < SHARES; owner++) {
     if (owner == segment) continue;
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
       if (owner_of(chunk) != owner) continue;
       if (CLUSTER > 1)
-        send_four(owner / WAYS, parcel(chunk, segment), sums + 4 * chunk, barrier(owner));
+        send_four(owner / K_SLICES, parcel(chunk, segment), sums + 4 * chunk, barrier(owner));
       else
         store_shared_four(parcel(chunk, segment), sums + 4 * chunk);
     }

@@ -3,9 +3,10 @@
 // DEPTH tiles. With 16-bit operands it uses mma.sync, and gives the bits of warpgroups.cu. With f32 operands it
 // uses f32 multiply-adds.
 //
-// Settings: DEPTH, STAGES, and WAYS: sets of four warps that take the segments of K in turn, each with its own ring.
+// Settings: DEPTH, STAGES, and K_SLICES: sets of four warps that take the segments of K in turn, each with its own
+// ring. That is split-K within a block.
 
-constexpr int THREADS = 128 * WAYS;
+constexpr int THREADS = 128 * K_SLICES;
 // The padding puts the eight rows of an ldmatrix tile in different banks.
 constexpr int X_ROW_BYTES = UNIT_K * size_of(OPERAND), X_PITCH = X_ROW_BYTES + 16, X_BYTES = TOKENS * X_PITCH;
 constexpr int STAGE_BYTES = X_BYTES + DEPTH * UNIT_BYTES;
@@ -69,10 +70,10 @@ DEVICE void gather(Sums& sums, const Quarters& quarters, int thread) {
   }
 }
 
-// Sums one segment from zero. It leaves the way's ring idle.
-DEVICE void sum_segment(Sums& sums, const Product& p, const Place<DEPTH>& place, int way, int segment) {
+// Sums one segment from zero. It leaves the K slice's ring idle.
+DEVICE void sum_segment(Sums& sums, const Product& p, const Place<DEPTH>& place, int k_slice, int segment) {
   const int thread = thread_index() % 128, first = border(p, segment), count = border(p, segment + 1) - first;
-  const auto stage_of = [&](int step) { return shared_base() + (way * STAGES + step % STAGES) * STAGE_BYTES; };
+  const auto stage_of = [&](int step) { return shared_base() + (k_slice * STAGES + step % STAGES) * STAGE_BYTES; };
   const auto load_weights = [&](int step) {
     UNROLL for (int tile = 0; tile < DEPTH; tile++) {
       const u64 from = place.unit_address(p, tile, first + step) + thread * 16;
@@ -99,14 +100,14 @@ DEVICE void sum_segment(Sums& sums, const Product& p, const Place<DEPTH>& place,
     commit_copies();
   }
   Quarters quarters = {};
-  // The ways keep in step. racecheck reports races where each has a barrier of its own.
+  // The K slices keep in step. racecheck reports races where each has a barrier of its own.
   ROLLED for (int step = 0; step < divide_up(p.units, SEGMENTS); step++) {
     wait_for_copies<STAGES - 2>();
     sync_block();  // the stage has arrived
     if (step >= count) continue;
     if (step + STAGES - 1 < count)
       load_weights(step + STAGES - 1), load_x(step + STAGES - 1);
-    else if (segment + WAYS >= SEGMENTS)
+    else if (segment + K_SLICES >= SEGMENTS)
       admit_next_launch();
     commit_copies();
     if constexpr (OPERAND == F32)
@@ -119,31 +120,31 @@ DEVICE void sum_segment(Sums& sums, const Product& p, const Place<DEPTH>& place,
 
 KERNEL(matmul, Product, THREADS, 1) {
   if (is_spare<DEPTH>(p, block_index())) return;
-  const int thread = thread_index() % 128, way = uniform(thread_index() / 128);
+  const int thread = thread_index() % 128, k_slice = uniform(thread_index() / 128);
   const Place<DEPTH> place(p, block_index());
-  // After each round of segments the rings become a table, from which the first way adds the others' sums.
+  // After each round of segments the rings become a table, from which the first K slice adds the others' sums.
   const auto entry = [&](int sender, int i) {
     return shared_base() + (((sender - 1) * DEPTH * CHUNKS + i) * 128 + thread) * 16;
   };
   Sums totals = {};
-  ROLLED for (int round = 0; round < SEGMENTS; round += WAYS) {
+  ROLLED for (int round = 0; round < SEGMENTS; round += K_SLICES) {
     Sums sums = {};
     if (round > 0) sync_block();
-    sum_segment(sums, p, place, way, round + way);
+    sum_segment(sums, p, place, k_slice, round + k_slice);
     UNROLL for (int i = 0; i < DEPTH * SUMS; i++) totals[i / SUMS][i % SUMS] += sums[i / SUMS][i % SUMS];
-    if constexpr (WAYS > 1) {
+    if constexpr (K_SLICES > 1) {
       sync_block();
-      if (way > 0)
+      if (k_slice > 0)
         UNROLL for (int i = 0; i < DEPTH * CHUNKS; i++)
-          store_shared_four(entry(way, i), sums[i / CHUNKS] + i % CHUNKS * 4);
+          store_shared_four(entry(k_slice, i), sums[i / CHUNKS] + i % CHUNKS * 4);
       sync_block();
-      if (way == 0)
-        ROLLED for (int sender = 1; sender < WAYS; sender++)
+      if (k_slice == 0)
+        ROLLED for (int sender = 1; sender < K_SLICES; sender++)
           UNROLL for (int i = 0; i < DEPTH * CHUNKS; i++)
             add_from_shared(totals[i / CHUNKS] + i % CHUNKS * 4, entry(sender, i));
     }
   }
-  if (way == 0)
+  if (k_slice == 0)
     UNROLL for (int tile = 0; tile < DEPTH; tile++)
       Columns(p, place, tile, thread).store(p, place, thread, totals[tile], [](int) { return true; });
 }

@@ -5,7 +5,7 @@ use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Matmul, MatmulEdges};
 use flatmul_core::{DType, Result};
 
-use super::launch::{Cover, DECODE, PRODUCT, Ready, Task};
+use super::launch::{Cover, CudaMatmulLaunch, DECODE, PRODUCT, Task};
 use super::layout::{TILE_ROWS, UNIT_K};
 use crate::Hardware;
 use crate::machine::{Grid, Reporting};
@@ -23,14 +23,15 @@ pub struct Tile {
     tokens: usize,
     depth: usize,
     /// It has as many as this, the segments and the shared memory allow.
-    most_ways: usize,
+    most_k_slices: usize,
 }
 
 impl Tile {
     pub fn all() -> impl Iterator<Item = Self> {
         let tensor = [(8, 1, 4), (16, 1, 4), (24, 1, 4), (32, 1, 4), (48, 2, 2), (64, 1, 2), (64, 2, 1)];
         let scalar = [(8, 1, 4), (16, 1, 2), (16, 2, 1)];
-        let tile = |scalar| move |(tokens, depth, most_ways)| Self { scalar, tokens, depth, most_ways };
+        let tile =
+            |scalar| move |(tokens, depth, most_k_slices)| Self { scalar, tokens, depth, most_k_slices };
         tensor.map(tile(false)).into_iter().chain(scalar.map(tile(true)))
     }
 
@@ -38,31 +39,33 @@ impl Tile {
         self.tokens * (UNIT_K * task.arithmetic.operand.size() + 16) + self.depth * task.layout.unit_bytes
     }
 
-    /// The ways and the stages. There are fewer than two stages only if the tile does not fit.
+    /// The K slices and the stages. There are fewer than two stages only if the tile does not fit.
     fn rings(&self, task: &Task, hardware: &Hardware) -> (usize, usize) {
         let slots = hardware.shared_limit(1) / self.stage_bytes(task);
         // Wide weights leave too few registers for many warps.
-        let most = if task.problem.weights.packing.encoding.bits() > 8 { 2 } else { 4 }.min(self.most_ways);
-        let ways =
-            (1..=most).rfind(|&ways| task.segments.is_multiple_of(ways) && slots >= 2 * ways).unwrap_or(1);
-        (ways, (slots / ways).min(MAX_STAGES))
+        let most =
+            if task.problem.weights.packing.encoding.bits() > 8 { 2 } else { 4 }.min(self.most_k_slices);
+        let k_slices = (1..=most)
+            .rfind(|&k_slices| task.segments.is_multiple_of(k_slices) && slots >= 2 * k_slices)
+            .unwrap_or(1);
+        (k_slices, (slots / k_slices).min(MAX_STAGES))
     }
 
     fn cover(&self, task: &Task, hardware: &Hardware) -> Cover {
-        let (ways, stages) = self.rings(task, hardware);
+        let (k_slices, stages) = self.rings(task, hardware);
         let place = Grid {
             blocks: 1,
-            threads: 128 * ways,
+            threads: 128 * k_slices,
             cluster: 1,
-            shared_bytes: ways * stages * self.stage_bytes(task),
+            shared_bytes: k_slices * stages * self.stage_bytes(task),
         };
         Cover {
             tokens: self.tokens,
             tiles: self.depth,
             place,
             most_places: usize::MAX,
-            pacing: None,
-            pacing_apart: None,
+            schedule: None,
+            schedule_apart: None,
         }
     }
 
@@ -75,7 +78,7 @@ impl Tile {
             self.depth * task.problem.weights.packing.encoding.bits() <= 16 || self.depth == 1,
             "too few registers",
         )?;
-        let (ways, stages) = self.rings(task, hardware);
+        let (k_slices, stages) = self.rings(task, hardware);
         require(stages >= 2, "too little shared memory")?;
 
         let cover = self.cover(task, hardware);
@@ -90,7 +93,7 @@ impl Tile {
             true => products / 256.0 + 4.0 * tokens + 40.0 * depth,
             false => 1.5 * products / hardware.tensor_width() + 0.5 * tokens + 20.0 * depth,
         };
-        let clocks = issue * (1.0 + 1.0 / (resident * ways) as f64);
+        let clocks = issue * (1.0 + 1.0 / (resident * k_slices) as f64);
         let steps = (task.layout.units * UNIT_K / 16) as f64;
         let bytes = (task.matrices * task.tiles * task.layout.tile_bytes()) as f64;
         let busy = waves as f64 * steps * clocks / hardware.megahertz;
@@ -129,14 +132,14 @@ unsafe impl Kernel<Matmul> for Warps {
 
     fn sources(&self, problem: &Matmul) -> Vec<Source> {
         let task = Task::new(problem);
-        let (ways, stages) = self.tile.rings(&task, self.device.machine.hardware());
+        let (k_slices, stages) = self.tile.rings(&task, self.device.machine.hardware());
         let settings = task.settings(self.tile.tokens).set("DEPTH", self.tile.depth);
-        task.sources(settings.set("WAYS", ways).set("STAGES", stages).over(&FILES))
+        task.sources(settings.set("K_SLICES", k_slices).set("STAGES", stages).over(&FILES))
     }
 
     fn load(&self, problem: Accepted<'_, Matmul>) -> Result<Box<dyn Launch<Matmul>>> {
         let task = Task::new(&problem);
-        Ready::load(
+        CudaMatmulLaunch::load(
             &self.device,
             task,
             self.tile.cover(&task, self.device.machine.hardware()),

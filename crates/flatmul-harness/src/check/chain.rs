@@ -57,7 +57,7 @@ struct State {
 }
 
 /// What becomes of each call.
-enum Pace<'a> {
+enum Submission<'a> {
     Waiting(&'a Device),
     Eager,
     Recorded(&'a mut Recorder),
@@ -122,40 +122,43 @@ impl Block {
         })
     }
 
-    fn step(&self, state: &mut State, pace: &mut Pace<'_>) -> flatmul::Result<()> {
-        fn run<O: Operation>(call: Call<'_, O>, pace: &mut Pace<'_>) -> flatmul::Result<()> {
-            match pace {
-                Pace::Waiting(device) => call.run().and_then(|()| device.synchronize()),
-                Pace::Eager => call.run(),
-                Pace::Recorded(recorder) => call.record(recorder),
+    fn step(&self, state: &mut State, submission: &mut Submission<'_>) -> flatmul::Result<()> {
+        fn run<O: Operation>(call: Call<'_, O>, submission: &mut Submission<'_>) -> flatmul::Result<()> {
+            match submission {
+                Submission::Waiting(device) => call.run().and_then(|()| device.synchronize()),
+                Submission::Eager => call.run(),
+                Submission::Recorded(recorder) => call.record(recorder),
             }
         }
         let (Sizes { heads, kv_heads, rows, context, blocks, .. }, layers) = (self.sizes, &self.layers);
         let (State { hidden, narrow, wide, cache }, [qkv, merge, expand, down]) = (state, &self.products);
         let (width, turned, all) = (heads * HEAD, heads + kv_heads, heads + 2 * kv_heads);
-        run(self.lookup.call(self.ids.view(), hidden.view_mut()), pace)?;
+        run(self.lookup.call(self.ids.view(), hidden.view_mut()), submission)?;
         for _ in 0..blocks {
-            run(layers.rms_norm(hidden.view(), self.norm.view(), 1e-5, narrow.view_mut()), pace)?;
-            run(qkv.call(narrow.view(), wide.view_mut().narrow(1, 0..all * HEAD)?), pace)?;
+            run(layers.rms_norm(hidden.view(), self.norm.view(), 1e-5, narrow.view_mut()), submission)?;
+            run(qkv.call(narrow.view(), wide.view_mut().narrow(1, 0..all * HEAD)?), submission)?;
             let qk = wide.view_mut().narrow(1, 0..turned * HEAD)?.reshape(&[rows, turned, HEAD])?;
-            run(layers.rope(qk, self.positions.view(), self.table.view(), Pairing::Halves), pace)?;
+            run(layers.rope(qk, self.positions.view(), self.table.view(), Pairing::Halves), submission)?;
             let by_head =
                 wide.view().narrow(1, 0..all * HEAD)?.reshape(&[1, rows, all, HEAD])?.transpose(1, 2)?;
             let kv = by_head.narrow(1, heads..all)?.reshape(&[2, kv_heads, rows, HEAD])?;
-            run(layers.copy(kv, cache.view_mut().narrow(2, context..context + rows)?), pace)?;
+            run(layers.copy(kv, cache.view_mut().narrow(2, context..context + rows)?), submission)?;
             let (k, v) = (cache.view().narrow(0, 0..1)?, cache.view().narrow(0, 1..2)?);
             let out = narrow.view_mut().reshape(&[1, rows, heads, HEAD])?.transpose(1, 2)?;
-            run(self.attention.call(by_head.narrow(1, 0..heads)?, k, v, out).settled_keys(context), pace)?;
-            run(merge.call(narrow.view(), wide.view_mut().narrow(1, 0..width)?), pace)?;
-            run(layers.add(wide.view().narrow(1, 0..width)?, hidden.view_mut()), pace)?;
-            run(layers.rms_norm(hidden.view(), self.norm.view(), 1e-5, narrow.view_mut()), pace)?;
-            run(expand.call(narrow.view(), wide.view_mut()), pace)?;
+            run(
+                self.attention.call(by_head.narrow(1, 0..heads)?, k, v, out).settled_keys(context),
+                submission,
+            )?;
+            run(merge.call(narrow.view(), wide.view_mut().narrow(1, 0..width)?), submission)?;
+            run(layers.add(wide.view().narrow(1, 0..width)?, hidden.view_mut()), submission)?;
+            run(layers.rms_norm(hidden.view(), self.norm.view(), 1e-5, narrow.view_mut()), submission)?;
+            run(expand.call(narrow.view(), wide.view_mut()), submission)?;
             let (gate, up) = (wide.view().narrow(1, 0..width)?, wide.view().narrow(1, width..2 * width)?);
-            run(layers.gate(gate, up, Activation::Silu, narrow.view_mut()), pace)?;
+            run(layers.gate(gate, up, Activation::Silu, narrow.view_mut()), submission)?;
             // Two products in a row, the second writing what the first read.
-            run(down.call(narrow.view(), wide.view_mut().narrow(1, 0..width)?), pace)?;
-            run(merge.call(wide.view().narrow(1, 0..width)?, narrow.view_mut()), pace)?;
-            run(layers.add(narrow.view(), hidden.view_mut()), pace)?;
+            run(down.call(narrow.view(), wide.view_mut().narrow(1, 0..width)?), submission)?;
+            run(merge.call(wide.view().narrow(1, 0..width)?, narrow.view_mut()), submission)?;
+            run(layers.add(narrow.view(), hidden.view_mut()), submission)?;
         }
         Ok(())
     }
@@ -164,7 +167,7 @@ impl Block {
 fn check(device: &Device, sizes: Sizes, repeats: usize) -> Result<()> {
     let block = Block::new(device, sizes)?;
     let mut state = block.state(device)?;
-    block.step(&mut state, &mut Pace::Waiting(device))?;
+    block.step(&mut state, &mut Submission::Waiting(device))?;
     let wanted = state.hidden.view().bytes()?.into_owned();
     ensure!(
         to_floats(sizes.dtype, &wanted).iter().all(|value| value.is_finite()),
@@ -176,14 +179,14 @@ fn check(device: &Device, sizes: Sizes, repeats: usize) -> Result<()> {
     };
     let mut state = block.state(device)?;
     for repeat in 0..repeats {
-        block.step(&mut state, &mut Pace::Eager)?;
+        block.step(&mut state, &mut Submission::Eager)?;
         compare(&state.hidden).with_context(|| format!("eager run {repeat}"))?;
     }
     let (mut state, mut recorder) = match device.recorder() {
         Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(()),
         recorder => (block.state(device)?, recorder?),
     };
-    block.step(&mut state, &mut Pace::Recorded(&mut recorder))?;
+    block.step(&mut state, &mut Submission::Recorded(&mut recorder))?;
     // The recording must keep all else that it uses.
     let (recording, hidden) = (recorder.finish()?, state.hidden);
     drop((block, state.narrow, state.wide, state.cache));

@@ -30,7 +30,7 @@ const TOP: usize = 3;
 
 /// How a call chooses its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Way {
+enum Routing {
     /// Each token goes to [`TOP`] experts, of which one is popular.
     Ids,
     /// Ids choose the inputs as well.
@@ -48,13 +48,13 @@ struct Case {
     setup: Setup,
     experts: usize,
     tokens: usize,
-    way: Way,
+    routing: Routing,
     spacing: Spacing,
 }
 
 impl Case {
     fn top(&self) -> usize {
-        if self.way == Way::ByPlace { self.experts } else { TOP }
+        if self.routing == Routing::ByPlace { self.experts } else { TOP }
     }
 
     fn matrices(&self) -> Result<Vec<Matrix<'static>>> {
@@ -77,7 +77,7 @@ impl Case {
     }
 
     fn run(&self, device: &Device, kernel: &dyn Kernel<Matmul>, witness: &dyn Kernel<Matmul>) -> Result<()> {
-        let (Self { setup: Setup { variant, n, k, .. }, experts, tokens, way, spacing }, top) =
+        let (Self { setup: Setup { variant, n, k, .. }, experts, tokens, routing, spacing }, top) =
             (*self, self.top());
         let (operands, mut random, row_bytes) =
             (Operands { device, spacing }, Random::new(8), n * variant.output.size());
@@ -100,27 +100,32 @@ impl Case {
         };
         let alone = (0..experts).map(alone).collect::<Result<Vec<_>>>()?;
 
-        let (rows, chooses) = (0..tokens * top, matches!(way, Way::Inputs | Way::BadIds));
-        let popular =
-            |row| if way == Way::ByPlace { row % top } else { random.below(2) * random.below(experts) };
+        let (rows, chooses) = (0..tokens * top, matches!(routing, Routing::Inputs | Routing::BadIds));
+        let popular = |row| {
+            if routing == Routing::ByPlace { row % top } else { random.below(2) * random.below(experts) }
+        };
         let mut ids = Vec::from_iter(rows.clone().map(popular).map(|id| id as u32));
         let mut inputs = Vec::from_iter(
-            rows.map(|row| if way == Way::Ids { row / top } else { 5 * row } % POOL).map(|id| id as u32),
+            rows.map(|row| if routing == Routing::Ids { row / top } else { 5 * row } % POOL)
+                .map(|id| id as u32),
         );
-        let x_shape =
-            if chooses { vec![POOL, k] } else { vec![tokens, if way == Way::Ids { 1 } else { top }, k] };
+        let x_shape = if chooses {
+            vec![POOL, k]
+        } else {
+            vec![tokens, if routing == Routing::Ids { 1 } else { top }, k]
+        };
         let input = |&id: &u32| &pool[id as usize * pool.len() / POOL..][..pool.len() / POOL];
         let x = if chooses {
             pool.clone()
         } else {
             inputs.iter().step_by(top / x_shape[1]).flat_map(input).copied().collect()
         };
-        if way == Way::BadIds {
+        if routing == Routing::BadIds {
             (ids[0], ids[tokens * top - 1], inputs[1]) = (experts as u32, u32::MAX, POOL as u32);
         }
-        let count = match way {
-            Way::Counted => Some(tokens as u32 / 2),
-            Way::BadCount => Some(tokens as u32 + 1),
+        let count = match routing {
+            Routing::Counted => Some(tokens as u32 / 2),
+            Routing::BadCount => Some(tokens as u32 + 1),
             _ => None,
         };
 
@@ -137,7 +142,7 @@ impl Case {
         let operation = self.operation(&weights).experts(experts).max_rows(tokens * top);
         let (plan, untouched) = (Named::new(device, operation, Some(kernel))?.plan, y.read()?);
         let mut call = plan.call(x.view()?, y.view_mut()?).bias(bias.view()?);
-        call = if way == Way::ByPlace { call } else { call.expert_ids(arrays[0].view()?) };
+        call = if routing == Routing::ByPlace { call } else { call.expert_ids(arrays[0].view()?) };
         call = if chooses { call.input_ids(arrays[1].view()?) } else { call };
         call = if count.is_some() { call.row_count(arrays[2].view()?) } else { call };
         run_in(call, &mut operands.scratch(&plan)?)?;
@@ -146,7 +151,7 @@ impl Case {
             let product = alone
                 .get(ids[row] as usize)
                 .and_then(|rows| rows.chunks(row_bytes).nth(inputs[row] as usize));
-            match product.filter(|_| way != Way::BadCount) {
+            match product.filter(|_| routing != Routing::BadCount) {
                 _ if count.is_some_and(|count| row / top >= count as usize) => {
                     ensure!(got == &untouched[..row_bytes], "row {row} is past the count, and was written")
                 }
@@ -162,12 +167,18 @@ impl Case {
 
 /// Each kernel with the usual format, and then every format with the planner's kernel. The other factors take turns.
 pub fn add(cases: &mut Cases<'_>) -> Result<()> {
-    use Way::*;
+    use Routing::*;
     let (device, kernels, light) = (cases.device, cases.kernels::<Matmul>(), cases.depth == Depth::Light);
     let case = |index: usize, variant: Variant, tokens: usize| {
-        let way = [Ids, BadIds, ByPlace, Inputs, Counted, Ids, BadCount][index % 7];
+        let routing = [Ids, BadIds, ByPlace, Inputs, Counted, Ids, BadCount][index % 7];
         let setup = Setup::new(variant, [70, 64, 9][index % 3], 128 * variant.segments.unwrap_or(1) + 64);
-        Case { setup, experts: [4, 3, 1, 9][index % 4], tokens, way, spacing: Spacing::ALL[index / 2 % 4] }
+        Case {
+            setup,
+            experts: [4, 3, 1, 9][index % 4],
+            tokens,
+            routing,
+            spacing: Spacing::ALL[index / 2 % 4],
+        }
     };
     let counts = segment_counts(cases.backend);
     let mut list = Vec::new();
@@ -215,9 +226,9 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
         let witness = Choice::cheapest(all, plain).context("no kernel takes one expert")?.kernel();
         let (name, sources) =
             (named.map(|kernel| kernel.name()), [kernel.sources(&problem), witness.sources(&plain)].concat());
-        let description = format!("{problem}, {:?}, {:?}", case.way, case.spacing);
+        let description = format!("{problem}, {:?}, {:?}", case.routing, case.spacing);
         let run = move || case.run(device, kernel, witness);
-        if matches!(case.way, BadIds | BadCount) {
+        if matches!(case.routing, BadIds | BadCount) {
             cases.add_alone(SUITE, name, description, sources, move || sets_status(device, run));
         } else {
             cases.add(SUITE, name, description, sources, run);

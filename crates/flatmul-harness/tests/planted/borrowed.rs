@@ -34,7 +34,7 @@ fn narrow(array: &mut Operand, axis: usize, start: usize, length: usize) {
 
 impl Compute for Attention {
     fn edges(kernel: &Loops) -> AttentionEdges {
-        AttentionEdges { rows: kernel.rows, block: 8, run: 16, lanes: 4 }
+        AttentionEdges { rows: kernel.rows, block: 8, run: 16, partitions: 4 }
     }
 
     unsafe fn compute(&self, kernel: &Loops, operands: &AttentionOperands, _context: Context) {
@@ -47,7 +47,7 @@ impl Compute for Attention {
         };
         match kernel.state.fault {
             Some(CausalCornerIsTopLeft) if whole && self.mask == Mask::Causal => drop(keep(queries)),
-            Some(LastLaneIsDropped) if whole => drop(keep(48)),
+            Some(LastPartitionIsDropped) if whole => drop(keep(48)),
             Some(LiveLengthIsTheHeadStride) => {
                 k.elements.layout = Layout::contiguous(k.elements.layout.shape()).unwrap()
             }

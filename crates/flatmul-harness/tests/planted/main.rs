@@ -54,7 +54,7 @@ faults! {
     LiveLengthIsTheHeadStride: "attention-edges", "is NaN";
     AllHeadsReadTheFirst: "attention-edges", "elements are wrong";
     CausalCornerIsTopLeft: "faults", "one query sees every key";
-    LastLaneIsDropped: "attention-queries", "elements are wrong";
+    LastPartitionIsDropped: "attention-queries", "elements are wrong";
     EmptyRowIsNan: "faults", "queries that see no key";
     BitsFollowQueries: "attention-edges", "bits differ";
     SinksAreDropped: "attention-edges", "sinks: true";
@@ -117,7 +117,7 @@ fn a_bench_gives_no_time_for_wrong_attention() {
         AttentionBench::new(&device, problem, None)?.time(&time::named(&device, problem, "attend16")?)
     };
     assert_eq!(time(None).unwrap().kernel, "attend16");
-    assert!(time(Some(Fault::LastLaneIsDropped)).unwrap_err().to_string().contains("wrong result"));
+    assert!(time(Some(Fault::LastPartitionIsDropped)).unwrap_err().to_string().contains("wrong result"));
 }
 
 #[test]

@@ -6,8 +6,8 @@
 
 mod draft;
 mod guess;
+mod length;
 mod ngram;
-mod pace;
 mod sample;
 mod softmax;
 
@@ -21,7 +21,7 @@ pub use sample::Sampling;
 
 use crate::{Bounds, Model, Session};
 use draft::Drafter;
-use pace::Pace;
+use length::LengthPolicy;
 
 /// The most draft tokens in a step that [`Settings`] may ask for.
 pub const MAX_DRAFT_TOKENS: usize = 127;
@@ -46,7 +46,7 @@ pub struct Generation<'a> {
     /// The type of the model's activations.
     dtype: DType,
     drafter: Option<Drafter<'a>>,
-    pace: Pace,
+    length_policy: LengthPolicy,
     settings: Settings<'a>,
     /// The prompt, the answer so far and, during a step, the draft.
     sequence: Vec<u32>,
@@ -80,7 +80,7 @@ impl<'a> Generation<'a> {
             session: Session::new(model, bounds)?,
             dtype: model.dtype(),
             drafter: draft.map(|draft| Drafter::new(draft, model, bounds)).transpose()?,
-            pace: Pace::new(),
+            length_policy: LengthPolicy::new(),
             settings,
             sequence,
             prompt_length: prompt.len(),
@@ -106,7 +106,7 @@ impl<'a> Generation<'a> {
             self.draft()?;
             let (drafted, clock) = (self.sequence.len() - start, Instant::now());
             let accepted = self.verify(start)?;
-            self.pace.end_step(accepted, clock.elapsed().as_secs_f64());
+            self.length_policy.end_step(accepted, clock.elapsed().as_secs_f64());
             self.drafted += drafted;
             self.accepted += accepted;
         }
@@ -119,15 +119,15 @@ impl<'a> Generation<'a> {
         let fixed = self.settings.draft_tokens.is_some();
         // A step yields one token beyond those that it accepts, so the answer's last token needs no guess.
         let end = (self.sequence.len() + self.max_draft).min(self.max_length - 1);
-        while self.sequence.len() < end && (fixed || self.pace.wants_guess()) {
+        while self.sequence.len() < end && (fixed || self.length_policy.wants_guess()) {
             let clock = Instant::now();
             let Some(guess) = drafter.guess(&self.sequence, self.settings.sampling)? else { break };
-            self.pace.guessed(clock.elapsed().as_secs_f64());
+            self.length_policy.guessed(clock.elapsed().as_secs_f64());
             let is_last = self.settings.stop_tokens.contains(&guess.token);
-            if is_last || !(fixed || self.pace.wants_row(guess.confidence)) {
+            if is_last || !(fixed || self.length_policy.wants_row(guess.confidence)) {
                 break;
             }
-            self.pace.add_row(guess.confidence);
+            self.length_policy.add_row(guess.confidence);
             self.sequence.push(guess.token);
         }
         Ok(())

@@ -1,11 +1,11 @@
 
-// One lane of one tile, a block of keys at a time through an online softmax. matrix.wgsl or plain.wgsl has the products.
+// One partition of one tile, a block of keys at a time through an online softmax. matrix.wgsl or plain.wgsl has the products.
 //
 // Of a workgroup's CREW threads, PARTS share a row and take OWN of its keys each. For loading, LOADERS share a key.
 
 const BLOCK = 32u;
 
-#write lanes array<vec4f>
+#write partials array<vec4f>
 
 var<private> index: u32;
 var<private> in_tile: u32;
@@ -27,6 +27,7 @@ var<workgroup> lost_page: atomic<u32>;
 var<workgroup> exchanged: array<f32, CREW>;
 
 // Over `count` neighbouring threads. NVIDIA's subgroup shuffles take longer than this where control flow may diverge.
+// The driver surrounds each of them with votes there, so the loop over the keys has none.
 fn largest_among(count: u32, own: f32) -> f32 {
   workgroupBarrier();
   exchanged[index] = own;
@@ -53,8 +54,8 @@ fn place_in(block: u32) -> Place {
   return place;
 }
 
-// The lane's next block.
-fn after(block: u32) -> u32 { return block + BLOCK + select(0u, (LANES - 1) * RUN, (block + BLOCK) % RUN == 0); }
+// The partition's next block.
+fn after(block: u32) -> u32 { return block + BLOCK + select(0u, (PARTITIONS - 1) * RUN, (block + BLOCK) % RUN == 0); }
 
 fn sees_all(block: u32) -> bool {
   let key = i32(block) - sequence.first;
@@ -123,9 +124,9 @@ fn main(thread: Thread) {
   span = hull(thread.group.y);
   let first_run = span.x / RUN + thread.group.x;
   let own_entry = entry(thread.group.y, in_tile, thread.group.x);
-  let first_lane = f32(span.x / RUN % LANES);
+  let first_partition = f32(span.x / RUN % PARTITIONS);
   if first_run * RUN >= span.y {
-    if row.exists && part == 0 { lanes[own_entry] = vec4(LOWEST, 0, first_lane, 0); }
+    if row.exists && part == 0 { partials[own_entry] = vec4(LOWEST, 0, first_partition, 0); }
     return;
   }
   if index == 0 {
@@ -149,6 +150,6 @@ fn main(thread: Thread) {
     for (var i = 0u; i < PARTS; i++) { all = plus(exchanged[index + i], all); }
     let lost = atomicLoad(&lost_page) != 0;
     if lost { atomicOr(&status, BAD_INDEX); }
-    lanes[own_entry] = vec4(top, select(all, -1.0, lost), first_lane, 0);
+    partials[own_entry] = vec4(top, select(all, -1.0, lost), first_partition, 0);
   }
 }

@@ -7,7 +7,7 @@ use flatmul_core::options::PerMask;
 use flatmul_core::problem::{Attention, AttentionOperands};
 use flatmul_core::{MAX_EXTENT, Operand, Result, declare};
 
-use super::{Cache, LANES, RUN, cache_bindings, plane_bindings};
+use super::{Cache, PARTITIONS, RUN, cache_bindings, plane_bindings};
 use crate::gpu::{Dispatch, Gpu, Grid, MAX_GRID, Program};
 
 declare! {
@@ -43,7 +43,7 @@ declare! {
     }
 }
 
-/// How a problem is cut, in the terms of lanes.wgsl.
+/// How a problem is cut, in the terms of partitions.wgsl.
 pub struct Tiling {
     height: usize,
     /// For each KV head.
@@ -61,7 +61,7 @@ impl Tiling {
         // Tiles are as even as whole strips of 16 rows allow.
         let even = all.div_ceil(all.div_ceil(rows)).next_multiple_of(16);
         let (height, span) = (even.min(all), problem.span(problem.queries.min(rows / problem.ratio() + 2)));
-        let turns = (span.saturating_sub(1).div_ceil(RUN) + 1).min(LANES);
+        let turns = (span.saturating_sub(1).div_ceil(RUN) + 1).min(PARTITIONS);
         let tile_bytes = height * turns * 16 * (1 + problem.value_size.div_ceil(4));
         Self { height, tiles: all.div_ceil(height), span, turns, tile_bytes }
     }
@@ -74,7 +74,8 @@ fn is_aligned(array: &Operand) -> bool {
     array.layout.span() > 0 && width.is_multiple_of(8) && offsets.all(|bytes| bytes.is_multiple_of(16))
 }
 
-pub struct Ready {
+/// The compiled programs of an attention kernel.
+pub struct WgpuAttentionLaunch {
     pub gpu: Arc<Gpu>,
     pub attend: Arc<Program>,
     pub fold: Arc<Program>,
@@ -84,11 +85,11 @@ pub struct Ready {
     pub scratch_bytes: usize,
 }
 
-impl Launch<Attention> for Ready {
+impl Launch<Attention> for WgpuAttentionLaunch {
     unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
         let (gpu, problem, sequences) = (&self.gpu, self.problem.sized(operands), &operands.sequences);
         let Tiling { height, tiles, turns, tile_bytes, .. } = Tiling::new(&problem, self.rows);
-        let lanes = gpu.region(context.scratch, self.scratch_bytes)?;
+        let partials = gpu.region(context.scratch, self.scratch_bytes)?;
         let mut inputs = Vec::from(cache_bindings(gpu, sequences)?);
         inputs.extend([
             gpu.optional_input("attention: the mask", operands.mask)?,
@@ -100,9 +101,9 @@ impl Launch<Attention> for Ready {
             let count = if planes.groups.is_some() { 3 } else { 2 };
             inputs.extend(plane_bindings(gpu, name, planes, &pieces)?.into_iter().take(count));
         }
-        inputs.extend([lanes.clone()].into_iter().chain(self.has_matrices.then(|| gpu.zeros.clone())));
+        inputs.extend([partials.clone()].into_iter().chain(self.has_matrices.then(|| gpu.zeros.clone())));
         let outputs = [
-            lanes,
+            partials,
             gpu.optional_input("attention: the sinks", operands.sinks)?,
             gpu.array("attention: out", &operands.out)?,
             gpu.optional_output("attention: the log-sum-exp", operands.log_sum_exp)?,

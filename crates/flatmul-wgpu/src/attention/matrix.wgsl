@@ -7,6 +7,9 @@
 // Totals can be rescaled only through memory. So a row keeps its top and its unit until a share outgrows f16. A thread that sees
 // this, or the end of a range of keys, tells the workgroup, which then weighs the block again. A row that had no need of that
 // comes out as before.
+//
+// On an H100 there are registers for one workgroup on a multiprocessor, which waits on its own chain of instructions. So two
+// barriers for a block of keys, in place of three, gain nothing.
 
 const SHARE_PITCH = BLOCK / 8 + 1;
 const TABLE_PITCH = BLOCK / 4 + 1;
@@ -267,7 +270,7 @@ fn leave_totals(at: u32) {
   if row.exists && quad < quads() {
     // Joined into one factor, the two could vanish.
     let small = quad_at(own_quad($i)) * 0x1p-20f;
-    lanes[at + quad] = vec4(pinned(small.x), pinned(small.y), pinned(small.z), pinned(small.w)) * unit;
+    partials[at + quad] = vec4(pinned(small.x), pinned(small.y), pinned(small.z), pinned(small.w)) * unit;
   }
 #end
 #end

@@ -9,12 +9,12 @@ use flatmul_core::problem::{Attention, AttentionEdges};
 use flatmul_core::{CacheLayout, Mask, Precision, Result};
 
 pub use self::cache::{CACHE, Cache, cache_bindings, plane_bindings};
-use self::launch::{Attending, Ready, Tiling};
+use self::launch::{Attending, Tiling, WgpuAttentionLaunch};
 use crate::backend::Target;
 use crate::shader::{MATRICES, NUMBERS, Settings, kind};
 use crate::{Class, Matrices};
 
-const SHARED: &str = include_str!("lanes.wgsl");
+const SHARED: &str = include_str!("partitions.wgsl");
 const SIGHT: &str = include_str!("sight.wgsl");
 const HEADS: &str = include_str!("heads.wgsl");
 const ATTEND: &str = include_str!("attend.wgsl");
@@ -35,8 +35,8 @@ static MATRIX: [&str; 10] = [
 static PLAIN: [&str; 8] = [NUMBERS, SHARED, CACHE, SIGHT, HEADS, ATTEND, SPOILED, include_str!("plain.wgsl")];
 static FOLD: [&str; 3] = [NUMBERS, SHARED, include_str!("fold.wgsl")];
 
-/// As in lanes.wgsl and attend.wgsl.
-const LANES: usize = 64;
+/// As in partitions.wgsl and attend.wgsl.
+const PARTITIONS: usize = 64;
 const RUN: usize = 128;
 const BLOCK: usize = 32;
 
@@ -108,14 +108,14 @@ fn describe(settings: Settings, problem: &Attention, matrices: Matrices, rows: u
     counts.into_iter().fold(settings, |settings, (name, count)| settings.set(name, count))
 }
 
-// SAFETY: the shaders check every count, page and parent, and the scratch holds the lanes of any call.
+// SAFETY: the shaders check every count, page and parent, and the scratch holds the partitions of any call.
 unsafe impl Kernel<Attention> for Attend {
     fn name(&self) -> String {
         format!("attend-{}-q{}", if self.matrices.is_some() { "matrix" } else { "plain" }, self.rows)
     }
 
     fn edges(&self, _problem: &Attention) -> AttentionEdges {
-        AttentionEdges { rows: self.rows, block: BLOCK, run: RUN, lanes: LANES }
+        AttentionEdges { rows: self.rows, block: BLOCK, run: RUN, partitions: PARTITIONS }
     }
 
     fn cost(&self, problem: &Attention) -> Result<Cost, Declined> {
@@ -180,7 +180,7 @@ unsafe impl Kernel<Attention> for Attend {
 
     fn load(&self, problem: Accepted<'_, Attention>) -> Result<Box<dyn Launch<Attention>>> {
         let (gpu, sources) = (self.target.gpu()?, self.sources(&problem));
-        Ok(Box::new(Ready {
+        Ok(Box::new(WgpuAttentionLaunch {
             gpu: gpu.clone(),
             attend: gpu.program(&sources[0])?,
             fold: gpu.program(&sources[1])?,

@@ -90,7 +90,7 @@ fn leave_totals(at: u32) {
 #each slice SLICES
 #for h 2
   let quad_$h = part + PARTS * (2 * $slice + $h);
-  if row.exists && quad_$h < quads() { lanes[at + quad_$h] = totals[2 * $slice + $h]; }
+  if row.exists && quad_$h < quads() { partials[at + quad_$h] = totals[2 * $slice + $h]; }
 #end
 #end
 }

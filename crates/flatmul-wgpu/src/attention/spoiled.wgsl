@@ -50,8 +50,8 @@ fn mark_spoiled_columns(at: u32) {
   for (var quad = 0u; quad < quads(); quad++) {
     if owner_of(quad) != part { continue; }
     let found = spoiled_in(quad);
-    lanes[at + quad] = select(lanes[at + quad], vec4(from_bits(opaque(NAN))), found);
-    // The fold passes over a lane whose shares are all zero.
+    partials[at + quad] = select(partials[at + quad], vec4(from_bits(opaque(NAN))), found);
+    // The fold passes over a partition whose shares are all zero.
     if any(found) && magnitude(sum) == 0 { sum = 0x1p-126f; }
   }
 }

@@ -114,7 +114,8 @@ impl Passes {
     }
 }
 
-pub struct Ready {
+/// The compiled programs of a matmul kernel.
+pub struct WgpuMatmulLaunch {
     pub gpu: Arc<Gpu>,
     /// In the order of the kernel's sources.
     pub programs: Vec<Arc<Program>>,
@@ -129,7 +130,7 @@ fn rows_of(matrix: &Operand, rows: &Range<usize>) -> Result<Operand> {
     Ok(Operand { address: matrix.address + offset * matrix.dtype.size(), layout, ..*matrix })
 }
 
-impl Ready {
+impl WgpuMatmulLaunch {
     fn route(&self, operands: &MatmulOperands, routes: &Routes, rows: &Range<usize>) -> Result<Dispatch> {
         let (gpu, routing, size) = (&self.gpu, operands.routing, operands.x.dtype.size());
         let along = |name, array: Option<Operand>, along: Along| -> Result<Binding> {
@@ -252,7 +253,7 @@ impl Ready {
     }
 }
 
-impl Launch<Matmul> for Ready {
+impl Launch<Matmul> for WgpuMatmulLaunch {
     unsafe fn run(&self, operands: &MatmulOperands, context: Context) -> Result<()> {
         let routes = self.problem.experts.map(|_| Routes::new(&self.problem, operands)).transpose()?;
         let (count, step) = match &routes {

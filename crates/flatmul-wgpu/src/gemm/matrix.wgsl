@@ -1,6 +1,10 @@
 
 // The product in cooperative matrices. These are opaque, so weights are decoded into the workgroup's memory, and x is
 // copied after them. A subgroup takes STRIPS matrices along the weights' rows, and CERTAIN_STEPS to STEPS along those of x.
+//
+// On an H100 the passage through the workgroup's memory is the limit: weights that all come from the cache save only 10 to
+// 13 us, and at 8192 x 28672 and one row, 70 us remain with cached weights and no decoding. Double buffering, two runs for a
+// barrier, and more rows for a thread gain nothing. Subgroup barriers save 5 us, but naga's do not order the workgroup's memory.
 
 // Every sixteenth row shares a line, so little goes to padding.
 const PITCH = (TILE_ROWS + HEIGHT) / 16 * (RUN / 8) + 1;

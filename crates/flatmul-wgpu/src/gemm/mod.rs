@@ -14,7 +14,7 @@ use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Matmul, MatmulEdges};
 use flatmul_core::{DType, Precision, Result};
 
-use self::launch::{Finishing, Multiplying, Passes, Ready, Sorting, Staging};
+use self::launch::{Finishing, Multiplying, Passes, Sorting, Staging, WgpuMatmulLaunch};
 pub use self::layout::{Layout, RUN, TILE_ROWS};
 use crate::backend::Target;
 use crate::gpu::MAX_GRID;
@@ -194,6 +194,12 @@ unsafe impl Kernel<Matmul> for Product {
         let programs =
             self.sources(&problem).iter().map(|source| gpu.program(source)).collect::<Result<_>>()?;
         let shift = self.matrices.and(weight_shift(problem.weights.packing.magnitudes));
-        Ok(Box::new(Ready { gpu, programs, problem: *problem, passes: self.passes(&problem), shift }))
+        Ok(Box::new(WgpuMatmulLaunch {
+            gpu,
+            programs,
+            problem: *problem,
+            passes: self.passes(&problem),
+            shift,
+        }))
     }
 }

@@ -1,5 +1,5 @@
 
-// The share of one workgroup: HEIGHT staged rows, 128 rows of weights with a thread for each, and one segment of K.
+// The share of one workgroup: HEIGHT staged rows, 128 rows of weights with a thread for each, and one segment of K (split-K).
 // It writes `sums` [segment, slot, pitch] whole, so it has no edges.
 
 #read routes Routes

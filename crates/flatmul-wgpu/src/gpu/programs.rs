@@ -56,7 +56,7 @@ impl Gpu {
     fn build(&self, source: &Source) -> Result<Program> {
         let (expansion, device) = (Expansion::of(source), &self.driver.device);
         // A counter in each loop would keep the driver from unrolling it, and a clamp on each index from joining the
-        // stores that feed cooperative matrices.
+        // stores that feed cooperative matrices: on an H100, a clamp halves their width.
         let bounds_checks = !expansion.is_on("SIDE");
         let checks =
             wgpu::ShaderRuntimeChecks { force_loop_bounding: false, bounds_checks, ..Default::default() };

@@ -1,4 +1,4 @@
-//! The fitted numbers of cost.rs. `examples/fit` prints them; docs/cuda.md has the method.
+//! The fitted numbers of cost.rs. flatmul-gpu-dev's `fit` prints them; docs/cuda.md has the method.
 
 use super::FORMS;
 
@@ -8,7 +8,7 @@ type ByForm = [f64; FORMS.len()];
 #[derive(Clone, Debug)]
 pub struct Constants {
     /// The factor of the clocks.
-    pub pace: ByForm,
+    pub clock_factor: ByForm,
     /// The fixed time of a launch that overlaps the last, and what one that cannot adds to it.
     pub start: ByForm,
     pub late_start: ByForm,
@@ -42,7 +42,7 @@ pub struct Constants {
 
 impl Constants {
     pub const H100: Self = Self {
-        pace: [0.9268, 1.057, 0.9602, 1.041, 0.9771, 0.9931, 1.029],
+        clock_factor: [0.9268, 1.057, 0.9602, 1.041, 0.9771, 0.9931, 1.029],
         start: [1.23, 0.957, 1.09, 1.575, 1.148, 0.9479, 1.507],
         late_start: [0.627, 0.5279, 1.363, 0.5745, 0.257, 1.561, 0.5726],
         reading: 0.9498,
@@ -70,7 +70,7 @@ impl Constants {
         all.extend([&mut self.rereading, &mut self.lone_step, &mut self.lone_token, &mut self.shared_step]);
         all.extend([&mut self.shared_token, &mut self.tensor_token, &mut self.chain]);
         all.extend([&mut self.corner, &mut self.step_corner]);
-        all.extend(self.pace.iter_mut().chain(&mut self.start).chain(&mut self.late_start));
+        all.extend(self.clock_factor.iter_mut().chain(&mut self.start).chain(&mut self.late_start));
         all.extend(&mut self.latency);
         all
     }

@@ -20,18 +20,18 @@ impl Tile {
     pub fn cost_as(&self, task: &Task, hardware: &Hardware, fitted: &Fitted, c: &Constants) -> Cost {
         let cluster = fitted.cover.place.cluster;
         let blocks = (fitted.cover.expected_places(task) * cluster).max(1);
-        // Clusters of more than two leave some multiprocessors of each group idle.
+        // Clusters of more than two blocks are slow on an H100, as if a tenth of the multiprocessors were idle.
         let usable = hardware.multiprocessors - if cluster > 2 { hardware.multiprocessors / 11 } else { 0 };
         let load = blocks.div_ceil(usable);
         let active = load.min(fitted.resident);
-        let units = task.layout.units.div_ceil(cluster * self.ways);
+        let units = task.layout.units.div_ceil(cluster * self.k_slices);
 
         let step = |blocks| if blocks == 0 { 0.0 } else { self.step_clocks(task, fitted, blocks, c) };
         let clocks =
             units as f64 * STEPS_IN_UNIT * ((load / active) as f64 * step(active) + step(load % active));
-        let stages = (blocks * units * self.ways) as f64;
+        let stages = (blocks * units * self.k_slices) as f64;
         let loaded = stages * (self.tokens * UNIT_K * 2 + self.groups * task.layout.unit_bytes) as f64;
-        let busy = c.pace[self.form()] * clocks / hardware.megahertz + c.loading * 1e-6 * loaded;
+        let busy = c.clock_factor[self.form()] * clocks / hardware.megahertz + c.loading * 1e-6 * loaded;
         let reading = (task.matrices * task.tiles * task.layout.tile_bytes()) as f64 / hardware.bandwidth();
         let (start, exposed) = match fitted.overlaps() {
             true => (c.start[self.form()], c.overlapped_reading),
@@ -39,7 +39,7 @@ impl Tile {
         };
 
         let (sums, hops) = ((load * self.tokens * self.workers()) as f64, (cluster as f64).log2());
-        let sent = if cluster > 1 { 1.0 - 1.0 / (cluster * self.ways) as f64 } else { 0.0 };
+        let sent = if cluster > 1 { 1.0 - 1.0 / (cluster * self.k_slices) as f64 } else { 0.0 };
         let merging = c.sending * sums * sent + (c.hop + c.hop_sums * sums) * hops;
         let restarts = if self.walks { 0.0 } else { c.restart * (load.div_ceil(active) - 1) as f64 };
         let rereading = if task.rows > self.tokens { c.rereading } else { 0.0 };
@@ -69,6 +69,7 @@ impl Tile {
             _ => odd,
         };
         // Blocks that leave room for the next launch do not spread evenly, which shows once decoding is the limit.
+        // Two on each multiprocessor then cost up to 35% on an H200. Counting their decoding twice is not fitted.
         let decoding = if fitted.overlaps() && fitted.load > 1 { 2.0 * decoding } else { decoding };
         let tokens = self.tokens as f64;
         let shared = (c.shared_step + decoding + c.shared_token * tokens).max(c.tensor_token * tokens);
@@ -77,7 +78,7 @@ impl Tile {
             1 => c.lone_step + decoding + c.lone_token * tokens,
             workers => c.chain + workers as f64 * shared,
         };
-        let prefetches = fitted.cover.pacing.is_some_and(|pacing| pacing.prefetch_units > 0);
+        let prefetches = fitted.cover.schedule.is_some_and(|schedule| schedule.prefetch_units > 0);
         let latency = c.latency[usize::from(prefetches)] / (fitted.stages - 1) as f64 / STEPS_IN_UNIT;
         soft_max(c.step_corner, &[issue, latency])
     }

@@ -1,4 +1,4 @@
-//! How a tile shares a multiprocessor: its blocks, registers, stages and pacing.
+//! How a tile shares a multiprocessor: its blocks, registers, stages and load schedule.
 
 use flatmul_core::DType;
 use flatmul_core::planner::{Declined, require};
@@ -6,7 +6,7 @@ use flatmul_core::planner::{Declined, require};
 use super::{Constants, Tile};
 use crate::Hardware;
 use crate::gemm::arithmetic::Form;
-use crate::gemm::launch::{Cover, Pacing, Task};
+use crate::gemm::launch::{Cover, LoadSchedule, Task};
 use crate::gemm::layout::UNIT_K;
 use crate::machine::Grid;
 
@@ -17,6 +17,8 @@ const PARCEL_BYTES: usize = 2048;
 /// More stages than this, in all of a block's rings, gain nothing.
 const MAX_SLOTS: usize = 32;
 /// Nor do more multiplying warpgroups of one launch than this, on a multiprocessor.
+/// By timestamps at 8 rows, one of an H100's decodes and multiplies 64 x 16 weights in about 52 clocks with one
+/// warpgroup, 32 with two and 26 with four. Memory brings them in 45.
 const MAX_WORKERS: usize = 4;
 /// Registers that a loader keeps when it lends the rest.
 pub const KEPT_REGISTERS: usize = 32;
@@ -32,7 +34,7 @@ pub struct Fitted {
     /// Blocks of this launch on the busiest multiprocessor: in all, and at one time.
     pub load: usize,
     pub active: usize,
-    /// The units that one way sums for a place.
+    /// The units that one K slice sums for a place.
     pub units: usize,
     pub stages: usize,
     pub steps: usize,
@@ -58,9 +60,9 @@ impl Tile {
                 && fitted.stages >= if self.groups > 1 && fitted.load > fitted.resident { 4 } else { 3 }
         };
         let whole = (2..=most).rev().filter_map(at).find(roomy).unwrap_or(alone);
-        // Blocks drift apart over a long K. Then one ends before the next launch is placed, two of that launch
-        // take its multiprocessor, and they cost far more than the overlap saves. Several blocks with
-        // three or more warpgroups between them are faster with deep rings.
+        // Over a long K, leaving room for the next launch costs up to 35% on an H100. Probably blocks drift apart, so
+        // that one ends before that launch is placed, and two of its blocks take the one multiprocessor. Several
+        // blocks with three or more warpgroups between them are faster with deep rings.
         let even = workers == 1 || (workers == 2 || alone.load == 1) && alone.units <= 40;
         // The overlap saves a fixed time, and a shallow ring loses some at every unit.
         let micros = |fitted: &Fitted| self.cost_as(task, hardware, fitted, &Constants::H100).micros;
@@ -79,17 +81,17 @@ impl Tile {
         task.check(self.tokens)?;
         let operand = task.arithmetic.operand;
         require(operand != DType::F32, "it has 16-bit operands, and the precision needs f32")?;
-        require(task.segments.is_multiple_of(self.ways), "its ways do not divide the segments of K")?;
+        require(task.segments.is_multiple_of(self.k_slices), "its K slices do not divide the segments of K")?;
         require(self.walks || task.segments > 1, "it shares out segments, and K has only one")?;
         let shares = if self.walks { 1 } else { task.segments };
-        let (cluster, units) = (shares / self.ways, task.layout.units / shares);
+        let (cluster, units) = (shares / self.k_slices, task.layout.units / shares);
         let (steps, borrowed) = self.registers(task, resident).ok_or(Declined("too few registers"))?;
         require(steps > 1 || self.groups < 3, "too few registers to decode ahead")?;
 
         let inboxes = self.groups * (self.tokens / 8).div_ceil(cluster) * (shares - 1) * PARCEL_BYTES;
-        let stage = self.ways * (self.tokens * UNIT_K * 2 + self.groups * task.layout.unit_bytes);
+        let stage = self.k_slices * (self.tokens * UNIT_K * 2 + self.groups * task.layout.unit_bytes);
         let room = hardware.shared_limit(resident).saturating_sub(BARRIER_BYTES + inboxes);
-        let stages = (room / stage).min(MAX_SLOTS / self.ways);
+        let stages = (room / stage).min(MAX_SLOTS / self.k_slices);
         require(stages >= 2, "too little shared memory")?;
 
         let threads = self.workers() * 128 + if borrowed > 0 { 128 } else { 32 };
@@ -99,25 +101,25 @@ impl Tile {
             tiles: self.groups,
             place: Grid { blocks: cluster, threads, cluster, shared_bytes },
             most_places: if self.walks { hardware.multiprocessors * resident } else { usize::MAX },
-            pacing: None,
-            pacing_apart: None,
+            schedule: None,
+            schedule_apart: None,
         };
         let load = (cover.expected_places(task) * cluster).div_ceil(hardware.multiprocessors).max(1);
         let active = load.min(resident);
         let mut fitted = Fitted { cover, resident, load, active, units, stages, steps, borrowed };
-        fitted.cover.pacing = Some(self.pacing(task, &fitted));
+        fitted.cover.schedule = Some(self.schedule(task, &fitted));
         // Small kernels between two products leave time to fill the rings, and must be in place by then. Larger
         // clusters cannot use every multiprocessor, and so need the room that a launch apart gives up.
-        let apart = Pacing {
+        let apart = LoadSchedule {
             early_stages: stages.min(units).min(6) as i32,
             admit_steps: units as i32,
-            ..self.pacing(task, &fitted)
+            ..self.schedule(task, &fitted)
         };
-        fitted.cover.pacing_apart = (cluster <= 2).then_some(apart);
+        fitted.cover.schedule_apart = (cluster <= 2).then_some(apart);
         Ok(fitted)
     }
 
-    fn pacing(&self, task: &Task, fitted: &Fitted) -> Pacing {
+    fn schedule(&self, task: &Task, fitted: &Fitted) -> LoadSchedule {
         let (workers, few) = (fitted.active * self.workers(), self.tokens <= 32);
         let early = (EARLY_BYTES / (workers * task.layout.unit_bytes)).max(2);
         let (early, prefetch_units, admit_steps) = match fitted.overlaps() {
@@ -130,7 +132,7 @@ impl Tile {
             false if few => (early.max(4), 0, 2),
             false => (2, 0, 4),
         };
-        Pacing {
+        LoadSchedule {
             early_stages: early.min(fitted.stages).min(fitted.units) as i32,
             prefetch_units,
             admit_steps,

@@ -11,14 +11,14 @@ use flatmul_core::problem::{Matmul, MatmulEdges};
 
 pub use self::constants::Constants;
 pub use self::fit::Fitted;
-use super::launch::{DECODE, PRODUCT, Ready, Task};
+use super::launch::{CudaMatmulLaunch, DECODE, PRODUCT, Task};
 use super::layout::{TILE_ROWS, UNIT_K};
 use crate::machine::Reporting;
 use crate::settings::{NUMBERS, PTX};
 
 static FILES: [&str; 5] = [PTX, NUMBERS, DECODE, PRODUCT, include_str!("../warpgroups.cu")];
 
-/// The groups, ways and `walks` of the listed tiles.
+/// The groups, K slices and `walks` of the listed tiles.
 const FORMS: [(usize, usize, bool); 7] =
     [(1, 1, false), (1, 2, false), (2, 1, false), (3, 1, false), (1, 1, true), (2, 1, true), (3, 1, true)];
 
@@ -27,32 +27,32 @@ const FORMS: [(usize, usize, bool); 7] =
 pub struct Tile {
     pub tokens: usize,
     pub groups: usize,
-    pub ways: usize,
-    /// Whether a block walks every segment of K. Otherwise a cluster has one way for each.
+    pub k_slices: usize,
+    /// Whether a block walks every segment of K. Otherwise a cluster has one K slice for each.
     pub walks: bool,
 }
 
 impl Tile {
     /// Every step of the matrix instruction up to 128 rows has its own tiles, which keeps the cost flat.
     pub fn all() -> impl Iterator<Item = Self> {
-        let tiles = |tokens| FORMS.map(|(groups, ways, walks)| Self { tokens, groups, ways, walks });
+        let tiles = |tokens| FORMS.map(|(groups, k_slices, walks)| Self { tokens, groups, k_slices, walks });
         // A third group pays by sharing x, of which few rows have too little.
         (8..=128).step_by(8).flat_map(tiles).filter(|tile| tile.groups < 3 || tile.tokens >= 32)
     }
 
     /// Its place in [`FORMS`]. An unlisted tile counts as the first.
     fn form(&self) -> usize {
-        FORMS.iter().position(|&form| form == (self.groups, self.ways, self.walks)).unwrap_or(0)
+        FORMS.iter().position(|&form| form == (self.groups, self.k_slices, self.walks)).unwrap_or(0)
     }
 
     fn workers(&self) -> usize {
-        self.groups * self.ways
+        self.groups * self.k_slices
     }
 
     pub fn source(&self, task: &Task, fitted: &Fitted) -> Source {
         task.settings(self.tokens)
             .set("GROUPS", self.groups)
-            .set("WAYS", self.ways)
+            .set("K_SLICES", self.k_slices)
             .set("CLUSTER", fitted.cover.place.cluster)
             .set("STAGES", fitted.stages)
             .set("STEPS", fitted.steps)
@@ -72,8 +72,8 @@ pub struct Warpgroups {
 // SAFETY: the kernels guard their tails and check every id, and the scratch holds a staged x with its routes.
 unsafe impl Kernel<Matmul> for Warpgroups {
     fn name(&self) -> String {
-        let Tile { tokens, groups, ways, walks } = self.tile;
-        let order = if walks { "walk".into() } else { format!("split{ways}") };
+        let Tile { tokens, groups, k_slices, walks } = self.tile;
+        let order = if walks { "walk".into() } else { format!("split{k_slices}") };
         format!("wgmma-m{tokens}-n{}-{order}", groups * TILE_ROWS)
     }
 
@@ -99,6 +99,6 @@ unsafe impl Kernel<Matmul> for Warpgroups {
         let task = Task::new(&problem);
         let fitted =
             self.tile.fit(&task, self.device.machine.hardware()).expect("the cost came from the same fit");
-        Ready::load(&self.device, task, fitted.cover, &self.tile.source(&task, &fitted))
+        CudaMatmulLaunch::load(&self.device, task, fitted.cover, &self.tile.source(&task, &fitted))
     }
 }

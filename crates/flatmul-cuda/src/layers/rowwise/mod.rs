@@ -82,12 +82,12 @@ enum Sharing {
 
 impl Sharing {
     fn entry(self, name: &str, aligned: bool) -> String {
-        let way = match self {
+        let suffix = match self {
             Self::Columns => "",
             Self::Warps => "_by_warp",
             Self::Blocks => "_by_block",
         };
-        format!("{name}{way}{}", if aligned { "_aligned" } else { "" })
+        format!("{name}{suffix}{}", if aligned { "_aligned" } else { "" })
     }
 }
 

@@ -7,7 +7,7 @@ use flatmul_core::problem::{Attention, Cache};
 use flatmul_core::random::Random;
 
 use super::causal;
-use super::runs::Way;
+use super::runs::RunConfig;
 use super::scene::{ORIGINS, Scene, Twists};
 use super::storage::Placement;
 use crate::check::Depth;
@@ -16,16 +16,21 @@ use crate::check::guarded::run_in;
 use crate::data::non_finite_rows;
 
 /// Appends each sequence's last keys to a cache that has the others, and returns its planes.
-pub fn run(scene: &Scene, way: Way<'_>, placement: &Placement, before: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
+pub fn run(
+    scene: &Scene,
+    config: RunConfig<'_>,
+    placement: &Placement,
+    before: &[Vec<u8>],
+) -> Result<Vec<Vec<u8>>> {
     let (Attention { batch, queries, keys, kv_heads, head_size, dtype, cache, .. }, operands) =
-        (scene.problem, way.operands);
+        (scene.problem, config.operands);
     let (bytes, mut rows) = (head_size * dtype.size(), Vec::new());
     for plane in 0..batch * kv_heads {
         let [end, count] = scene.counts(plane / kv_heads);
         rows.extend(&scene.k.given[(plane * keys + end - count) * bytes..][..count * bytes]);
         rows.resize((plane + 1) * queries * bytes, 0xFF);
     }
-    let operation = Append::new(dtype).cache_layout(way.storage.layout());
+    let operation = Append::new(dtype).cache_layout(config.storage.layout());
     let plan =
         operands.device.plan(cache.format.map_or(operation, |format| operation.cache_format(format)))?;
     let (x, arrays) =
@@ -40,11 +45,11 @@ pub fn run(scene: &Scene, way: Way<'_>, placement: &Placement, before: &[Vec<u8>
     planes.iter().map(|plane| plane.read()).collect()
 }
 
-fn check(scene: &Scene, way: Way<'_>) -> Result<()> {
-    let placement = Placement::new(scene, &scene.whole(), way.storage);
+fn check(scene: &Scene, config: RunConfig<'_>) -> Result<()> {
+    let placement = Placement::new(scene, &scene.whole(), config.storage);
     let before = placement.images(&scene.problem, &scene.k, |sequence| scene.counts(sequence)[1]);
     let (got, wanted) =
-        (run(scene, way, &placement, &before)?, placement.images(&scene.problem, &scene.k, |_| 0));
+        (run(scene, config, &placement, &before)?, placement.images(&scene.problem, &scene.k, |_| 0));
     for ((got, wanted), name) in got.iter().zip(&wanted).zip(["elements", "scales", "biases"]) {
         let equal = got.iter().zip(wanted).take_while(|(a, b)| a == b).count();
         ensure!(equal == wanted.len(), "the {name} differ at byte {equal}");
@@ -90,13 +95,13 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
         dtypes.iter().flat_map(|d| kinds.iter().map(move |k| (d, k))).enumerate()
     {
         for number in (0..8).filter(|&number| !light || number == index) {
-            let (way, turn) = (Way::number(device, None, number + 8 * index), index + number);
+            let (config, turn) = (RunConfig::number(device, None, number + 8 * index), index + number);
             let base = causal(dtype, [2, 2], size, [9, 1, 4][turn % 3], 70);
             let problem = Attention { batch: 3, cache: Cache { format, ..base.cache }, ..base };
             let twists = Twists { ragged: turn % 4 != 0, origin: ORIGINS[turn / 2 % 3], ..Twists::default() };
-            let description = format!("{problem}, {:?}, {:?}", way.storage, way.operands.spacing);
+            let description = format!("{problem}, {:?}, {:?}", config.storage, config.operands.spacing);
             cases.add("append", None, description, Vec::new(), move || {
-                check(&Scene::new(problem, twists)?, way)
+                check(&Scene::new(problem, twists)?, config)
             });
         }
     }

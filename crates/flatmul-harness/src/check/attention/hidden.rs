@@ -12,7 +12,7 @@ use flatmul_core::dtype::{to_bytes, to_floats};
 use flatmul_core::problem::{Attention, AttentionEdges, Problem};
 use flatmul_core::random::Random;
 
-use super::runs::{Way, bounded, launch};
+use super::runs::{RunConfig, bounded, launch};
 use super::scene::{Cached, ORIGINS, Part, Scene, Scores, Twists, place};
 use super::storage::{Placement, Storage};
 use crate::check::Depth;
@@ -135,8 +135,8 @@ fn inflict(harm: Harm, scene: &mut Scene, sights: &[Vec<bool>], random: &mut Ran
 }
 
 /// For each row of a part, its output and then its log-sum-exp.
-fn attend(scene: &Scene, way: Way<'_>, part: &Part) -> Result<Vec<f32>> {
-    let [out, logarithms] = launch(scene, way, part, &Placement::new(scene, part, way.storage))?;
+fn attend(scene: &Scene, config: RunConfig<'_>, part: &Part) -> Result<Vec<f32>> {
+    let [out, logarithms] = launch(scene, config, part, &Placement::new(scene, part, config.storage))?;
     let (out, logarithms) = (to_floats(scene.problem.dtype, &out), to_floats(DType::F32, &logarithms));
     let rows = out.chunks(scene.problem.value_size).zip(&logarithms);
     Ok(rows.flat_map(|(out, logarithm)| out.iter().chain([logarithm])).copied().collect())
@@ -151,9 +151,14 @@ fn name(problem: &Attention, queries: usize, index: usize) -> String {
     }
 }
 
-/// Runs a harmed scene, and then one query of it in another way. `clean` is the unharmed result.
-fn check(scene: &Scene, fates: &[Vec<Fate>], clean: &[f32], [way, other]: [Way<'_>; 2]) -> Result<()> {
-    let (problem, got) = (&scene.problem, attend(scene, way, &scene.whole())?);
+/// Runs a harmed scene, and then one query of it in another configuration. `clean` is the unharmed result.
+fn check(
+    scene: &Scene,
+    fates: &[Vec<Fate>],
+    clean: &[f32],
+    [config, other]: [RunConfig<'_>; 2],
+) -> Result<()> {
+    let (problem, got) = (&scene.problem, attend(scene, config, &scene.whole())?);
     for (index, ((&got, &clean), fate)) in got.iter().zip(clean).zip(fates.iter().flatten()).enumerate() {
         let name = || name(problem, problem.queries, index);
         match fate {
@@ -184,10 +189,10 @@ fn check(scene: &Scene, fates: &[Vec<Fate>], clean: &[f32], [way, other]: [Way<'
     Ok(())
 }
 
-/// `kernels` are the one of `way` and any witness, which take turns at the queries that run alone.
+/// `kernels` are the one of `config` and any witness, which take turns at the queries that run alone.
 fn run(
     mut scene: Scene,
-    way: Way<'_>,
+    config: RunConfig<'_>,
     kernels: &[&dyn Kernel<Attention>],
     lone: f32,
     number: usize,
@@ -195,14 +200,14 @@ fn run(
     let rows = scene.q.len() / scene.problem.head_size;
     let sight = |row| scene.biases(row).into_iter().map(f32::is_finite).collect();
     let sights: Vec<Vec<bool>> = (0..rows).map(sight).collect();
-    let clean = attend(&scene, way, &scene.whole())?;
+    let clean = attend(&scene, config, &scene.whole())?;
     let whole = (scene.q.clone(), scene.k.planes.clone(), scene.v.planes.clone());
     let mut random = Random::new(number as u64);
     let harms = [Harm::OneValue(lone), Harm::Values, Harm::KeysAndQueries, Harm::Huge, Harm::Tiny];
     for (harm, turn) in harms.into_iter().zip(number..) {
         let fates = inflict(harm, &mut scene, &sights, &mut random);
-        let other = Way::number(way.operands.device, Some(kernels[turn % kernels.len()]), turn);
-        check(&scene, &fates, &clean, [way, other]).with_context(|| format!("with {harm:?}"))?;
+        let other = RunConfig::number(config.operands.device, Some(kernels[turn % kernels.len()]), turn);
+        check(&scene, &fates, &clean, [config, other]).with_context(|| format!("with {harm:?}"))?;
         (scene.q, scene.k.planes, scene.v.planes) = whole.clone();
     }
     Ok(())
@@ -235,15 +240,16 @@ pub fn add(cases: &mut Cases<'_>, cover: &Cover<'_>, base: impl Fn(Pick) -> Opti
         let (problem, twists) = case(base, kernel.edges(&base), free, light)?;
         let (operands, storage) =
             (Operands { device, spacing: Spacing::ALL[free[7]] }, Storage::ALL[free[8]]);
-        let way = Way { operands, kernel: Some(kernel), storage, settled: free[9] };
-        kernel.cost(&bounded(problem)).is_ok().then_some((problem, twists, way, NOT_FINITE[free[9]]))
+        let config = RunConfig { operands, kernel: Some(kernel), storage, settled: free[9] };
+        kernel.cost(&bounded(problem)).is_ok().then_some((problem, twists, config, NOT_FINITE[free[9]]))
     });
-    for (number, (pick, (problem, twists, way, lone))) in list.into_iter().enumerate() {
+    for (number, (pick, (problem, twists, config, lone))) in list.into_iter().enumerate() {
         let used = with_witness(&kernels, pick.kernel, &bounded(problem));
         let (name, sources) = (used[0].name(), sources_of(&used, &bounded(problem)));
-        let description = format!("{problem}, {twists:?}, {:?}, {:?}", way.operands.spacing, way.storage);
+        let description =
+            format!("{problem}, {twists:?}, {:?}, {:?}", config.operands.spacing, config.storage);
         cases.add("attention-hidden", Some(name), description, sources, move || {
-            run(Scene::new(problem, twists)?, way, &used, lone, number)
+            run(Scene::new(problem, twists)?, config, &used, lone, number)
         });
     }
 }

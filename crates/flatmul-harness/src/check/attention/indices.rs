@@ -6,7 +6,7 @@ use flatmul::{DType, Device, Mask};
 use flatmul_core::backend::Kernel;
 use flatmul_core::problem::Attention;
 
-use super::runs::{Way, bounded, launch};
+use super::runs::{RunConfig, bounded, launch};
 use super::scene::{Scene, Twists};
 use super::storage::{Numbers, Placement, Storage};
 use super::{append, causal};
@@ -38,16 +38,16 @@ fn scene(problem: Attention) -> Result<(Scene, Placement)> {
 }
 
 fn attend(device: &Device, kernel: &dyn Kernel<Attention>, problem: Attention) -> Result<()> {
-    let way = Way { storage: Storage::Paged(16), ..Way::number(device, Some(kernel), 0) };
+    let config = RunConfig { storage: Storage::Paged(16), ..RunConfig::number(device, Some(kernel), 0) };
     let (whole, placement) = scene(problem)?;
-    let [mut wanted, _] = launch(&whole, way, &whole.whole(), &placement)?;
+    let [mut wanted, _] = launch(&whole, config, &whole.whole(), &placement)?;
     ensure!(device.take_status()?.is_ok(), "good numbers set the status word");
     let length = wanted.len() / 3;
     wanted[length..2 * length].fill(0);
     for (name, spoil) in SPOILS {
         let (mut scene, mut placement) = scene(problem)?;
         spoil(&mut placement.told, &mut scene.parents);
-        let [got, _] = launch(&scene, way, &scene.whole(), &placement)?;
+        let [got, _] = launch(&scene, config, &scene.whole(), &placement)?;
         ensure!(device.take_status()?.bad_index(), "{name} does not set the status word");
         ensure!(got == wanted, "{name} must give zeros for its sequence, and change no other");
     }
@@ -55,13 +55,13 @@ fn attend(device: &Device, kernel: &dyn Kernel<Attention>, problem: Attention) -
 }
 
 fn store(device: &Device, problem: Attention) -> Result<()> {
-    let way = Way { storage: Storage::Paged(16), ..Way::number(device, None, 0) };
+    let config = RunConfig { storage: Storage::Paged(16), ..RunConfig::number(device, None, 0) };
     for (name, spoil) in &SPOILS[..4] {
         let (mut scene, mut placement) = scene(problem)?;
         let before = placement.images(&problem, &scene.k, |_| problem.queries);
         let wanted = placement.images(&problem, &scene.k, |sequence| problem.queries * (sequence % 2));
         spoil(&mut placement.told, &mut scene.parents);
-        let got = append::run(&scene, way, &placement, &before)?;
+        let got = append::run(&scene, config, &placement, &before)?;
         ensure!(device.take_status()?.bad_index(), "{name} does not set the status word");
         ensure!(got == wanted, "{name} must leave out its sequence's rows, and no others");
     }

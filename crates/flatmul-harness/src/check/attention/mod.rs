@@ -15,7 +15,7 @@ use flatmul_core::dtype::FLOATS;
 use flatmul_core::options::PRECISIONS;
 use flatmul_core::problem::{Attention, AttentionEdges, Cache, Problem};
 
-use self::runs::{Runs, Way, bounded};
+use self::runs::{RunConfig, Runs, bounded};
 use self::scene::{ORIGINS, Scores, Twists};
 use self::storage::Storage;
 use super::Depth;
@@ -67,8 +67,8 @@ fn edge_case(
     free: &[usize],
     light: bool,
 ) -> Option<(Attention, Twists)> {
-    let (AttentionEdges { rows, block, run, lanes }, ratio) = (edges, [6, 1, 3, 8][free[3]]);
-    let (tile, deal) = ((rows / ratio).max(1), run * lanes);
+    let (AttentionEdges { rows, block, run, partitions }, ratio) = (edges, [6, 1, 3, 8][free[3]]);
+    let (tile, deal) = ((rows / ratio).max(1), run * partitions);
     let queries = [1, tile - 1, tile, tile + 1, 2 * tile + tile / 2 + 2][free[0]];
     let near = [0, 1, queries / 2, block - 1, block, block + 1, run - 1, run, run + 1, 2 * run + block + 3];
     let far = [deal / 2 - 3, deal + 1, 2 * deal + run + block + 5];
@@ -209,19 +209,19 @@ fn add_edges(cases: &mut Cases<'_>) {
         let (problem, twists) = edge_case(base, kernel.edges(&base), free, light)?;
         let (operands, storage) =
             (Operands { device, spacing: Spacing::ALL[free[10]] }, Storage::ALL[free[11]]);
-        let way = Way { operands, kernel: Some(kernel), storage, settled: free[12] };
-        kernel.cost(&bounded(problem)).is_ok().then_some((problem, twists, way))
+        let config = RunConfig { operands, kernel: Some(kernel), storage, settled: free[12] };
+        kernel.cost(&bounded(problem)).is_ok().then_some((problem, twists, config))
     });
-    for (number, (pick, (problem, twists, way))) in list.into_iter().enumerate() {
+    for (number, (pick, (problem, twists, config))) in list.into_iter().enumerate() {
         let used = with_witness(&kernels, pick.kernel, &bounded(problem));
         let (name, sources) = (used[0].name(), sources_of(&used, &bounded(problem)));
         cases.add("attention-edges", Some(name), format!("{problem}, {twists:?}"), sources, move || {
             let (mut runs, middle) = (Runs::new(problem, twists)?, problem.queries / 2);
-            runs.run(way, &runs.scene.whole())?;
-            runs.run(Way::number(device, way.kernel, number), &runs.scene.last(middle..middle + 1))?;
+            runs.run(config, &runs.scene.whole())?;
+            runs.run(RunConfig::number(device, config.kernel, number), &runs.scene.last(middle..middle + 1))?;
             let mut witnesses = used[1..].iter();
             witnesses.try_for_each(|&kernel| {
-                runs.run(Way::number(device, Some(kernel), number / 2), &runs.scene.whole())
+                runs.run(RunConfig::number(device, Some(kernel), number / 2), &runs.scene.whole())
             })
         });
     }

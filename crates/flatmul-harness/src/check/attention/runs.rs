@@ -22,7 +22,7 @@ pub fn bounded(problem: Attention) -> Attention {
 
 /// How one run is made.
 #[derive(Clone, Copy)]
-pub struct Way<'a> {
+pub struct RunConfig<'a> {
     pub operands: Operands<'a>,
     /// `None` for the planner's.
     pub kernel: Option<&'a dyn Kernel<Attention>>,
@@ -31,7 +31,7 @@ pub struct Way<'a> {
     pub settled: usize,
 }
 
-impl<'a> Way<'a> {
+impl<'a> RunConfig<'a> {
     /// One for each number, the plainest first.
     pub fn number(device: &'a Device, kernel: Option<&'a dyn Kernel<Attention>>, number: usize) -> Self {
         let operands = Operands { device, spacing: Spacing::ALL[(number + number / 8) % Spacing::ALL.len()] };
@@ -54,12 +54,12 @@ impl Runs {
     }
 
     /// The first run must be of the whole scene, and is judged. Later ones must give its bits.
-    pub fn run(&mut self, way: Way<'_>, part: &Part) -> Result<()> {
-        let (problem, Way { operands, storage, settled, .. }) = (self.scene.problem, way);
-        let name = way.kernel.map_or("the planner's kernel".into(), |kernel| kernel.name());
+    pub fn run(&mut self, config: RunConfig<'_>, part: &Part) -> Result<()> {
+        let (problem, RunConfig { operands, storage, settled, .. }) = (self.scene.problem, config);
+        let name = config.kernel.map_or("the planner's kernel".into(), |kernel| kernel.name());
         let origin =
             format!("under {name} for {part:?}, {:?}, {storage:?}, {settled}/2 settled", operands.spacing);
-        let got = launch(&self.scene, way, part, &Placement::new(&self.scene, part, storage))
+        let got = launch(&self.scene, config, part, &Placement::new(&self.scene, part, storage))
             .context(origin.clone())?;
         let Some((seen, other)) = &self.seen else {
             self.scene.judge(&got[0], &got[1]).context(origin.clone())?;
@@ -77,12 +77,12 @@ impl Runs {
         Ok(())
     }
 
-    /// Runs the whole scene and then `parts` of its last sequence, through the planner and in changing ways.
+    /// Runs the whole scene and then `parts` of its last sequence, through the planner and in changing configurations.
     pub fn run_planned(&mut self, device: &Device, parts: &[Range<usize>]) -> Result<()> {
-        self.run(Way::number(device, None, 0), &self.scene.whole())?;
+        self.run(RunConfig::number(device, None, 0), &self.scene.whole())?;
         let mut parts = parts.iter().cloned().zip(1..);
         parts.try_for_each(|(queries, number)| {
-            self.run(Way::number(device, None, number), &self.scene.last(queries))
+            self.run(RunConfig::number(device, None, number), &self.scene.last(queries))
         })
     }
 }
@@ -128,8 +128,8 @@ fn mask_array(
     }))
 }
 
-pub fn launch(scene: &Scene, way: Way<'_>, part: &Part, placement: &Placement) -> Result<Outputs> {
-    let (Way { operands, kernel, storage, settled }, problem) = (way, &scene.problem);
+pub fn launch(scene: &Scene, config: RunConfig<'_>, part: &Part, placement: &Placement) -> Result<Outputs> {
+    let (RunConfig { operands, kernel, storage, settled }, problem) = (config, &scene.problem);
     let Attention { heads, head_size, value_size, dtype, .. } = *problem;
     let cache = Cache { layout: storage.layout(), ..problem.cache };
     let plan =

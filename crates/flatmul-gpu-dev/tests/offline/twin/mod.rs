@@ -92,7 +92,7 @@ impl Function for Loaded {
 
     fn mark(&mut self) {}
 
-    /// Each answer in turn, so that both pacings run.
+    /// Each answer in turn, so that both load schedules run.
     fn follows_marked(&self) -> bool {
         static ANSWER: AtomicBool = AtomicBool::new(false);
         ANSWER.fetch_not(Ordering::Relaxed)

@@ -4,7 +4,7 @@
 //! by side and then timed. Each trial is echoed with its fit and its time, or `declined`, and then a blank line.
 //!
 //! ```text
-//! k=4096 n=4096 m=16 segments=2 tokens=16 groups=1 ways=1 walks=0
+//! k=4096 n=4096 m=16 segments=2 tokens=16 groups=1 k_slices=1 walks=0
 //! ```
 //!
 //! `bits` and `f16=1` change the weights. `resident`, `early`, `prefetch` and `admit` override the tile's fit.
@@ -18,7 +18,7 @@ use flatmul_core::backend::{Kernel, Launch, Source};
 use flatmul_core::planner::{Accepted, Choice, Cost, Declined, require};
 use flatmul_core::problem::{Matmul, MatmulEdges};
 use flatmul_core::{DType, Format};
-use flatmul_cuda::gemm::launch::{Ready, Task};
+use flatmul_cuda::gemm::launch::{CudaMatmulLaunch, Task};
 use flatmul_cuda::gemm::warpgroups::{Fitted, Tile, Warpgroups};
 use flatmul_cuda::machine::Reporting;
 use flatmul_cuda::{Gpu, Machine, Options};
@@ -42,7 +42,7 @@ impl Trial {
         let tile = Tile {
             tokens: get("tokens"),
             groups: get("groups"),
-            ways: get("ways"),
+            k_slices: get("k_slices"),
             walks: get("walks") == 1,
         };
         Ok(Self { line, words, kernel: Warpgroups { device: device.clone(), tile } })
@@ -72,12 +72,12 @@ impl Trial {
         let (tile, hardware) = (self.kernel.tile, self.kernel.device.machine.hardware());
         let mut fitted =
             tile.fit_at(task, hardware, self.get("resident", tile.fit(task, hardware)?.resident))?;
-        let pacing = fitted.cover.pacing.as_mut().expect("every Hopper tile is paced");
+        let schedule = fitted.cover.schedule.as_mut().expect("every Hopper tile has a load schedule");
         let get = |name, default: i32| self.get(name, default as usize) as i32;
-        pacing.early_stages =
-            get("early", pacing.early_stages).clamp(1, fitted.stages.min(fitted.units) as i32);
-        pacing.prefetch_units = get("prefetch", pacing.prefetch_units);
-        pacing.admit_steps = get("admit", pacing.admit_steps);
+        schedule.early_stages =
+            get("early", schedule.early_stages).clamp(1, fitted.stages.min(fitted.units) as i32);
+        schedule.prefetch_units = get("prefetch", schedule.prefetch_units);
+        schedule.admit_steps = get("admit", schedule.admit_steps);
         Ok(fitted)
     }
 }
@@ -116,7 +116,7 @@ unsafe impl Kernel<Matmul> for Trial {
     fn load(&self, problem: Accepted<'_, Matmul>) -> flatmul_core::Result<Box<dyn Launch<Matmul>>> {
         let task = Task::new(&problem);
         let fitted = self.fit(&task).expect("the cost came from the same fit");
-        Ready::load(&self.kernel.device, task, fitted.cover, &self.sources(&problem)[0])
+        CudaMatmulLaunch::load(&self.kernel.device, task, fitted.cover, &self.sources(&problem)[0])
     }
 }
 

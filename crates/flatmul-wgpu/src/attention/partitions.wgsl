@@ -1,10 +1,11 @@
 
 // What attend.wgsl and fold.wgsl share.
 //
-// Runs of keys are dealt to lanes by position. A row is one query of one head, and a tile is up to `height` rows of one
-// KV head. A tile has a workgroup for each of `turns` lanes, from that of its first key on.
+// Runs of keys are dealt to partitions by position, which is split-KV (flash-decoding). A row is one query of one head, and
+// a tile is up to `height` rows of one KV head, so the heads of grouped-query attention (GQA) share their keys. A tile has a
+// workgroup for each of `turns` partitions, from that of its first key on.
 
-const LANES = 64u;
+const PARTITIONS = 64u;
 const RUN = 128u;
 
 struct Row {
@@ -26,8 +27,9 @@ fn row_of(tile: u32, in_tile: u32) -> Row {
 
 fn quads() -> u32 { return (p.widths.y + 3) / 4; }
 
-// Where one lane of one row lies in the scratch. It starts with the largest score, the sum of the shares, and the lane of
-// turn 0. The sum is 0 if the lane has no key, and negative if a page is missing. The weighted values follow.
+// Where one partition of one row lies in the scratch. It starts with the largest score, the sum of the shares, and the
+// partition of turn 0. The sum is 0 if the partition has no key, and negative if a page is missing. The weighted values
+// follow.
 fn entry(tile: u32, in_tile: u32, turn: u32) -> u32 {
   return ((tile * p.height + in_tile) * p.turns + turn) * (1 + quads());
 }

@@ -1,16 +1,17 @@
 
 // The order of attention's sums, which no kernel may change, and what both launches of a call share.
 //
-// Keys are dealt to 32 lanes by absolute position, RUN at a time, like cards to players: two rounds to the first 16
-// lanes, then two to the others. So a short sequence has few lanes to fold, and a long one fills the chip. Each lane
-// takes its keys in order through an online softmax, and the lanes are folded in order by one rule. A sink comes last.
+// Keys are dealt to 32 partitions by absolute position, RUN at a time, like cards to players: two rounds to the first
+// 16 partitions, then two to the others. So a short sequence has few partitions to fold, and a long one fills the chip.
+// Each partition takes its keys in order through an online softmax, and the partitions are folded in order by one rule.
+// A sink comes last. This is split-KV (flash-decoding), with a split that depends on no batch and no length.
 //
 // Settings: TYPE, RUN.
 
-constexpr int LANES = 32, ROUND = LANES / 2, PERIOD = 2 * LANES;  // the last two count runs
+constexpr int PARTITIONS = 32, ROUND = PARTITIONS / 2, PERIOD = 2 * PARTITIONS;  // the last two count runs
 
-// A bit for each lane that gets one of these runs.
-DEVICE u32 lanes_of(u32 first_run, u32 runs) {
+// A bit for each partition that gets one of these runs.
+DEVICE u32 partitions_of(u32 first_run, u32 runs) {
   if (runs >= PERIOD) return ~0u;
   const u64 row = (u64(1) << runs) - 1;
   const u64 ring = row << first_run % PERIOD | row >> 1 >> (PERIOD - 1 - first_run % PERIOD);
@@ -18,13 +19,13 @@ DEVICE u32 lanes_of(u32 first_run, u32 runs) {
   return (u32(rounds) & 0xFFFF) | u32(rounds >> 32) << ROUND;
 }
 
-// A lane's first run from `run` on.
-DEVICE u32 first_run_of(u32 lane, u32 run) {
-  const u32 own = lane + (lane & ROUND);
+// A partition's first run from `run` on.
+DEVICE u32 first_run_of(u32 partition, u32 run) {
+  const u32 own = partition + (partition & ROUND);
   return run + least((own - run) % PERIOD, (own + ROUND - run) % PERIOD);
 }
 
-// From a run to the next of its lane.
+// From a run to the next of its partition.
 DEVICE u32 runs_to_next(u32 run) { return run & ROUND ? PERIOD - ROUND : ROUND; }
 
 // launch.rs explains the fields.
@@ -40,7 +41,7 @@ struct Attention {
   }
 };
 
-// The denominator of a lane that met a page outside the pool.
+// The denominator of a partition that met a page outside the pool.
 constexpr float BAD_PAGE = -1;
 
 DEVICE float finite_or_zero(float maximum) { return maximum == minus_infinity() ? 0 : maximum; }
@@ -48,17 +49,17 @@ DEVICE float finite_or_zero(float maximum) { return maximum == minus_infinity() 
 // Adds a mask's or a sink's logit to a score. Rounding toward zero keeps the lowest finite value finite.
 DEVICE float add_logit(float score, float logit) { return fused_toward_zero(logit, LOG2_E, score); }
 
-// Joins a lane to the lanes before it. A lane that saw no key changes nothing.
+// Joins a partition to the partitions before it. A partition that saw no key changes nothing.
 struct Fold {
   float maximum, keep, take;
 
-  DEVICE Fold(float before, float lane) : maximum(larger(before, lane)) {
-    keep = power_of_two(before - finite_or_zero(maximum)), take = power_of_two(lane - finite_or_zero(maximum));
+  DEVICE Fold(float before, float partition) : maximum(larger(before, partition)) {
+    keep = power_of_two(before - finite_or_zero(maximum)), take = power_of_two(partition - finite_or_zero(maximum));
   }
-  DEVICE float operator()(float before, float lane) const { return fused(lane, take, before * keep); }
+  DEVICE float operator()(float before, float partition) const { return fused(partition, take, before * keep); }
 };
 
-// From a row's folded lanes to its output.
+// The epilogue: from a row's folded partitions to its output and its log-sum-exp (LSE).
 struct Output {
   const Attention& p;
   const int head;

@@ -35,7 +35,7 @@ fn read(line: &str) -> Result<Sample<Constants>> {
     let tile = Tile {
         tokens: get("tokens")?,
         groups: get("groups")?,
-        ways: get("ways")?,
+        k_slices: get("k_slices")?,
         walks: get("walks")? == 1,
     };
     let hardware = Hardware::h100();

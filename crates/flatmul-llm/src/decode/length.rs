@@ -108,7 +108,8 @@ impl Costs {
     }
 }
 
-pub struct Pace {
+/// Decides, guess by guess, whether a draft should grow.
+pub struct LengthPolicy {
     costs: Costs,
     /// Of the guesses that followed only right ones, how many were right: in each class, and in all.
     classes: [Mean; CLASSES],
@@ -124,7 +125,7 @@ pub struct Pace {
     reach: f64,
 }
 
-impl Pace {
+impl LengthPolicy {
     pub fn new() -> Self {
         Self {
             costs: Costs { step: 0.0, row: 0.0, guess: 0.0, steps: Recent::new(), guesses: Recent::new() },
@@ -227,37 +228,37 @@ mod tests {
             (0..16).map(speed).fold(0.0, f64::max)
         }
 
-        /// The speed that `pace` reaches. Its clock is off by up to 10%, and one reading in 20 includes a stall.
-        fn run(self, pace: &mut Pace, confidence: impl Fn(bool) -> f64) -> f64 {
+        /// The speed that `policy` reaches. Its clock is off by up to 10%, and one reading in 20 includes a stall.
+        fn run(self, policy: &mut LengthPolicy, confidence: impl Fn(bool) -> f64) -> f64 {
             let mut draws = (0..).map(|index| Noise::new(3).uniform(index));
             let mut draw = || draws.next().unwrap();
             let clock = |cost: f64, draw: f64| cost * if draw < 0.05 { 8.0 } else { 0.9 + 0.2 * draw };
             let (mut tokens, mut time) = (0, 0.0);
             for _ in 0..4000 {
                 let (mut rows, mut accepted) = (0, 0);
-                while rows < 15 && pace.wants_guess() {
+                while rows < 15 && policy.wants_guess() {
                     let is_right = draw() < self.right;
-                    pace.guessed(clock(self.guess, draw()));
+                    policy.guessed(clock(self.guess, draw()));
                     time += self.guess;
-                    if !pace.wants_row(confidence(is_right)) {
+                    if !policy.wants_row(confidence(is_right)) {
                         break;
                     }
-                    pace.add_row(confidence(is_right));
+                    policy.add_row(confidence(is_right));
                     accepted += usize::from(is_right && accepted == rows);
                     rows += 1;
                 }
                 let cost = 1.0 + rows as f64 * self.row;
-                pace.end_step(accepted, clock(cost, draw()));
+                policy.end_step(accepted, clock(cost, draw()));
                 (tokens, time) = (tokens + accepted + 1, time + cost);
             }
             tokens as f64 / time
         }
     }
 
-    /// One pace meets the worlds in turn, so it must also unlearn each.
+    /// One policy meets the worlds in turn, so it must also unlearn each.
     #[test]
-    fn the_pace_comes_near_the_best_fixed_length() {
-        let mut pace = Pace::new();
+    fn the_policy_comes_near_the_best_fixed_length() {
+        let mut policy = LengthPolicy::new();
         for [right, guess, row] in [
             [0.6, 0.1, 0.02],
             [0.05, 0.3, 0.05],
@@ -267,7 +268,7 @@ mod tests {
             [0.3, 0.0, 0.9],
         ] {
             let world = World { right, guess, row };
-            let (speed, best) = (world.run(&mut pace, |_| 0.5), world.best());
+            let (speed, best) = (world.run(&mut policy, |_| 0.5), world.best());
             assert!(speed > 0.95 * best, "{world:?}: {speed} against {best}");
         }
     }
@@ -275,7 +276,7 @@ mod tests {
     #[test]
     fn a_confidence_that_tells_beats_every_fixed_length() {
         let world = World { right: 0.7, guess: 0.1, row: 0.05 };
-        let speed = world.run(&mut Pace::new(), |is_right| if is_right { 0.6 } else { 0.4 });
+        let speed = world.run(&mut LengthPolicy::new(), |is_right| if is_right { 0.6 } else { 0.4 });
         assert!(speed > 1.15 * world.best(), "{speed} against {}", world.best());
     }
 }
