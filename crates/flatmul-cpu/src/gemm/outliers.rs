@@ -225,7 +225,7 @@ fn add_columns<S: Simd>(s: S, weights: &Panel<'_>, own: usize, outliers: &[Entry
     let (encoding, bits) = (panels.encoding, panels.encoding.bits());
     // Spans and groups are powers of two.
     let (span_shift, group_shift) = (panels.span.ilog2(), encoding.group.ilog2());
-    let mut sides = encoding.across().then(|| [[[0; LANES]; CHUNK / LANES]; 2]);
+    let mut sides = encoding.across().then_some([[[0; LANES]; CHUNK / LANES]; 2]);
     s.enter(
         #[inline(always)]
         || {

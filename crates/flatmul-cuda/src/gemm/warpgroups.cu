@@ -242,7 +242,7 @@ DEVICE void work(const Product& p, const Shared& shared, int worker) {
 
 KERNEL(matmul, Product, THREADS, BLOCKS) {
   if (is_spare<GROUPS>(p, block_index() / CLUSTER)) return;
-  const Shared shared;
+  const Shared shared = {};
   const int warp = uniform(thread_index() / 32u), worker = warp / 4u;
   // Addresses must be uniform here: a warp whose lanes set up a barrier each takes 35 ns a lane.
   if (warp == 0 && elect_one()) {

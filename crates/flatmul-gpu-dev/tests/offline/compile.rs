@@ -44,7 +44,7 @@ impl List {
 }
 
 /// A share of the kernels with each problem. A `step` of 32 takes all with the usual ones, and one in 96 with other formats.
-/// The `whole_attention` takes every attention kernel whatever the step.
+/// `whole_attention` adds every attention kernel, whatever the step.
 fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result<Vec<(String, Source)>> {
     let (mut list, usual) = (List::default(), Encoding::new(Format::affine(4, 64)?, DType::BF16));
     // Hopper's many tiles are one source.
@@ -108,8 +108,8 @@ fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result
 
 /// The assembler's remarks that a kernel spills, uses local memory, or has had its `wgmma` serialized.
 pub fn slowness(compiled: &Compiled) -> Vec<String> {
-    let remarks =
-        compiled.log.lines().filter(|line| line.contains("warning") || line.contains("Performance Loss"));
+    let of_assembler = compiled.log.lines().filter(|line| line.starts_with("ptxas"));
+    let remarks = of_assembler.filter(|line| line.contains("warning") || line.contains("Performance Loss"));
     remarks.map(String::from).collect()
 }
 

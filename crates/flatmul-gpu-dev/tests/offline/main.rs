@@ -23,6 +23,9 @@ use self::twin::{Programs, Twin};
 const CAPABILITIES: [u32; 3] = [80, 90, 120];
 const DISASSEMBLED: [u32; 5] = [80, 89, 90, 100, 120];
 
+/// The NVRTC that the kernels' registers are budgeted for. Under others they must be right, but may spill.
+const TUNED_FOR: (i32, i32) = (13, 0);
+
 /// Faults to plant: a name, the GPU, the cases to run, a text of the kernels, and what replaces it.
 const FAULTS: [(&str, u32, &str, [&str; 2]); 13] = [
     ("wait_count", 80, "edges mma-m8-", ["wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"]),
@@ -114,7 +117,11 @@ fn disassemblies() -> Vec<Trial> {
         let (major, minor) = compiler.version();
         let run = move || {
             let judge = |compiled: &Compiled| {
-                Ok([disassembly::unsound_instructions(&compiled.code)?, compile::slowness(compiled)].concat())
+                let mut complaints = disassembly::unsound_instructions(&compiled.code)?;
+                if (major, minor) == TUNED_FOR {
+                    complaints.extend(compile::slowness(compiled));
+                }
+                Ok(complaints)
             };
             none_of(compile::complaints(&compiler, &*backend(capability, None)?, true, judge)?)
         };

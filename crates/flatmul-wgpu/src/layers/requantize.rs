@@ -45,7 +45,7 @@ pub fn dispatch(gpu: &Gpu, program: &Arc<Program>, operands: &RequantizeOperands
         columns: columns as u32,
         group: encoding.group as u32,
         e4m3_scales: (encoding.scale == Some(Scale::E4M3)).into(),
-        mantissa: mantissa as i32,
+        mantissa,
         least_exponent,
         top: small.top(),
     };

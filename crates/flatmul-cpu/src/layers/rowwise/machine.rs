@@ -294,8 +294,8 @@ impl<'a, S: Simd> Machine<'a, S> {
             let mut values = columns.get();
             for (lane, value) in values.iter_mut().enumerate() {
                 let row = if matches!(to, Slot::Lanes(_)) { lane } else { i / self.vectors };
-                // SAFETY: the array is an input. A negative column is a large one here, and so past the row's end.
                 *value = if row < self.rows {
+                    // SAFETY: the array is an input. A negative column is a large one here, and so past the row's end.
                     unsafe { self.array(array, pick).row(row).get::<1>(*value as usize)[0] }
                 } else {
                     0
