@@ -53,7 +53,7 @@ fn expressions_mean_what_they_mean_in_rust() -> Result<()> {
         x.min(1.0).mul_add(100.0, x.max(-2.0)) + x.clamp(-0.5, 0.25) * 1000.0;
         if x >= 2.0 { 1.0 } else if x <= -2.5 || (x > 0.0 && x != 0.5) { 2.0 } else if !x.is_finite() { 3.0 } else { 4.0 };
         ((x * 4.0) as i32 / 3 * 100 + (x * 4.0) as i32 % 3 * 10 + (x == 0.5) as i32) as f32;
-        (((x as i32 ^ 5) & 6) + (x as i32).clamp(-1, 1) * 10 + (-(x as i32)).max(1).min(2) * 100) as f32;
+        (((x as i32 ^ 5) & 6) + (x as i32).clamp(-1, 1) * 10 + (-(x as i32)).max(1) * 100 + (x as i32).min(2) * 1000) as f32;
         {
             let (mut a, mut b, mut count) = (x, 1.0, 0);
             for step in 0..STEPS as i32 {
