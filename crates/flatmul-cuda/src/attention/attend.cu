@@ -120,8 +120,8 @@ struct Total {
     }
   }
 
-  DEVICE void write(const Attention& p, const Tile& tile, int r, int quarter, bool bad_page) const {
-    const int first = tile.first_column + quarter * 2;
+  DEVICE void write(const Attention& p, const Tile& tile, int r, bool bad_page) const {
+    const int first = tile.first_column + afresh(thread_index()) % 4u * 2;
     float weights[2];
     load_two_shared<F32>(weights, shared.totals(own_row() + 8 * r));
     Output output(p, tile.group, tile.first_row + own_row() + 8 * r);
@@ -161,7 +161,7 @@ DEVICE bool met_bad_page(const Attention& p, const Shared& shared) {
 
 // A multiplying warp's pass over the block's keys. Returns whether a second must follow.
 DEVICE bool work(const Attention& p, const Shared& shared, const Tile& tile, int warp, Ring& ring, Pass pass) {
-  const int lane = thread_index() % 32u, staged = 16 * warp + lane % 16;
+  const int lane = afresh(thread_index()) % 32u, staged = 16 * warp + lane % 16;
   const u64 query = staged < tile.rows ? p.row_of(p.q, tile.group, tile.first_row + staged) : ZEROS;
   const Sequence sequence = own_sequence(p, shared, tile);
   Deal deal(p, sequence, tile);
@@ -229,7 +229,7 @@ DEVICE bool work(const Attention& p, const Shared& shared, const Tile& tile, int
     if (repeats(shared, tile.workers(p), warp, is_checked, looks_spoiled(total.sums))) return true;
     const bool bad_page = met_bad_page(p, shared);
     UNROLL for (int r = 0; r < 2; r++)
-      if (own_row() + 8 * r < tile.rows) total.write(p, tile, r, lane % 4, bad_page);
+      if (own_row() + 8 * r < tile.rows) total.write(p, tile, r, bad_page);
   } else {
     bool spoiled = false;
     ROLLED for (int seat = tile.seat; seat < p.seats; seat += p.takers) {
