@@ -8,7 +8,7 @@ use super::integer::STREAM_DISTANCE;
 use crate::layout::{BLOCK, STEPS, TILES, decode_step, float_step, levels_of_e2m1, with_bits};
 use crate::memory::bytes;
 use crate::simd::math::{load_floats, with_dtype};
-use crate::simd::{Ahead, LANES, LINE, Line, Simd, unroll};
+use crate::simd::{Ahead, LANES, LINE, Line, Simd, each_step, unroll};
 
 /// A chunk that starts at `column`, and the first of the tiles to decode.
 pub struct Decoder<'a, S> {
@@ -188,23 +188,24 @@ impl<S: Simd> Decoder<'_, S> {
             || {
                 let (panels, mut state, mut user) = (*self.panel.panels, user.start(s), user);
                 let (mut factors, mut block) = ([[s.zero(); 2]; WIDTH], 0);
+                // Filling an array is a loop to the compiler, so these are not made anew in each step.
+                let (mut columns, mut weights) = ([[s.zero(); 4]; WIDTH], [s.zero(); WIDTH]);
                 for span in chunk.chunks_exact(panels.span_lines) {
                     let (mut group, mut left) = (0, 0);
                     for blocks in panels.blocks::<BITS>(span) {
-                        unroll!(j < STEPS, of 8, {
-                            if j.is_multiple_of(STEPS / 2) {
-                                if left == 0 {
-                                    unroll!(v < WIDTH, of 2, { factors[v] = panels.factors(s, span, group, first + v) });
-                                    (group, left) = (group + 1, panels.encoding.group);
-                                }
-                                left -= BLOCK / 2;
+                        each_step!(half < 2, on S, {
+                            if left == 0 {
+                                unroll!(v < WIDTH, of 2, { factors[v] = panels.factors(s, span, group, first + v) });
+                                (group, left) = (group + 1, panels.encoding.group);
                             }
-                            let mut columns = [[s.zero(); 4]; WIDTH];
-                            unroll!(v < WIDTH, of 2, { columns[v] = step(&blocks[first + v], j) });
-                            unroll!(i < 4, of 4, {
-                                let mut weights = [s.zero(); WIDTH];
-                                unroll!(v < WIDTH, of 2, { weights[v] = s.mul_add(columns[v][i], factors[v][0], factors[v][1]) });
-                                user.take(s, &mut state, block, 4 * j + i, weights);
+                            left -= BLOCK / 2;
+                            each_step!(j < STEPS / 2, on S, {
+                                let j = half * STEPS / 2 + j;
+                                unroll!(v < WIDTH, of 2, { columns[v] = step(&blocks[first + v], j) });
+                                unroll!(i < 4, of 4, {
+                                    unroll!(v < WIDTH, of 2, { weights[v] = s.mul_add(columns[v][i], factors[v][0], factors[v][1]) });
+                                    user.take(s, &mut state, block, 4 * j + i, weights);
+                                });
                             });
                         });
                         block += 1;
@@ -233,7 +234,7 @@ impl<S: Simd> Decoder<'_, S> {
                 #[inline(always)]
                 || {
                     for ((blocks, to), (scales, biases)) in blocks.iter().zip(to.as_chunks_mut::<BLOCK>().0).zip(scales.iter().zip(biases)) {
-                        unroll!(j < STEPS, of 8, {
+                        each_step!(j < STEPS, on S, {
                             let columns = step(&blocks[(first + v) % TILES], j);
                             unroll!(i < 4, of 4, {
                                 let (scale, bias) = (s.splat_bits(scales[4 * j + i]), s.splat_bits(biases[4 * j + i]));
@@ -249,7 +250,7 @@ impl<S: Simd> Decoder<'_, S> {
 
 #[inline(always)]
 fn floats_of_bytes<S: Simd, const BITS: usize>(s: S, codes: S::V) -> [S::V; 4] {
-    let mut floats = [codes; 4];
+    let mut floats = [codes, codes, codes, codes];
     unroll!(byte < 4, of 4, {
         floats[byte] = s.float_of_byte::<BITS>(s.shift_right(codes, 8 * byte as u32));
     });

@@ -81,6 +81,8 @@ impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROW
 {
     /// Whether the weights have a [`Panels::fixed_zero`].
     const FIXED_ZERO: bool = E2M1 || PARTS > 1;
+    /// Whether the tile's rows can be pairs of planes.
+    const MAY_HAVE_TWO_PLANES: bool = LINES == 1 && ROWS.is_multiple_of(2);
 
     /// Walks the tiles from `tile` on that fit in the registers.
     #[inline(never)]
@@ -91,16 +93,23 @@ impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROW
             || {
                 let (panels, mut ahead) = (*walk.panels, *next);
                 let tile = if S::WIDTH == TILES { 0 } else { tile % TILES };
-                let planes = if LINES == 1 && ROWS.is_multiple_of(2) && walk.planes == 2 { 2 } else { 1 };
+                let two_planes = walk.planes == 2;
                 let (mut integers, mut factors) = (walk.integers.as_chunks().0.as_chunks().0, walk.factors);
-                let in_group = if PARTS > 1 { 1 } else { panels.run / BLOCK };
+                // With several parts this is 1. If the compiler knew that, it would drop the loop over a group's blocks,
+                // move the products down to their scaling, and spill their operands.
+                let in_group = panels.run.div_ceil(BLOCK);
                 for span in walk.panel.chunks_exact(panels.span_lines) {
                     let (mut rest, mut group) = (panels.blocks::<BITS>(span), 0);
                     while let Some((blocks, later)) = rest.split_at_checked(in_group) {
                         let x = integers;
                         (rest, integers) = (later, &integers[in_group..]);
                         unroll!(part < PARTS, of 2, {
-                            let mut sums = if planes == 2 { self.start::<2>(factors) } else { self.start::<1>(factors) };
+                            let mut sums = [[s.zero(); TILES]; MAX_ROWS];
+                            if Self::FIXED_ZERO && Self::MAY_HAVE_TWO_PLANES && two_planes {
+                                self.start::<2>(factors, &mut sums);
+                            } else if Self::FIXED_ZERO {
+                                self.start::<1>(factors, &mut sums);
+                            }
                             for (blocks, x) in blocks.iter().zip(x) {
                                 for _ in 0..requests_per_block::<S>(BITS) / PARTS {
                                     ahead.request(s);
@@ -115,7 +124,7 @@ impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROW
                                 };
                             });
                             group += 1;
-                            if planes == 2 {
+                            if Self::MAY_HAVE_TWO_PLANES && two_planes {
                                 factors = self.add_group::<2>(&sums, &weights, factors, tile, totals);
                             } else {
                                 factors = self.add_group::<1>(&sums, &weights, factors, tile, totals);
@@ -130,15 +139,14 @@ impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROW
         );
     }
 
-    /// A group's integer sums before its first product.
+    /// With a fixed zero, sets a group's integer sums before its first product.
     #[inline(always)]
-    fn start<const PLANES: usize>(&self, factors: &[Factors]) -> Sums<S> {
-        let mut sums = [[self.0.zero(); TILES]; MAX_ROWS];
-        if Self::FIXED_ZERO {
-            let factors = &factors[..ROWS / PLANES];
-            unroll!(r < ROWS / PLANES, of 12, { sums[PLANES * r] = [self.0.splat_bits(factors[r][1]); TILES] });
-        }
-        sums
+    fn start<const PLANES: usize>(&self, factors: &[Factors], sums: &mut Sums<S>) {
+        let factors = &factors[..ROWS / PLANES];
+        unroll!(r < ROWS / PLANES, of 12, {
+            let start = self.0.splat_bits(factors[r][1]);
+            sums[PLANES * r] = [start, start];
+        });
     }
 
     /// Adds the products of one part of a block to a group's integer sums.
@@ -150,25 +158,37 @@ impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROW
         part: usize,
         sums: &mut Sums<S>,
     ) {
-        let (s, narrow) = (self.0, BITS + usize::from(E2M1) <= S::NARROW_BITS);
-        let mut partial = if narrow { [[s.zero(); TILES]; MAX_ROWS] } else { *sums };
-        unroll!(step < STEPS / PARTS, of 8, {
-            self.add_step(blocks, x.as_flattened(), part * STEPS / PARTS + step, &mut partial);
-        });
+        if const { BITS + E2M1 as usize > S::NARROW_BITS } {
+            return self.add_steps(blocks, x, part, sums);
+        }
+        let s = self.0;
+        let mut narrow = [[s.zero(); TILES]; MAX_ROWS];
+        self.add_steps(blocks, x, part, &mut narrow);
         unroll!(r < ROWS, of 12, {
-            unroll!(v < S::WIDTH, of 2, {
-                sums[r][v] = if narrow { s.add_integers(sums[r][v], s.widen_sums(partial[r][v])) } else { partial[r][v] };
-            });
+            unroll!(v < S::WIDTH, of 2, { sums[r][v] = s.add_integers(sums[r][v], s.widen_sums(narrow[r][v])) });
         });
     }
 
     #[inline(always)]
-    fn add_step(&self, blocks: &[[Line; BITS]], x: &[Steps], step: usize, sums: &mut Sums<S>) {
-        let s = self.0;
-        let mut bytes = [s.zero(); TILES];
+    fn add_steps(
+        &self,
+        blocks: &[[Line; BITS]],
+        x: &[[Steps; ROWS]; LINES],
+        part: usize,
+        sums: &mut Sums<S>,
+    ) {
+        unroll!(step < STEPS / PARTS, of 8, { self.add_step(blocks, x, part * STEPS / PARTS + step, sums) });
+    }
+
+    #[inline(always)]
+    fn add_step(&self, blocks: &[[Line; BITS]], x: &[[Steps; ROWS]; LINES], step: usize, sums: &mut Sums<S>) {
+        let (s, zero) = (self.0, self.0.zero());
+        let mut bytes = [zero, zero];
         unroll!(v < S::WIDTH, of 2, {
             bytes[v] = decode_step(s, &blocks[v], step);
-            bytes[v] = if E2M1 { levels_of_e2m1(s, bytes[v]) } else { bytes[v] };
+            if E2M1 {
+                bytes[v] = levels_of_e2m1(s, bytes[v]);
+            }
         });
         unroll!(line < LINES, of 2, {
             let mut codes = bytes;
@@ -176,16 +196,15 @@ impl<S: Simd, const BITS: usize, const E2M1: bool, const PARTS: usize, const ROW
                 codes[v] = s.and(s.shift_right(bytes[v], 8 * line as u32), s.splat_bits(0x00FF_00FF));
             });
             unroll!(r < ROWS, of 12, {
-                unroll!(v < S::WIDTH, of 2, {
-                    let (sum, x) = (sums[r][v], x[LINES * r + line][step]);
-                    sums[r][v] = if const { LINES == 2 } {
-                        s.dot_words(sum, codes[v], x)
-                    } else if const { E2M1 } {
-                        s.dot::<5>(sum, codes[v], x)
-                    } else {
-                        s.dot::<BITS>(sum, codes[v], x)
-                    };
-                });
+                let index = LINES * r + line;
+                let x = x[index / ROWS][index % ROWS][step];
+                if const { LINES == 2 } {
+                    s.dot_words(&mut sums[r], &codes, x)
+                } else if const { E2M1 } {
+                    s.dot_row::<5>(&mut sums[r], &codes, x)
+                } else {
+                    s.dot_row::<BITS>(&mut sums[r], &codes, x)
+                }
             });
         });
     }

@@ -1,8 +1,8 @@
 //! A *block*: 32 columns of one tile's codes, in `bits` lines.
 //!
-//! It decodes to 8 *steps*, each of which has 4 neighbouring codes in each lane's bytes. A code is cut into fields of
-//! 8, 4, 2 and 1 bits, lowest bits first (5 = 4 + 1). The field of `w` bits takes `w` lines, and step `j` lies in its
-//! line `j * w / 8`, at bit `j * w % 8` of each byte. So a shift and a mask decode a field of 64 codes.
+//! It decodes to 8 *steps*, each of which has 4 neighbouring codes in each lane's bytes. A code is cut into one or two
+//! fields of 8, 4, 2 or 1 bits, lowest bits first (5 = 4 + 1). The field of `w` bits takes `w` lines, and step `j` lies
+//! in its line `j * w / 8`, at bit `j * w % 8` of each byte. So a shift and a mask decode a field of 64 codes.
 //!
 //! Floats of eight bits go through f16, so each half of their lines has two neighbouring codes of every lane.
 
@@ -12,7 +12,11 @@ use super::{BLOCK, STEPS};
 use crate::memory::{bytes, bytes_mut};
 use crate::simd::{LANES, LINE, Line, Simd, unroll};
 
-const FIELDS: [usize; 4] = [8, 4, 2, 1];
+/// How many fields a code has.
+const fn fields(bits: usize) -> usize {
+    assert!(bits.count_ones() <= 2, "a code has one field or two");
+    bits.count_ones() as usize
+}
 
 /// Evaluates `$body` with the constant `$name` equal to `$bits`.
 macro_rules! with_bits {
@@ -44,10 +48,10 @@ struct Place {
 
 #[inline(always)]
 const fn place(bits: usize, field: usize, step: usize) -> Place {
-    let width = bits & FIELDS[field];
-    let before = bits & !(2 * FIELDS[field] - 1);
+    let widest = 1 << bits.ilog2();
+    let (before, width) = if field == 0 { (0, widest) } else { (widest, bits - widest) };
     Place {
-        line: if width == 0 { 0 } else { before + step * width / 8 },
+        line: before + step * width / 8,
         stored: (step * width % 8) as u32,
         decoded: before as u32,
         mask: ((1 << width) - 1) * 0x0101_0101,
@@ -79,7 +83,7 @@ pub fn to_fields<S: Simd, const BITS: usize>(s: S, words: &[Line; BITS], in_halv
             let moved = s.and(s.shift_left(codes, distance - width), s.splat_bits(mask << distance));
             codes = s.or(s.and(codes, s.splat_bits(mask)), moved);
         }
-        unroll!(field < 4, of 4, {
+        unroll!(field < fields(BITS), of 2, {
             let Place { line, stored, decoded, mask } = place(BITS, field, step);
             let own = s.and(s.shift_right(codes, decoded), s.splat_bits(mask));
             lines[line] = s.or(lines[line], s.shift_left(own, stored));
@@ -101,8 +105,8 @@ pub fn to_fields<S: Simd, const BITS: usize>(s: S, words: &[Line; BITS], in_halv
 #[inline(always)]
 fn from_fields<const BITS: usize>(words: [u32; BITS], stored: &mut [u8]) {
     let codes: [[u8; 4]; STEPS] = std::array::from_fn(|step| {
-        let fields = (0..FIELDS.len()).map(|field| place(BITS, field, step));
-        fields
+        let places = (0..fields(BITS)).map(|field| place(BITS, field, step));
+        places
             .fold(0, |codes, at| codes | (words[at.line] >> at.stored & at.mask) << at.decoded)
             .to_le_bytes()
     });
@@ -112,24 +116,26 @@ fn from_fields<const BITS: usize>(words: [u32; BITS], stored: &mut [u8]) {
 /// One step of a block: in each lane, four codes as bytes.
 #[inline(always)]
 pub fn decode_step<S: Simd, const BITS: usize>(s: S, block: &[Line; BITS], step: usize) -> S::V {
-    let mut codes = s.zero();
-    unroll!(field < 4, of 4, {
-        let Place { line, stored, decoded, mask } = place(BITS, field, step);
-        if mask != 0 {
-            let line = s.load(&block[line]);
-            let moved =
-                if stored > decoded { s.shift_right(line, stored - decoded) } else { s.shift_left(line, decoded - stored) };
-            codes = s.or(codes, s.and(moved, s.splat_bits(mask << decoded)));
-        }
-    });
-    codes
+    let Place { line, stored, mask, .. } = place(BITS, 0, step);
+    let low = s.and(s.shift_right(s.load(&block[line]), stored), s.splat_bits(mask));
+    if const { fields(BITS) == 1 } {
+        return low;
+    }
+    let Place { line, stored, decoded, mask } = place(BITS, 1, step);
+    let line = s.load(&block[line]);
+    let moved = if stored > decoded {
+        s.shift_right(line, stored - decoded)
+    } else {
+        s.shift_left(line, decoded - stored)
+    };
+    s.or(low, s.and(moved, s.splat_bits(mask << decoded)))
 }
 
 /// One column of a block, which has a line for each bit: in each lane, its code.
 #[inline(always)]
 pub fn decode_column<S: Simd>(s: S, block: &[Line], column: usize) -> S::V {
     let mut codes = s.zero();
-    unroll!(field < 4, of 4, {
+    unroll!(field < 2, of 2, {
         let Place { line, stored, decoded, mask } = place(block.len(), field, column / 4);
         if mask != 0 {
             let own = s.shift_right(s.load(&block[line]), stored + 8 * (column % 4) as u32);

@@ -31,7 +31,8 @@ impl Panels {
         match self.encoding.scale {
             Some(Scale::Float(DType::BF16)) => load_bf16(s, &plane.as_chunks().0[index]),
             Some(Scale::Float(DType::F16)) => s.load_f16(&plane.as_chunks().0[index]),
-            Some(kind @ (Scale::E8M0 | Scale::E4M3)) => {
+            // No format has such biases.
+            Some(kind @ (Scale::E8M0 | Scale::E4M3)) if side == 0 => {
                 Self::byte_scales(s, kind, &plane.as_chunks().0[index])
             }
             Some(Scale::Nested) => {

@@ -72,6 +72,10 @@ impl Simd for Avx2 {
             let packed: [__m128i; 2] = transmute(*bytes);
             halves!(_mm256_cvtepu16_epi32, packed)
         }
+        fn load_bytes(bytes: &[u8; 16]) -> V {
+            let packed: [i64; 2] = transmute(*bytes);
+            halves!(_mm256_cvtepu8_epi32, [_mm_cvtsi64_si128(packed[0]), _mm_cvtsi64_si128(packed[1])])
+        }
         fn store_halves(v: V) -> [u8; 32] {
             transmute(_mm256_permute4x64_epi64::<0xD8>(_mm256_packus_epi32(v[0], v[1])))
         }

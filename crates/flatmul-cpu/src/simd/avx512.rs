@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::product::Product;
-use super::{Line, Simd, intrinsics};
+use super::{Line, Simd, intrinsics, unroll};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -37,19 +37,31 @@ fn bits(v: __m512) -> __m512i {
     unsafe { transmute(v) }
 }
 
+/// The integer kernels have some ten thousand calls of this and of [`dot_words`]. A function that has the instructions'
+/// features is simplified once, before it is inlined, and references need no copies. An `#[inline(always)]` method that
+/// takes vectors is simplified again at each call, which is much slower to compile.
+#[target_feature(enable = "avx512f,avx512vnni")]
+#[inline]
+fn dot_row(sums: &mut [__m512i; 2], codes: &[__m512i; 2], x: u32) {
+    let x = _mm512_set1_epi32(x as i32);
+    unroll!(v < 2, of 2, { sums[v] = _mm512_dpbusd_epi32(sums[v], codes[v], x) });
+}
+
 /// The compiler would split the intrinsic into two instructions, for their shorter latency.
 #[target_feature(enable = "avx512f,avx512vnni")]
 #[inline]
-fn dot_words(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
-    // SAFETY: the function has the instruction's feature, and it touches only these registers.
-    unsafe {
-        std::arch::asm!(
-            "vpdpwssd {}, {}, {}",
-            inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
-            options(pure, nomem, nostack, preserves_flags),
-        );
-    }
-    sums
+fn dot_words(sums: &mut [__m512i; 2], codes: &[__m512i; 2], x: u32) {
+    let x = _mm512_set1_epi32(x as i32);
+    unroll!(v < 2, of 2, {
+        // SAFETY: the function has the instruction's feature, and it touches only these registers.
+        unsafe {
+            std::arch::asm!(
+                "vpdpwssd {}, {}, {}",
+                inout(zmm_reg) sums[v], in(zmm_reg) codes[v], in(zmm_reg) x,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+    });
 }
 
 impl Simd for Avx512 {
@@ -77,6 +89,7 @@ impl Simd for Avx512 {
         fn load(line: &Line) -> __m512i { transmute(*line) }
         fn store(v: __m512i) -> Line { transmute(v) }
         fn load_halves(bytes: &[u8; 32]) -> __m512i { _mm512_cvtepu16_epi32(transmute(*bytes)) }
+        fn load_bytes(bytes: &[u8; 16]) -> __m512i { _mm512_cvtepu8_epi32(transmute(*bytes)) }
         fn store_halves(v: __m512i) -> [u8; 32] { transmute(_mm512_cvtepi32_epi16(v)) }
         fn load_f16(bytes: &[u8; 32]) -> __m512i { bits(_mm512_cvtph_ps(transmute(*bytes))) }
         fn store_f16(v: __m512i) -> [u8; 32] { transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(float(v))) }
@@ -121,9 +134,7 @@ impl Simd for Avx512 {
             let order = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 1, 5, 9, 13, 17, 21, 25, 29);
             _mm512_permutex2var_epi32(_mm512_shuffle_epi8(a, planes), order, _mm512_shuffle_epi8(b, planes))
         }
-        fn dot_words(sums: __m512i, codes: __m512i, x: u32) -> __m512i {
-            dot_words(sums, codes, _mm512_set1_epi32(x as i32))
-        }
+        fn dot_words(sums: &mut [__m512i; 2], codes: &[__m512i; 2], x: u32) { dot_words(sums, codes, x) }
         fn word_planes(a: __m512i, b: __m512i) -> __m512i {
             let order: [u16; 32] = std::array::from_fn(|i| (i % 16 * 4 + i / 16 * 2) as u16);
             _mm512_permutex2var_epi16(a, transmute(order), b)
@@ -145,6 +156,12 @@ impl Simd for Avx512 {
     fn dot<const BITS: usize>(self, sums: __m512i, codes: __m512i, x: u32) -> __m512i {
         // SAFETY: `self` proves that the machine has VNNI.
         unsafe { _mm512_dpbusd_epi32(sums, codes, self.splat_bits(x)) }
+    }
+
+    #[inline(always)]
+    fn dot_row<const BITS: usize>(self, sums: &mut [__m512i; 2], codes: &[__m512i; 2], x: u32) {
+        // SAFETY: `self` proves that the machine has VNNI.
+        unsafe { dot_row(sums, codes, x) }
     }
 }
 

@@ -48,6 +48,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const WORD_ROWS: usize = 0;
     /// For codes of up to this many bits, [`Self::dot`] keeps sums that need [`Self::widen_sums`].
     const NARROW_BITS: usize = 0;
+    /// Whether [`each_step`] unrolls.
+    const UNROLLS_STEPS: bool = true;
 
     /// Runs `work` in a function of its own that is compiled for this instruction set.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
@@ -101,13 +103,19 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// signed bytes of `x`.
     fn dot<const BITS: usize>(self, sums: Self::V, codes: Self::V, x: u32) -> Self::V;
 
+    /// [`Self::dot`] in place, for the [`Self::WIDTH`] vectors of one row of a register tile.
+    #[inline(always)]
+    fn dot_row<const BITS: usize>(self, sums: &mut [Self::V; 2], codes: &[Self::V; 2], x: u32) {
+        unroll!(v < Self::WIDTH, of 2, { sums[v] = self.dot::<BITS>(sums[v], codes[v], x) });
+    }
+
     /// Makes 32-bit sums of the narrow ones of up to eight calls of [`Self::dot`].
     #[inline(always)]
     fn widen_sums(self, sums: Self::V) -> Self::V {
         sums
     }
 
-    /// Zero-extends bytes. Compilers find the instruction.
+    /// Zero-extends bytes. Compilers find the instruction, but a set that names it compiles faster.
     #[inline(always)]
     fn load_bytes(self, bytes: &[u8; LANES]) -> Self::V {
         let mut line = [0; LANES];
@@ -155,8 +163,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
         }
     }
 
-    /// Adds to each lane the products of its two signed halves with those of `x`.
-    fn dot_words(self, _sums: Self::V, _codes: Self::V, _x: u32) -> Self::V {
+    /// Adds to each lane of a register tile's row the products of its two signed halves with those of `x`.
+    fn dot_words(self, _sums: &mut [Self::V; 2], _codes: &[Self::V; 2], _x: u32) {
         unreachable!("{} has no products of words", Self::NAME)
     }
 
@@ -216,6 +224,20 @@ macro_rules! unroll {
     )*}};
 }
 pub(crate) use unroll;
+
+/// A loop that decodes up to eight steps of a block to floats. It is unrolled where the set `$set` gains by that.
+macro_rules! each_step {
+    ($i:ident < $count:expr, on $set:ty, $body:block) => {
+        if const { <$set>::UNROLLS_STEPS } {
+            $crate::simd::unroll!($i < $count, of 8, $body)
+        } else {
+            for $i in 0..$count {
+                $body
+            }
+        }
+    };
+}
+pub(crate) use each_step;
 
 /// Evaluates `$body` with the constant `$name` equal to `$rows`, which is from 1 to the constant `$most`.
 macro_rules! with_rows {

@@ -21,7 +21,7 @@ fn halves(values: [u16; LANES]) -> [u8; 32] {
     from_fn(|i| values[i / 2].to_le_bytes()[i % 2])
 }
 
-/// Inlining these into the unrolled kernels takes minutes, which only a release build spends.
+/// Inlining these into the kernels takes long, so only a release build does it.
 macro_rules! methods {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[cfg_attr(debug_assertions, inline(never))]
@@ -37,6 +37,8 @@ impl Simd for Portable {
     const WIDTH: usize = 1;
     const FLOAT_ROWS: usize = 2;
     const INTEGER_ROWS: usize = 2;
+    /// A step is hundreds of scalar operations, and the compiler is slow to vectorize eight steps at once.
+    const UNROLLS_STEPS: bool = false;
 
     #[inline(never)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -90,8 +92,13 @@ impl Simd for Portable {
         fn zip(a: Line, b: Line) -> [Line; 2] { from_fn(|half| from_fn(|i| [a, b][i % 2][8 * half + i / 2])) }
     }
 
-    #[cfg_attr(debug_assertions, inline(never))]
-    #[cfg_attr(not(debug_assertions), inline)]
+    /// Alone, this is always vectorized well. Inside a kernel that depends on the format, and is slow to compile.
+    #[inline(never)]
+    fn dot_row<const BITS: usize>(self, [sums, _]: &mut [Line; 2], [codes, _]: &[Line; 2], x: u32) {
+        *sums = self.dot::<BITS>(*sums, *codes, x);
+    }
+
+    #[inline]
     fn dot<const BITS: usize>(self, mut sums: Line, codes: Line, x: u32) -> Line {
         let x = x.to_le_bytes().map(|byte| i32::from(byte as i8));
         for (sum, codes) in sums.iter_mut().zip(codes) {
