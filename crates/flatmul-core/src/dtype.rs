@@ -2,6 +2,7 @@
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use zerocopy::IntoBytes;
 
 use crate::options::named;
 
@@ -46,7 +47,7 @@ impl DType {
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: zerocopy::FromBytes + zerocopy::IntoBytes + zerocopy::Immutable {}
 }
 
 /// A Rust type that has a [`DType`]. Only flatmul implements this.
@@ -67,14 +68,12 @@ elements!(f32 = F32, f16 = F16, bf16 = BF16, u32 = U32, u8 = U8, i32 = I32);
 
 /// The bytes of a slice of elements.
 pub fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
-    // SAFETY: every `Element` is plain data without padding.
-    unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
+    values.as_bytes()
 }
 
 /// The bytes of a slice of elements, for writing.
 pub fn bytes_of_mut<T: Element>(values: &mut [T]) -> &mut [u8] {
-    // SAFETY: every `Element` is plain data without padding, and any bit pattern is a value of it.
-    unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values)) }
+    values.as_mut_bytes()
 }
 
 /// Reads `out.len()` floats of type `dtype` from bytes of any alignment.

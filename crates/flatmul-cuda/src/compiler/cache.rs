@@ -1,6 +1,6 @@
 //! Compiled kernels on disk.
 //!
-//! An entry is named by the SHA-256 of all that went into it, and holds the SHA-256 of that name and its code, then
+//! An entry is named by a 128-bit hash of all that went into it, and holds the hash of that name and its code, then
 //! the code. It is published by a rename, so processes can share a folder. The cache only saves time: an entry
 //! that is damaged is rebuilt, and one that cannot be written is not kept.
 
@@ -8,19 +8,19 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use flatmul_core::Result;
-use sha2::{Digest, Sha256};
+use twox_hash::XxHash3_128;
 
 pub struct Cache {
     pub folder: Option<PathBuf>,
 }
 
-fn digest(parts: &[&[u8]]) -> [u8; 32] {
-    let mut hasher = Sha256::new();
+fn digest(parts: &[&[u8]]) -> [u8; 16] {
+    let mut hasher = XxHash3_128::new();
     for part in parts {
-        hasher.update((part.len() as u64).to_le_bytes());
-        hasher.update(part);
+        hasher.write(&(part.len() as u64).to_le_bytes());
+        hasher.write(part);
     }
-    hasher.finalize().into()
+    hasher.finish_128().to_le_bytes()
 }
 
 impl Cache {
@@ -82,7 +82,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let cache = Cache { folder: Some(folder.path().into()) };
         let damages: [fn(&mut Vec<u8>); 4] =
-            [Vec::clear, |entry| entry.truncate(34), |entry| entry[35] ^= 1, |entry| entry.push(0)];
+            [Vec::clear, |entry| entry.truncate(18), |entry| entry[19] ^= 1, |entry| entry.push(0)];
         get(&cache, &["source"], "first");
         for (i, damage) in damages.into_iter().enumerate() {
             let (path, code) = (&files(&folder)[0], format!("rebuilt {i}"));
