@@ -92,13 +92,8 @@ impl Simd for Portable {
         fn zip(a: Line, b: Line) -> [Line; 2] { from_fn(|half| from_fn(|i| [a, b][i % 2][8 * half + i / 2])) }
     }
 
-    /// Alone, this is always vectorized well. Inside a kernel that depends on the format, and is slow to compile.
-    #[inline(never)]
-    fn dot_row<const BITS: usize>(self, [sums, _]: &mut [Line; 2], [codes, _]: &[Line; 2], x: u32) {
-        *sums = self.dot::<BITS>(*sums, *codes, x);
-    }
-
-    #[inline]
+    #[cfg_attr(debug_assertions, inline(never))]
+    #[cfg_attr(not(debug_assertions), inline)]
     fn dot<const BITS: usize>(self, mut sums: Line, codes: Line, x: u32) -> Line {
         let x = x.to_le_bytes().map(|byte| i32::from(byte as i8));
         for (sum, codes) in sums.iter_mut().zip(codes) {
