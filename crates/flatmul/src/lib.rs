@@ -27,8 +27,8 @@
 //! row-wise ones of your own. Their operands are strided [`View`]s
 //! of slices, of [`Buffer`]s or, with `unsafe`, of memory that the caller allocated.
 //!
-//! A program written against this crate keeps working in later releases. Results keep their bits for one
-//! release, device model, format, dtype and precision.
+//! A program that follows these docs keeps working, unless the changelog gives an upgrade step. Results keep their
+//! bits for one release, device model, format, dtype and precision.
 
 #![deny(missing_docs)]
 

@@ -160,7 +160,8 @@ DEVICE bool met_bad_page(const Attention& p, const Shared& shared) {
 }
 
 // A multiplying warp's pass over the block's keys. Returns whether a second must follow.
-DEVICE bool work(const Attention& p, const Shared& shared, const Tile& tile, int warp, Ring& ring, Pass pass) {
+DEVICE bool work(const Attention& p, const Shared& shared, int warp, Ring& ring, Pass pass) {
+  const Tile tile(p);
   const int lane = afresh(thread_index()) % 32u, staged = 16 * warp + lane % 16;
   const u64 query = staged < tile.rows ? p.row_of(p.q, tile.group, tile.first_row + staged) : ZEROS;
   const Sequence sequence = own_sequence(p, shared, tile);
@@ -301,7 +302,7 @@ KERNEL(attend, Attention, THREADS, 1) {
     if constexpr (BORROWED > 0) borrow_registers<BORROWED>();
     Ring ring = {0, 0};
     if (32 * warp < LOADERS + tile.workers(p))
-      ROLLED for (Pass pass = FIRST; work(p, shared, tile, warp - LOADERS / 32, ring, pass);) pass = SECOND;
+      ROLLED for (Pass pass = FIRST; work(p, shared, warp - LOADERS / 32, ring, pass);) pass = SECOND;
     if constexpr (MAY_MERGE && BORROWED > 0)
       if (p.merges) merge(p, shared, tile, warp - LOADERS / 32);
   }

@@ -40,7 +40,7 @@ struct Masks {
   static constexpr bool PAIRS = MASK == BOOLEAN || TYPE != F32, ARRAY = MASK == BOOLEAN || MASK == ADDITIVE;
   static constexpr int WORDS = PAIRS ? SCORES / 2 : SCORES;
   // Loads that are in flight at a time, as far as the registers go.
-  static constexpr int BATCH = least(WORDS, WALK ? 8 : MASK == BOOLEAN && ENGINE == WARPS ? 16 : 32);
+  static constexpr int BATCH = least(WORDS, WALK ? 8 : ENGINE == WARPS ? 16 : 32);
 
   const Attention& p;
   const Shared& shared;  // has the ranges of the rows. They are seldom needed, and registers are short

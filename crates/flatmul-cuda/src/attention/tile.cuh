@@ -89,7 +89,8 @@ struct Tile {
   int seat = 0;  // the first that it takes
 
   DEVICE explicit Tile(const Attention& p) {
-    u32 rest = block_index();
+    // The other engines lack the registers to keep a tile from one pass to the next.
+    u32 rest = ENGINE == WARPGROUPS ? block_index() : afresh(block_index());
     const auto take = [&](const Divisor& count) {
       const u32 digit = rest % count;
       return rest = rest / count, digit;
