@@ -114,6 +114,8 @@ impl Expansion {
 
 #[cfg(test)]
 mod tests {
+    use flatmul_core::backend::Source;
+
     use super::Expansion;
     use crate::shader::Settings;
 
@@ -121,9 +123,11 @@ mod tests {
     fn directives_nest_and_bindings_count_up() {
         let files =
             &["#for i N\n#if A\n  #if B\nb\n  #else\na$i\n  #end\n#else\nc\n#end\n#end\n#write y vec4<u32>"];
-        let expansion = Expansion::of(&Settings::default().set("N", 2).flag("A", true).over(files));
+        let source = Settings::default().set("N", 2).flag("A", true).over(files);
+        let (expansion, declarations) =
+            (Expansion::of(&source), Expansion::of(&Source { files: &[], ..source.clone() }));
         let last = "@group(0) @binding(2) var<storage, read_write> y: vec4<u32>;";
-        assert_eq!(Vec::from_iter(expansion.text.lines().skip(2)), ["a0", "a1", last]);
+        assert_eq!(Vec::from_iter(expansion.text[declarations.text.len()..].lines()), ["a0", "a1", last]);
         assert_eq!(expansion.writable, [true]);
     }
 }
