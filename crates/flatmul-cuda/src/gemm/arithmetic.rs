@@ -94,8 +94,10 @@ impl Arithmetic {
         // Rounding may raise a scale to the next power of two.
         let largest_rounded =
             largest_scale + i32::from(!matches!(encoding.scale, Some(Scale::E8M0 | Scale::E4M3)));
-        // With fewer bits, the middle code is too far from a group's mean for its rounded weight to cost little.
-        let centres = ordinary && (unbiased || affine.is_some() && encoding.bits() >= 4);
+        // With fewer bits, the central code's weight is too large for its rounding to cost little.
+        // Where groups run along N, each weight of a pair would need a centre of its own.
+        let centres =
+            ordinary && (unbiased || affine.is_some() && encoding.bits() >= 4 && !encoding.across());
         let (operand, form, unit) = match (operand, affine) {
             _ if problem.precision == Precision::Exact => (DType::F32, Form::ThroughF32, 0),
             _ if encoding.code == Code::Float(operand) => (operand, Form::StoredAsIs, 0),

@@ -226,18 +226,17 @@ struct Slab {
       // Rounding a bias would cost too much: it is several times as large as the weights that it makes.
       constexpr int MIDDLE = CODE == INTEGER ? 1 << (least(BITS, 8) - 1) : 0;
       // The weights that meet an outlier among the activations are often near zero, and must keep their relative precision.
-      // So the centre is each group's own zero. Where groups run along N, such weights have a small scale of their own.
-      constexpr bool FROM_ZERO = SIDES == 2 && !ACROSS;
+      // So the centre is each group's own zero.
       const auto own = [&](auto value) {
         const auto in_units = [&](int pair, bool high) { return value(pair, high) * (KIND == F16 ? unit.inverse : 1); };
         const u32 two = rounded_word<KIND>(pair, in_units);
         return ACROSS ? two : splat(two, pair % 2);
       };
       const u32 middles = SIDES < 2 ? MINUS_ZEROS : own([&](int pair, bool high) {
-        return fused(parameter(pair, high, 0), FROM_ZERO ? zero_code(pair) : MIDDLE, parameter(pair, high, 1));
+        return fused(parameter(pair, high, 0), zero_code(pair), parameter(pair, high, 1));
       });
       const u32 scales = own([&](int pair, bool high) { return parameter(pair, high, 0) * (KIND == F16 ? 1 : 64); });
-      if constexpr (FROM_ZERO) {
+      if constexpr (SIDES == 2) {
         const u32 offsets = rounded_word<KIND>(pair, [&](int pair, bool) {
           return KIND == F16 ? -(1024 >> lift(pair)) - zero_code(pair) : zero_code(pair) * (-1.0f / 64);
         });
