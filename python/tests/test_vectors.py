@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import flatmul
+import numpy as np
 import pytest
 from common import assert_close, assert_same
 from safetensors.numpy import load_file
@@ -29,7 +30,10 @@ def test_vector(case):
         planes = flatmul.quantize(given.pop("w"), **given, **options)
         for plane, role in zip(planes, ["wq", "scales", "biases"][: len(wanted)], strict=True):
             assert_same(plane, wanted[role])
-        assert_same(flatmul.dequantize(*planes, **given, **options, dtype=dense.dtype), dense)
+        got = flatmul.dequantize(*planes, **given, **options, dtype=dense.dtype)
+        # Which NaN a product gives is the processor's choice.
+        assert_same(np.isnan(got), np.isnan(dense))
+        assert_same(got[~np.isnan(got)], dense[~np.isnan(dense)])
         return
     reference = wanted.get("y_f32", wanted["y"]).copy()
     if case["op"] == "attention":

@@ -82,6 +82,7 @@ enum FoldMode {
 impl Tile {
     pub fn all(hardware: &Hardware) -> impl Iterator<Item = Self> + use<> {
         use Engine::*;
+        // Tiles of 192 rows would spare 43 to 48 queries of 6 heads a third tile, but their kernel spills registers.
         // The tiles of 16 rows are for heads so wide that 64 queries do not fit in shared memory.
         let forms =
             [(Warpgroups, 64), (Warpgroups, 128), (Warps, 64), (Warps, 16), (Scalars, 64), (Scalars, 16)];

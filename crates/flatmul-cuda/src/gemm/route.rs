@@ -5,6 +5,8 @@
 //! sources  for each staged row the address of its x, or 0
 //! targets  for each staged row the address of its y
 //! ```
+//!
+//! A second launch gathers x. On an H100, one launch that both sorts and gathers is no faster.
 
 use std::ptr;
 

@@ -15,7 +15,9 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
     use DType::{BF16, F16};
     let affine = |bits, scales| Variant::affine(bits, 64, scales).encoding;
     // A GPU has to round these scales, since they are not of the activations' type.
-    let mut list = vec![(affine(4, F16), BF16)];
+    // The quantizer gives tiny weights a scale of at least 1e-7, so their codes of 8 bits lie far from the middle one.
+    let along_n = Variant::affine(8, 32, BF16).encoding.transposed()?;
+    let mut list = vec![(affine(4, F16), BF16), (along_n, F16)];
     if cases.depth > Depth::Light {
         list = Vec::from_iter(FLOATS.into_iter().flat_map(|scales| FLOATS.map(|x| (affine(4, scales), x))));
         let differs = |encoding: &Encoding| encoding.container != Container::ByColumns;
