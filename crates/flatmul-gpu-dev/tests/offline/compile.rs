@@ -13,6 +13,8 @@ use flatmul_core::{DType, Encoding, Format, Mask, Packing, Result};
 use flatmul_cuda::compiler::{Compiled, Compiler, in_parallel};
 use flatmul_runtime::inspect;
 
+const USUAL_STEP: usize = 768;
+
 fn weights(encoding: Encoding, segments: usize) -> Part {
     Part::whole(Packing { encoding, rows: 4096, columns: 8192, magnitudes: Magnitudes::TYPICAL, segments })
 }
@@ -47,10 +49,12 @@ impl List {
 /// `whole_attention` adds every attention kernel, whatever the step.
 fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result<Vec<(String, Source)>> {
     let (mut list, usual) = (List::default(), Encoding::new(Format::affine(4, 64)?, DType::BF16));
+    // Of what the usual sample has whole, a thinner one takes one in this many.
+    let thinning = step.div_ceil(USUAL_STEP);
     // Hopper's many tiles are one source.
-    let tiles = if backend.matmul_kernels().len() > 64 { step.div_ceil(32) | 1 } else { 1 };
+    let tiles = if backend.matmul_kernels().len() > 64 { step.div_ceil(32) | 1 } else { thinning };
     list.add(backend, [matmul(usual, DType::BF16, 2)], tiles);
-    list.add(backend, [matmul(usual, DType::F32, 2)], 1);
+    list.add(backend, [matmul(usual, DType::F32, 2)], thinning);
     // The size of a matrix decides how many blocks share a multiprocessor, and so their registers.
     let sized = [(14336, 1), (28672, 1), (8192, 2), (3072, 4), (512, 8)].map(|(rows, segments)| {
         let weights = Part::whole(Packing { rows, columns: 4096, ..weights(usual, segments).packing });
@@ -99,9 +103,9 @@ fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result
         Choice::cheapest(backend.attention_kernels(), *problem)?;
     }
     list.add(backend, others, step);
-    list.add(backend, FLOATS.map(inspect::layers), 1);
+    list.add(backend, FLOATS.map(inspect::layers).into_iter().rev().step_by(thinning), 1);
     let lookup = |encoding: Encoding| Lookup { weights: weights(encoding, 1), dtype: encoding.dtype() };
-    list.add(backend, Encoding::all().into_iter().step_by(7).map(lookup), 1);
+    list.add(backend, Encoding::all().into_iter().step_by(7 * thinning).map(lookup), 1);
     list.programs.push(("the conversions of weights".into(), flatmul_cuda::weights::source()));
     Ok(list.programs)
 }
@@ -120,7 +124,7 @@ pub fn complaints(
     whole_attention: bool,
     judge: impl Fn(&Compiled) -> anyhow::Result<Vec<String>> + Sync,
 ) -> anyhow::Result<Vec<String>> {
-    let step = std::env::var("FLATMUL_COMPILE_STEP").map_or(Ok(768), |step| step.parse())?;
+    let step = std::env::var("FLATMUL_COMPILE_STEP").map_or(Ok(USUAL_STEP), |step| step.parse())?;
     let complaints = Mutex::new(Vec::new());
     in_parallel(&programs(backend, step, whole_attention)?, |(name, source)| {
         let found = compiler.inspect(source).map_err(Into::into).and_then(|compiled| judge(&compiled));
