@@ -32,14 +32,19 @@ pub fn cache_bytes() -> usize {
     64 << 20
 }
 
-/// A kernel's estimate. Planning is a pure function, so the rates are nominal: those of one Zen 4 core.
+/// The time on one thread. Planning is a pure function, so the rates are nominal: those of one Zen 4 core.
 ///
-/// `per_float` is the kernel's rate of arithmetic over that of f32, and `tasks` its count of equal tasks.
-pub fn estimate(bytes: f64, operations: f64, per_float: f64, tasks: usize, threads: &Threads) -> Cost {
+/// `per_float` is the kernel's rate of arithmetic over that of f32.
+pub fn serial_micros(bytes: f64, operations: f64, per_float: f64) -> f64 {
     const BYTES_PER_MICRO: f64 = 18e3;
     const FLOATS_PER_MICRO: f64 = 100e3;
+    (bytes / BYTES_PER_MICRO).max(operations / (per_float * FLOATS_PER_MICRO))
+}
+
+/// A kernel's estimate, where `tasks` is its count of equal tasks.
+pub fn estimate(bytes: f64, operations: f64, per_float: f64, tasks: usize, threads: &Threads) -> Cost {
     let fill = tasks.max(1) as f64 / tasks.max(1).next_multiple_of(threads.count()) as f64;
-    let serial = (bytes / BYTES_PER_MICRO).max(operations / (per_float * FLOATS_PER_MICRO));
+    let serial = serial_micros(bytes, operations, per_float);
     Cost { bytes, operations, fill, micros: serial / (fill * threads.count() as f64) }
 }
 

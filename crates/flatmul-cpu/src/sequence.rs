@@ -25,8 +25,48 @@ pub fn report_bad_index(status: &AtomicU32) {
     status.fetch_or(BAD_INDEX, Ordering::Relaxed);
 }
 
+/// The rows that a sequence has room for, in arrays `[B, H, rows, ..]`. Packed arrays are a batch of one.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub sequence: usize,
+    /// The index along the batch axis.
+    pub outer: usize,
+    pub first_row: usize,
+    pub rows: usize,
+}
+
+impl Room {
+    pub fn padded(sequence: usize, rows: usize) -> Self {
+        Self { sequence, outer: sequence, first_row: 0, rows }
+    }
+
+    /// Those of packed sequences that have rows, of at most `most` among `tokens`. They follow each other without a
+    /// gap, and end before the first sequence whose starts are bad, which is reported.
+    ///
+    /// # Safety
+    /// `starts` is a checked input of a launch that runs while the result lives.
+    pub unsafe fn packed<'a>(
+        starts: &'a Operand,
+        [tokens, most]: [usize; 2],
+        status: &'a AtomicU32,
+    ) -> impl Iterator<Item = Self> + Clone + 'a {
+        // SAFETY: the caller's condition.
+        let starts: &[u32] = unsafe { shared(starts.address, 0..starts.layout.count()) };
+        let rooms = starts.windows(2).enumerate().map_while(move |(sequence, pair)| {
+            let (first_row, end) = (pair[0] as usize, pair[1] as usize);
+            let rows = end.checked_sub(first_row).filter(|&rows| rows <= most && end <= tokens);
+            if rows.is_none() {
+                report_bad_index(status);
+            }
+            Some(Self { sequence, outer: 0, first_row, rows: rows? })
+        });
+        rooms.filter(|room| room.rows > 0)
+    }
+}
+
 pub struct Sequence<'a> {
-    pub index: usize,
+    index: usize,
+    pub room: Room,
     pub keys: usize,
     pub queries: usize,
     /// The position of key 0.
@@ -38,15 +78,16 @@ pub struct Sequence<'a> {
 }
 
 impl<'a> Sequence<'a> {
-    /// Sequence `index`, with room for `queries`. One whose numbers are out of range is reported, and is empty.
+    /// The sequence that has this room. One whose numbers are out of range is reported, and is empty.
     ///
     /// # Safety
-    /// The arrays are checked inputs of a launch that runs while the result lives, and its batch has `index`.
+    /// The arrays are checked inputs of a launch that runs while the result lives, and its batch has the sequence.
     pub unsafe fn new(
         (sequences, layout, planes): (&'a Sequences, CacheLayout, &Planes),
-        [index, queries]: [usize; 2],
+        room: Room,
         status: &AtomicU32,
     ) -> Self {
+        let index = room.sequence;
         let own = |array: &Option<Operand>| {
             // SAFETY: the caller's conditions.
             array.as_ref().map(|array| unsafe { integer(array, 0, index) } as isize)
@@ -56,13 +97,13 @@ impl<'a> Sequence<'a> {
         let first =
             Some(own(&sequences.first_positions).unwrap_or(0)).filter(|p| p.unsigned_abs() <= MAX_EXTENT);
         let counts = count(&sequences.key_counts, sequences.capacity(planes))
-            .zip(count(&sequences.query_counts, queries));
+            .zip(count(&sequences.query_counts, room.rows));
         let ((keys, queries), first) = counts.zip(first).unwrap_or_else(|| {
             report_bad_index(status);
             ((0, 0), 0)
         });
         let [pages, _, slots, _] = planes.elements.shape();
-        Self { index, keys, queries, first, layout, table: sequences.page_table.as_ref(), pages, slots }
+        Self { index, room, keys, queries, first, layout, table: sequences.page_table.as_ref(), pages, slots }
     }
 
     /// The key at which a query stands. It is negative where there are more queries than keys.

@@ -6,6 +6,7 @@ use flatmul_core::backend::{Backend, Kernel};
 use flatmul_core::format::Arrays;
 use flatmul_core::{DType, Matrix, Packing, Result, ensure, problem};
 
+use crate::ops::Extras;
 #[cfg(feature = "wgpu")]
 pub use crate::portable::open_checked;
 use crate::schedule::Schedule;
@@ -37,7 +38,7 @@ pub const SOFT_CAP: f32 = 2.5;
 
 /// The operation that poses this problem.
 pub fn attention(problem: problem::Attention) -> Attention {
-    Attention(problem, SOFT_CAP)
+    Attention(problem, Extras { cap: SOFT_CAP, bounds_queries: true })
 }
 
 /// A plan that uses `kernel`, one of the device's, at every size up to the operation's bounds.

@@ -141,6 +141,52 @@ fn scratch_does_not_grow_with_queries_times_keys() -> Result<()> {
     Ok(())
 }
 
+/// Runs `tokens` packed rows over two sequences with these starts. Returns whether the status stayed clear.
+fn run_packed(operation: Attention, tokens: usize, starts: Option<&[i32]>) -> Result<bool> {
+    let device = Device::open(DeviceId::Cpu)?;
+    let rows = || device.zeros(DType::F16, &[tokens, 4, 64]);
+    let (q, kv, mut out) = (rows()?, device.zeros(KV.0, KV.1)?, rows()?);
+    let mut sequences = Sequences::new();
+    if let Some(starts) = starts {
+        sequences = sequences.query_starts(View::from_slice(starts, &[starts.len()])?);
+    }
+    let plan = device.plan(operation.max_batch(2).max_keys(10))?;
+    plan.call(q.view(), kv.view(), kv.view(), out.view_mut()).sequences(sequences).run()?;
+    Ok(device.take_status()?.is_ok())
+}
+
+#[test]
+fn a_packed_plan_bounds_its_tokens_and_only_the_queries_that_were_asked_for() -> Result<()> {
+    let (plain, starts) = (Attention::new(DType::F16, 4, 2, 64), Some(&[0, 69, 70][..]));
+    assert!(run_packed(plain.packed(70), 70, starts)?);
+    assert!(run_packed(plain.packed(70).max_queries(69), 70, starts)?);
+    assert!(!run_packed(plain.packed(70).max_queries(68), 70, starts)?);
+    assert!(!run_packed(plain.max_queries(68).packed(70), 70, starts)?);
+    Device::open(DeviceId::Cpu)?.plan(plain.packed(70).mask(Mask::Tree).max_keys(10))?;
+    refuses(run_packed(plain.packed(69), 70, starts).map(drop), ErrorKind::Shape, "there are 70 tokens");
+    refuses(run_packed(plain.packed(70), 70, None).map(drop), ErrorKind::Argument, "need the query starts");
+    refuses(run_packed(plain, 70, starts).map(drop), ErrorKind::Argument, "is not packed");
+    refuses(run_packed(plain.packed(70), 70, Some(&[])).map(drop), ErrorKind::Shape, "one more than");
+    Ok(())
+}
+
+#[test]
+fn slots_may_be_the_low_words_of_64_bit_integers() -> Result<()> {
+    let (device, mut cache) = (Device::open(DeviceId::Cpu)?, [0f32; 4]);
+    let plan = device.plan(Append::new(DType::F32).cache_layout(CacheLayout::Paged))?;
+    let words = View::from_slice(&[3, 0, -1, -1, 0, 0], &[6])?;
+    let (x, slots) = (View::from_slice(&[1f32, 2.0, 3.0], &[3, 1, 1])?, words.strided(0, &[3], &[2])?);
+    let mut pool = ViewMut::from_slice(&mut cache, &[2, 1, 2, 1])?;
+    refuses(plan.run(x, pool.view_mut()), ErrorKind::Shape, "needs slots or query starts");
+    refuses(plan.call(x, pool.view_mut()).slots(words).run(), ErrorKind::Shape, "must have shape [3]");
+    let both = plan.call(x, pool.view_mut()).slots(slots).sequences(Sequences::new().key_counts(slots));
+    refuses(both.run(), ErrorKind::Argument, "not both");
+    plan.call(x, pool).slots(slots).run()?;
+    assert_eq!(cache, [3.0, 0.0, 0.0, 1.0]);
+    assert!(device.take_status()?.is_ok());
+    Ok(())
+}
+
 #[test]
 fn the_cpu_records_nothing() -> Result<()> {
     refuses(Device::open(DeviceId::Cpu)?.recorder().map(drop), ErrorKind::Unsupported, "at once");

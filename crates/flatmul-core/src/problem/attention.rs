@@ -20,6 +20,8 @@ pub struct Attention {
     pub batch: usize,
     pub queries: usize,
     pub keys: usize,
+    /// If queries are packed, the most that all sequences have together.
+    pub tokens: Option<usize>,
     pub heads: usize,
     pub kv_heads: usize,
     /// Elements in a head of queries and keys.
@@ -39,23 +41,24 @@ pub struct Attention {
 
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionOperands {
-    /// `[B, H, Lq, D]`.
+    /// `[B, H, Lq, D]`, or packed `[T, H, D]`.
     pub q: Operand,
     /// `[B, Hkv, Lk, D]`. `Lk` may be 0.
     pub k: Planes,
     /// `[B, Hkv, Lk, Dv]`.
     pub v: Planes,
-    /// `[B, H, Lq, Dv]`.
+    /// `[B, H, Lq, Dv]`, or packed `[T, H, Dv]`.
     pub out: Operand,
     /// Finite; it may be zero or negative.
     pub scale: f32,
     /// Positive. It is used if the problem is `capped`.
     pub cap: f32,
-    /// An array that broadcasts to `[B, H, Lq, Lk]`, or a tree's parents `[B or 1, Lq]`.
+    /// An array that broadcasts to `[B, H, Lq, Lk]`, or a tree's parents `[B or 1, Lq]`. With packed queries
+    /// they are `[H, T, Lk]` and `[T]`.
     pub mask: Option<Operand>,
     /// `[H]`.
     pub sinks: Option<Operand>,
-    /// An output: f32 `[B, H, Lq]`, with any strides.
+    /// An output: f32 `[B, H, Lq]`, or packed `[H, T]`, with any strides.
     pub log_sum_exp: Option<Operand>,
     pub sequences: Sequences,
     /// No earlier launch is writing the keys and values before this one, nor, unless it is 0, `sequences`.
@@ -81,6 +84,7 @@ impl Attention {
             batch: 1,
             queries: 1,
             keys: 1,
+            tokens: None,
             heads,
             kv_heads,
             head_size,
@@ -96,8 +100,11 @@ impl Attention {
 
     /// The same at the sizes of a call that passed [`Problem::check`].
     pub fn sized(&self, operands: &AttentionOperands) -> Self {
-        let [batch, _, queries, _] = operands.q.shape();
-        Self { batch, queries, keys: operands.sequences.capacity(&operands.k), ..*self }
+        let (shape, keys) = (operands.q.layout.shape(), operands.sequences.capacity(&operands.k));
+        self.with_bounds(match operands.sequences.query_starts {
+            Some(starts) => [shape[0], keys, starts.layout.count() - 1],
+            None => [shape[2], keys, shape[0]],
+        })
     }
 
     /// Query heads for each KV head.
@@ -114,6 +121,14 @@ impl Attention {
 
     /// The least that any kernel must do.
     pub fn work(&self) -> Work {
+        if self.tokens.is_some() {
+            let none = Work { bytes: 0.0, operations: 0.0, dtype: self.dtype, precision: self.precision };
+            return self.usual_mix().map(|part| part.work()).fold(none, |sum, part| Work {
+                bytes: sum.bytes + part.bytes,
+                operations: sum.operations + part.operations,
+                ..sum
+            });
+        }
         let (queries, keys, seen) = (self.queries as f64, self.keys as f64, self.span(1) as f64);
         // Under a causal mask, this many queries stand too early to see as many keys as the last.
         let early = if self.mask == Mask::Causal { (seen - 1.0 - keys + queries).max(0.0) } else { 0.0 };
@@ -137,7 +152,34 @@ impl Attention {
         Ok(())
     }
 
-    fn check_mask(&self, array: Option<&Operand>, scores @ [batch, _, queries, _]: [usize; 4]) -> Result<()> {
+    /// Checks q, out and the kind of the sequences. Returns the queries, or the tokens if packed, and the batch.
+    fn check_rows(
+        &self,
+        AttentionOperands { q, out, sequences, .. }: &AttentionOperands,
+    ) -> Result<[usize; 2]> {
+        let Self { heads, head_size, value_size, dtype, .. } = *self;
+        match (self.tokens, sequences.packed_batch("attention")?) {
+            (None, None) => {
+                let [batch, _, queries, _] = shape_of("attention", "q", q, dtype)?;
+                expect("attention", "q", q, dtype, [batch, heads, queries, head_size])?;
+                expect("attention", "out", out, dtype, [batch, heads, queries, value_size])?;
+                Ok([queries, batch])
+            }
+            (Some(_), Some(batch)) => {
+                let [tokens, ..] = shape_of::<3>("attention", "a packed q", q, dtype)?;
+                expect("attention", "a packed q", q, dtype, [tokens, heads, head_size])?;
+                expect("attention", "a packed out", out, dtype, [tokens, heads, value_size])?;
+                Ok([tokens, batch])
+            }
+            (Some(_), None) => Err(error!(Argument, "attention: packed queries need the query starts")),
+            (None, Some(_)) => {
+                Err(error!(Argument, "attention: the call has query starts, and the plan is not packed"))
+            }
+        }
+    }
+
+    /// `scores` is `[B, H, Lq, Lk]`, or `[H, T, Lk]` if packed.
+    fn check_mask(&self, array: Option<&Operand>, scores: &[usize]) -> Result<()> {
         let mask = self.mask;
         let Some(array) = array else {
             let plain = matches!(mask, Mask::None | Mask::Causal);
@@ -153,7 +195,12 @@ impl Attention {
             Mask::None | Mask::Causal => {
                 return Err(error!(Argument, "attention: the plan's mask is `{mask}`, which takes no array"));
             }
+            Mask::Tree if self.tokens.is_some() => {
+                index_shape::<1>("attention", "the parents", array)?;
+                return expect("attention", "the parents", array, dtype, [scores[1]]);
+            }
             Mask::Tree => {
+                let (batch, queries) = (scores[0], scores[2]);
                 let [trees, nodes] = index_shape("attention", "the parents", array)?;
                 ensure!(
                     nodes == queries && (trees == batch || trees == 1),
@@ -169,7 +216,7 @@ impl Attention {
         }
         let fits = |(&size, &wanted): (&usize, &usize)| size == wanted || size == 1;
         ensure!(
-            shape.len() <= 4 && shape.iter().rev().zip(scores.iter().rev()).all(fits),
+            shape.len() <= scores.len() && shape.iter().rev().zip(scores.iter().rev()).all(fits),
             Shape,
             "attention: a mask of shape {shape:?} does not broadcast to {scores:?}"
         );
@@ -214,27 +261,33 @@ unsafe impl Problem for Attention {
             self.queries
         );
         check_bound("attention", "keys", self.keys)?;
+        if let Some(tokens) = self.tokens {
+            check_bound("attention", "sequences", self.batch)?;
+            return check_bound("attention", "rows (tokens x heads)", tokens.max(1).saturating_mul(heads));
+        }
         let rows = self.batch.max(1).saturating_mul(heads).saturating_mul(self.queries.max(1));
         check_bound("attention", "rows (batch x heads x queries)", rows)
     }
 
     fn bounds(&self) -> Sizes {
-        [self.queries, self.keys, self.batch]
+        [self.tokens.unwrap_or(self.queries), self.keys, self.batch]
     }
 
     fn rows_in_one(&self) -> usize {
         self.ratio()
     }
 
-    fn with_bounds(self, [queries, keys, batch]: Sizes) -> Self {
-        Self { queries, keys, batch, ..self }
+    fn with_bounds(self, [rows, keys, batch]: Sizes) -> Self {
+        match self.tokens {
+            Some(_) => Self { tokens: Some(rows), queries: self.queries.min(rows), keys, batch, ..self },
+            None => Self { queries: rows, keys, batch, ..self },
+        }
     }
 
     fn check(&self, operands: &AttentionOperands) -> Result<Option<Sizes>> {
-        let AttentionOperands { q, k, v, out, scale, cap, mask, sinks, log_sum_exp, sequences, settled_keys } =
+        let AttentionOperands { k, v, scale, cap, mask, sinks, log_sum_exp, sequences, settled_keys, .. } =
             operands;
-        let [batch, _, queries, _] = shape_of("attention", "q", q, self.dtype)?;
-        expect("attention", "q", q, self.dtype, [batch, self.heads, queries, self.head_size])?;
+        let ([queries, batch], packed) = (self.check_rows(operands)?, self.tokens.is_some());
         sequences.check("attention", self.cache.layout, batch)?;
         let planes = |name, planes, width| {
             self.cache.check(
@@ -253,14 +306,14 @@ unsafe impl Problem for Attention {
             Shape,
             "attention: k is {of_k:?} and v is {of_v:?}, which may differ in the last axis only"
         );
-        expect("attention", "out", out, self.dtype, [batch, self.heads, queries, self.value_size])?;
-        self.check_mask(mask.as_ref(), [batch, self.heads, queries, keys])?;
+        let scores = &[batch, self.heads, queries, keys][usize::from(packed)..];
+        self.check_mask(mask.as_ref(), scores)?;
         if let Some(sinks) = sinks {
             self.check_logits("the sinks", sinks.dtype)?;
             expect("attention", "the sinks", sinks, sinks.dtype, [self.heads])?;
         }
         if let Some(Operand { dtype, layout, .. }) = log_sum_exp {
-            let (shape, wanted) = (layout.shape(), [batch, self.heads, queries]);
+            let (shape, wanted) = (layout.shape(), &scores[..scores.len() - 1]);
             ensure!(*dtype == DType::F32, DType, "attention: the log-sum-exp must be f32, not {dtype}");
             ensure!(
                 shape == wanted,
@@ -269,9 +322,11 @@ unsafe impl Problem for Attention {
             );
         }
         let sizes = [queries, keys, batch];
-        for ((size, bound), what) in
-            sizes.into_iter().zip(self.bounds()).zip(["queries", "keys", "sequences"])
-        {
+        for ((size, bound), what) in sizes.into_iter().zip(self.bounds()).zip([
+            if packed { "tokens" } else { "queries" },
+            "keys",
+            "sequences",
+        ]) {
             ensure!(
                 size <= bound,
                 Shape,
@@ -289,7 +344,8 @@ unsafe impl Problem for Attention {
             Argument,
             "attention: {settled_keys} keys are settled, of only {keys}"
         );
-        Ok((batch > 0 && queries > 0).then_some(sizes))
+        // Without sequences, packed rows still become zeros.
+        Ok(((batch > 0 || packed) && queries > 0).then_some(sizes))
     }
 }
 
@@ -298,7 +354,9 @@ impl fmt::Display for Attention {
         let Self {
             batch, queries, keys, heads, kv_heads, head_size, value_size, mask, dtype, precision, ..
         } = self;
-        write!(f, "attention B={batch} Lq={queries} Lk={keys}, {heads}/{kv_heads} heads, ")?;
+        write!(f, "attention B={batch} ")?;
+        self.tokens.map_or(Ok(()), |tokens| write!(f, "T={tokens} "))?;
+        write!(f, "Lq={queries} Lk={keys}, {heads}/{kv_heads} heads, ")?;
         write!(f, "D={head_size} Dv={value_size}, mask {mask}, ")?;
         self.window.map_or(Ok(()), |window| write!(f, "window {window}, "))?;
         f.write_str(if self.capped { "soft cap, " } else { "" })?;

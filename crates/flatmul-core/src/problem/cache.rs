@@ -27,6 +27,9 @@ pub struct Sequences {
     pub key_counts: Option<Operand>,
     /// `[B]`.
     pub query_counts: Option<Operand>,
+    /// `[B + 1]`, for packed rows: sequence `b` owns those from start `b` up to start `b + 1`. The first sequence whose
+    /// rows run backward, pass the end or are too many is reported, and neither it nor any after it owns a row.
+    pub query_starts: Option<Operand>,
     /// `[B]`: the position of key 0. Keys at negative positions are padding.
     pub first_positions: Option<Operand>,
     /// `[B, pages]`.
@@ -49,6 +52,19 @@ pub(super) fn index_shape<const RANK: usize>(
 }
 
 impl Sequences {
+    /// How many sequences there are, if their rows are packed.
+    pub(super) fn packed_batch(&self, operation: &str) -> Result<Option<usize>> {
+        let Some(starts) = &self.query_starts else { return Ok(None) };
+        ensure!(
+            self.query_counts.is_none(),
+            Argument,
+            "{operation}: a call has query starts or query counts, not both"
+        );
+        let [length] = index_shape(operation, "the query starts", starts)?;
+        ensure!(length > 0, Shape, "{operation}: the query starts are one more than the sequences, so not 0");
+        Ok(Some(length - 1))
+    }
+
     pub(super) fn check(&self, operation: &str, layout: CacheLayout, batch: usize) -> Result<()> {
         let arrays = [self.key_counts, self.query_counts, self.first_positions];
         for (array, name) in arrays.iter().zip(["the key counts", "the query counts", "the first positions"])

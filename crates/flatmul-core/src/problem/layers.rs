@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::cache::index_shape;
-use super::{Cache, Planes, Problem, Sequences, Sizes, check_float, expect, shape_of};
+use super::{AppendOperands, Problem, Sizes, check_float, expect, shape_of};
 use crate::backend::{Backend, Kernel};
 use crate::rowwise::{Function, FunctionOperands};
 use crate::{DType, Encoding, Format, Operand, Result, ensure};
@@ -61,15 +61,6 @@ pub struct TopKOperands {
     pub indices: Operand,
     /// f32 `[M, T]`: their softmax.
     pub probabilities: Operand,
-}
-
-/// Stores each sequence's rows of `x` `[B, H, T, D]` as its last keys.
-#[derive(Clone, Copy, Debug)]
-pub struct AppendOperands {
-    pub x: Operand,
-    pub cache: Cache,
-    pub planes: Planes,
-    pub sequences: Sequences,
 }
 
 // SAFETY: `check` holds each operand's type and shape against the operation.
@@ -140,18 +131,9 @@ unsafe impl Problem for Layers {
                 expect("top_k", "the probabilities", probabilities, DType::F32, [m, top])?;
                 indices
             }
-            LayerOperands::Append(AppendOperands { x, cache, planes, sequences }) => {
-                let [batch, heads, rows, width] = shape_of("append", "x", x, dtype)?;
-                cache.validate("append", width)?;
-                sequences.check("append", cache.layout, batch)?;
-                cache.check(("append", "the cache"), planes, sequences, dtype, [batch, heads, width])?;
-                let capacity = sequences.capacity(planes);
-                ensure!(
-                    rows <= capacity || sequences.query_counts.is_some(),
-                    Shape,
-                    "append: {rows} rows do not fit a cache for {capacity}"
-                );
-                x
+            LayerOperands::Append(operands) => {
+                operands.check(dtype)?;
+                &operands.x
             }
         };
         Ok((output.layout.count() > 0).then_some([1; 3]))

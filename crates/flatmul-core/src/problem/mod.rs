@@ -1,17 +1,20 @@
 //! Operations with their upper bounds, and the checks that every call passes before a back end sees it.
 
+mod append;
 mod attention;
 mod cache;
 mod layers;
 mod lookup;
 mod matmul;
+mod packed;
 mod routes;
 
 use std::fmt;
 
+pub use append::AppendOperands;
 pub use attention::{Attention, AttentionEdges, AttentionOperands, MAX_HEAD_SIZE, MAX_TREE_QUERIES};
 pub use cache::{Cache, Planes, Sequences};
-pub use layers::{AppendOperands, ArgmaxOperands, LayerOperands, Layers, RequantizeOperands, TopKOperands};
+pub use layers::{ArgmaxOperands, LayerOperands, Layers, RequantizeOperands, TopKOperands};
 pub use lookup::{Lookup, LookupOperands};
 pub use matmul::{MAX_OUTPUTS, Matmul, MatmulEdges, MatmulOperands};
 pub use routes::{Along, Route, Routes, Routing};

@@ -4,9 +4,11 @@
 //! of grouped-query attention (GQA) do. Runs of keys are dealt to [`PARTITIONS`] partitions by position. Each partition
 //! takes its keys in order through an online softmax, and the partitions are folded in order. One kernel gives each
 //! partition of a unit a task of its own, which is split-KV (flash-decoding), and the other walks the partitions in
-//! turn. Both do the same arithmetic.
+//! turn. Both do the same arithmetic. With packed queries, the first splits only the sequences that gain by it.
 
 mod block;
+mod call;
+mod mix;
 mod pack;
 mod sight;
 mod source;
@@ -23,12 +25,11 @@ use flatmul_core::problem::{Attention, AttentionEdges, AttentionOperands};
 use flatmul_core::{DType, Precision, Result};
 
 use crate::ceilings::estimate;
-use crate::memory::{exclusive, shared};
 use crate::simd::product::Product;
 use crate::simd::{LINE, Simd};
-use crate::threads::{Cut, Threads};
-use unit::Unit;
-use workspace::{Sizes, Workspace};
+use crate::threads::Threads;
+use call::Call;
+use workspace::Sizes;
 
 /// Keys in one step of the online softmax.
 const BLOCK: usize = 64;
@@ -38,6 +39,11 @@ const PARTITIONS: usize = 8;
 const UNIT_ROWS: usize = 96;
 /// Units for each thread beyond which partitions are never split: there is work for all, and the scratch stays small.
 const SPLIT_UNITS: usize = 4;
+/// The time to bring one line of a split partition's states to the core that folds them, and that of a dispatch.
+const FOLD_MICROS: f64 = 4e-3;
+const DISPATCH_MICROS: f64 = 1.0;
+/// Threads run at uneven speeds, so the last one ends about this share of a task late.
+const STRAGGLING: f64 = 0.25;
 /// Elements of keys, times rows, below which a call is not worth a dispatch.
 const PARALLEL: usize = 1 << 14;
 
@@ -66,7 +72,7 @@ struct Partitioned<P> {
 }
 
 fn units(problem: &Attention) -> usize {
-    problem.batch * problem.kv_heads * (problem.queries * problem.ratio()).div_ceil(UNIT_ROWS)
+    problem.kv_heads * problem.most_tiles(UNIT_ROWS)
 }
 
 /// The first partitions, outside which sequences that start at position 0 have no keys; at least one.
@@ -84,9 +90,19 @@ impl<P: Product> Partitioned<P> {
         let tasks = units(problem) * if self.split { PARTITIONS } else { 1 };
         self.threads.count().min(tasks) * Sizes::new::<P>(problem).workspace()
     }
+
+    /// The most units whose partitions are tasks.
+    fn split_units(&self, problem: &Attention) -> usize {
+        if self.split { units(problem).min(SPLIT_UNITS * self.threads.count()) } else { 0 }
+    }
+
+    /// Lines of scratch for the workers and the split partitions. The table of a packed call follows them.
+    fn lines_before_table(&self, problem: &Attention) -> usize {
+        self.workspaces(problem) + self.split_units(problem) * PARTITIONS * Sizes::new::<P>(problem).states()
+    }
 }
 
-// SAFETY: the kernel checks every count, page and parent, and the scratch holds a workspace for each thread.
+// SAFETY: the kernel checks every count, start, page and parent, and the scratch holds a workspace for each thread.
 unsafe impl<P: Product> Kernel<Attention> for Partitioned<P> {
     fn name(&self) -> String {
         let (product, mode) =
@@ -104,8 +120,9 @@ unsafe impl<P: Product> Kernel<Attention> for Partitioned<P> {
             true => require(pairs, "bf16 products are for bf16 arrays below `exact`")?,
             false => require(!pairs, "bf16 arrays below `exact` take bf16 products")?,
         }
+        let packed = problem.tokens.is_some();
         let few = units(problem) <= SPLIT_UNITS * self.threads.count();
-        require(few || !self.split, "there are enough heads and queries for every thread")?;
+        require(few || packed || !self.split, "there are enough heads and queries for every thread")?;
         let (work, heads) = (problem.work(), (problem.batch * problem.kv_heads).max(1));
         let bytes = work.bytes * (units(problem) / heads) as f64;
         let cost = estimate(
@@ -116,20 +133,22 @@ unsafe impl<P: Product> Kernel<Attention> for Partitioned<P> {
             &self.threads,
         );
         // Split partitions stage their queries apart, and their states cross between cores in a second dispatch.
+        // A packed call weighs that for each sequence as it runs.
         let states = self.tasks(problem) * Sizes::new::<P>(problem).states();
-        let folding = if self.split { 1.0 + states as f64 * 4e-3 / self.threads.count() as f64 } else { 0.0 };
-        // Threads run at uneven speeds, so the last one ends about a quarter of a task late.
+        let folding = if self.split && !packed {
+            DISPATCH_MICROS + states as f64 * FOLD_MICROS / self.threads.count() as f64
+        } else {
+            0.0
+        };
         let straggling = match self.threads.count() {
             1 => 0.0,
-            threads => 0.25 * cost.micros / self.tasks(problem).div_ceil(threads).max(1) as f64,
+            threads => STRAGGLING * cost.micros / self.tasks(problem).div_ceil(threads).max(1) as f64,
         };
         Ok(Cost { micros: cost.micros + folding + straggling, ..cost })
     }
 
     fn scratch_bytes(&self, problem: &Attention) -> usize {
-        let states =
-            if self.split { units(problem) * PARTITIONS * Sizes::new::<P>(problem).states() } else { 0 };
-        (self.workspaces(problem) + states) * LINE
+        self.lines_before_table(problem) * LINE + mix::table_bytes(problem)
     }
 
     fn load(&self, problem: Accepted<'_, Attention>) -> Result<Box<dyn Launch<Attention>>> {
@@ -144,62 +163,14 @@ struct Loaded<P> {
 
 impl<P: Product> Launch<Attention> for Loaded<P> {
     unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
-        let Partitioned { product, split, ref threads, ref status, .. } = self.kernel;
-        let problem @ Attention { batch, queries, keys, .. } = self.bounds.sized(operands);
-        let partitions =
-            if operands.sequences.first_positions.is_some() { PARTITIONS } else { partitions(&problem) };
-        let (sizes, units) = (Sizes::new::<P>(&problem), units(&problem));
-        let rows = Cut::at_most(queries * problem.ratio(), UNIT_ROWS);
-        // Under a causal mask later rows see more keys. They go first, so that the last tasks are short.
-        let unit = |index: usize| {
-            let (head, piece) = (index / rows.count(), rows.count() - 1 - index % rows.count());
-            // SAFETY: these are the running launch's operands.
-            unsafe { Unit::new(product, (&problem, operands), head, rows.piece(piece), status) }
-        };
-        let workspace = |worker: usize| {
-            let lines = sizes.workspace();
-            // SAFETY: the scratch has a workspace for each worker, and tasks that overlap have different workers.
-            Workspace::new(&sizes, unsafe {
-                exclusive(context.scratch, worker * lines..(worker + 1) * lines)
-            })
-        };
-        let parallel = (batch * problem.heads * queries).saturating_mul(keys * problem.head_size) >= PARALLEL;
-        if !split || partitions == 1 {
-            threads.run(units, parallel, &|index, worker| {
-                let (unit, mut workspace) = (unit(index), workspace(worker));
-                unit.stage_queries(&mut workspace.blocks);
-                unit.run_partition(0, &mut workspace.blocks, workspace.total);
-                for partition in
-                    (1..partitions).filter(|&partition| unit.blocks_of(partition).next().is_some())
-                {
-                    unit.run_partition(partition, &mut workspace.blocks, workspace.partition);
-                    unit.fold(workspace.total, workspace.partition);
-                }
-                // SAFETY: this task alone has the unit.
-                unsafe { unit.write(workspace.total) };
-            });
-            return Ok(());
+        let problem = self.bounds.sized(operands);
+        let operands = &operands.with_batch_axis();
+        // SAFETY: these are the running launch's operands and scratch, and the problem has their sizes.
+        let call = unsafe { Call::new(&self.kernel, problem, operands, context.scratch) };
+        match &operands.sequences.query_starts {
+            Some(starts) => call.run_packed(starts),
+            None => call.run_padded(),
         }
-        let start = self.kernel.workspaces(&problem);
-        let states = |task: usize| start + task * sizes.states()..start + (task + 1) * sizes.states();
-        threads.run(units * partitions, parallel, &|task, worker| {
-            let (unit, mut workspace) = (unit(task / partitions), workspace(worker));
-            unit.stage_queries(&mut workspace.blocks);
-            // SAFETY: the scratch has states for each task.
-            unit.run_partition(task % partitions, &mut workspace.blocks, unsafe {
-                exclusive(context.scratch, states(task))
-            });
-        });
-        threads.run(units, units * partitions * sizes.states() >= 512, &|index, _| {
-            // SAFETY: the partitions have ended, and this task alone has the unit's states and its output.
-            unsafe {
-                let (unit, total) = (unit(index), exclusive(context.scratch, states(index * partitions)));
-                (1..partitions).for_each(|partition| {
-                    unit.fold(total, shared(context.scratch, states(index * partitions + partition)))
-                });
-                unit.write(total);
-            }
-        });
         Ok(())
     }
 }

@@ -54,7 +54,9 @@ impl Sight {
                     depth += 1;
                     path |= u64::from(depth < window) << node;
                     // SAFETY: the caller's condition, and the node is one of the queries.
-                    let parent = unsafe { integer(parents, sequence.index, node as usize) };
+                    let parent = unsafe {
+                        integer(parents, sequence.room.outer, sequence.room.first_row + node as usize)
+                    };
                     node = (-1..node).contains(&parent).then_some(parent)?;
                 }
                 (start, strangers) = (sequence.key_of(0) + (depth - window + 1).min(0), !path);

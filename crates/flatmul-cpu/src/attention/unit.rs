@@ -10,10 +10,10 @@ use flatmul_core::problem::{Attention, AttentionOperands};
 use super::block::{self, Scoring, VECTORS, tile_rows, tile_width};
 use super::sight::{Sight, apply_array, extent};
 use super::source::{Source, Wanted};
-use super::workspace::{Blocks, Sizes};
+use super::workspace::{Blocks, Sizes, Workspace};
 use super::{BLOCK, PARTITIONS, RUN, UNIT_ROWS, pack, state};
 use crate::memory::{Rows, exclusive};
-use crate::sequence::{Sequence, report_bad_index};
+use crate::sequence::{Room, Sequence, report_bad_index};
 use crate::simd::product::Product;
 use crate::simd::{Line, Simd};
 use crate::threads::Cut;
@@ -38,21 +38,19 @@ pub struct Unit<'a, P> {
 }
 
 impl<'a, P: Product> Unit<'a, P> {
-    /// `head` counts the KV heads of all sequences.
-    ///
     /// # Safety
-    /// The operands are those of the launch that is running, and `problem` has their sizes.
+    /// The operands are those of the launch that is running, with a batch axis. `problem` has their sizes, and
+    /// the room is within them.
     pub unsafe fn new(
         p: P,
         (problem, operands): (&'a Attention, &'a AttentionOperands),
-        head: usize,
+        (room, kv_head): (Room, usize),
         rows: Range<usize>,
         status: &AtomicU32,
     ) -> Self {
-        let (index, kv_head) = (head / problem.kv_heads, head % problem.kv_heads);
         let cache = (&operands.sequences, problem.cache.layout, &operands.k);
         // SAFETY: the caller's conditions.
-        let sequence = unsafe { Sequence::new(cache, [index, problem.queries], status) };
+        let sequence = unsafe { Sequence::new(cache, room, status) };
         let mut sights = [Sight::default(); UNIT_ROWS];
         for (sight, row) in sights.iter_mut().zip(rows.clone()) {
             // SAFETY: the caller's conditions.
@@ -71,11 +69,11 @@ impl<'a, P: Product> Unit<'a, P> {
         Self { p, problem, operands, sizes, sequence, kv_head, rows, sights, keys, k, v }
     }
 
-    /// The head and the query of each row.
+    /// Where each row lies in q and in the outputs: its head, and its index along the queries.
     #[inline(always)]
     fn places(&self) -> impl Iterator<Item = (usize, usize)> {
-        let ratio = self.problem.ratio();
-        self.rows.clone().map(move |row| (self.kv_head * ratio + row % ratio, row / ratio))
+        let (ratio, first) = (self.problem.ratio(), self.sequence.room.first_row);
+        self.rows.clone().map(move |row| (self.kv_head * ratio + row % ratio, first + row / ratio))
     }
 
     pub fn stage_queries(&self, blocks: &mut Blocks<'_>) {
@@ -87,7 +85,7 @@ impl<'a, P: Product> Unit<'a, P> {
                     self.places().zip(blocks.queries.chunks_exact_mut(self.sizes.query))
                 {
                     // SAFETY: `q` is an input.
-                    let row = unsafe { Rows::of(q, &[self.sequence.index, head]).row(query) };
+                    let row = unsafe { Rows::of(q, &[self.sequence.room.outer, head]).row(query) };
                     for (line, to) in to.iter_mut().enumerate() {
                         *to = p.simd().store(pack::load_words(p, q.dtype, row, line));
                     }
@@ -98,7 +96,7 @@ impl<'a, P: Product> Unit<'a, P> {
 
     /// The first key of each block of a partition that meets the unit's keys. Blocks lie by position, so it may be
     /// negative.
-    pub fn blocks_of(&self, partition: usize) -> impl Iterator<Item = isize> + use<P> {
+    fn blocks_of(&self, partition: usize) -> impl Iterator<Item = isize> + use<P> {
         const DEAL: isize = (PARTITIONS * RUN) as isize;
         let (start, end) = (self.keys.start as isize, self.keys.end as isize);
         let first_run = start - (self.sequence.first + start - (partition * RUN) as isize).rem_euclid(DEAL);
@@ -138,7 +136,7 @@ impl<'a, P: Product> Unit<'a, P> {
                 if *bits != 0 {
                     // SAFETY: the mask is an input, and these keys are within the capacity.
                     *bits = unsafe {
-                        apply_array(mask, [self.sequence.index, head, query], start, *bits, biases)
+                        apply_array(mask, [self.sequence.room.outer, head, query], start, *bits, biases)
                     };
                 }
             }
@@ -216,7 +214,33 @@ impl<'a, P: Product> Unit<'a, P> {
         }
     }
 
-    pub fn fold(&self, total: &mut [Line], partition: &[Line]) {
+    /// Takes the first `partitions` in turn, and writes the result.
+    ///
+    /// # Safety
+    /// As for [`Self::write`].
+    pub unsafe fn walk(&self, partitions: usize, mut workspace: Workspace<'_>) {
+        self.stage_queries(&mut workspace.blocks);
+        self.run_partition(0, &mut workspace.blocks, workspace.total);
+        for partition in (1..partitions).filter(|&partition| self.blocks_of(partition).next().is_some()) {
+            self.run_partition(partition, &mut workspace.blocks, workspace.partition);
+            self.fold(workspace.total, workspace.partition);
+        }
+        // SAFETY: the caller's condition.
+        unsafe { self.write(workspace.total) };
+    }
+
+    /// Folds `states`, which has those that each partition left, and writes the result.
+    ///
+    /// # Safety
+    /// As for [`Self::write`].
+    pub unsafe fn finish(&self, states: &mut [Line]) {
+        let (total, others) = states.split_at_mut(self.sizes.states());
+        others.chunks_exact(self.sizes.states()).for_each(|partition| self.fold(total, partition));
+        // SAFETY: the caller's condition.
+        unsafe { self.write(total) };
+    }
+
+    fn fold(&self, total: &mut [Line], partition: &[Line]) {
         let (s, lines) = (self.p.simd(), self.sizes.state);
         s.enter(
             #[inline(always)]
@@ -232,7 +256,7 @@ impl<'a, P: Product> Unit<'a, P> {
 
     /// # Safety
     /// Nothing else reaches the unit's rows of the outputs.
-    pub unsafe fn write(&self, total: &[Line]) {
+    unsafe fn write(&self, total: &[Line]) {
         let (s, AttentionOperands { out, sinks, log_sum_exp, .. }) = (self.p.simd(), self.operands);
         s.enter(
             #[inline(always)]
@@ -248,11 +272,11 @@ impl<'a, P: Product> Unit<'a, P> {
                         );
                     }
                     // SAFETY: the caller's condition.
-                    let row = unsafe { Rows::of(out, &[self.sequence.index, head]).row_mut(query) };
+                    let row = unsafe { Rows::of(out, &[self.sequence.room.outer, head]).row_mut(query) };
                     state::write(s, total, sink[0], out.dtype, row);
                     if let Some(array) = log_sum_exp {
                         let [sequences, heads, queries] = array.strides();
-                        let at = self.sequence.index * sequences + head * heads + query * queries;
+                        let at = self.sequence.room.outer * sequences + head * heads + query * queries;
                         // SAFETY: the caller's condition.
                         unsafe {
                             exclusive(array.address, at..at + 1)[0] = state::log_sum_exp(s, total, sink[0])

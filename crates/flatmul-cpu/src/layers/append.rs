@@ -9,7 +9,7 @@ use flatmul_core::format::{Scale, bits};
 use flatmul_core::problem::AppendOperands;
 
 use crate::memory::{Rows, exclusive};
-use crate::sequence::{Plane, Sequence, report_bad_index};
+use crate::sequence::{Plane, Room, Sequence, integer, report_bad_index};
 
 const MAX_GROUP: usize = 128;
 
@@ -18,27 +18,19 @@ const MAX_GROUP: usize = 128;
 /// # Safety
 /// The operands are those of the launch that is running.
 pub unsafe fn append(operands: &AppendOperands, status: &AtomicU32) {
-    let AppendOperands { x, cache, planes, sequences } = operands;
+    let AppendOperands { cache, planes, sequences, slots, .. } = operands;
+    let x = &operands.x_with_batch_axis();
     let [batch, heads, rows, _] = x.shape();
-    for index in 0..batch {
-        // SAFETY: the caller's condition.
-        let sequence = unsafe { Sequence::new((sequences, cache.layout, planes), [index, rows], status) };
-        for (row, head) in (0..sequence.queries).flat_map(|row| (0..heads).map(move |head| (row, head))) {
-            let key = sequence.key_of(row);
-            if (0..-sequence.first).contains(&key) {
-                continue;
-            }
-            let Some(place) = sequence.place(key as usize) else {
-                report_bad_index(status);
-                continue;
-            };
+    let store = |[outer, row]: [usize; 2], place: Option<[usize; 2]>| {
+        let Some(place) = place else { return report_bad_index(status) };
+        for head in 0..heads {
             let target = |array| {
                 let plane = Plane::of(array, head);
                 // SAFETY: the three arrays are separate outputs, and the place is theirs.
                 unsafe { exclusive(plane.address(place), 0..plane.row_bytes) }
             };
             // SAFETY: `x` is an input.
-            let from = unsafe { Rows::of(x, &[index, head]).row(row) };
+            let from = unsafe { Rows::of(x, &[outer, head]).row(row) };
             match cache.bits_and_group().zip(planes.groups.as_ref()) {
                 Some((format, [scales, biases])) => {
                     quantize(x.dtype, format, from, [&planes.elements, scales, biases].map(target))
@@ -46,6 +38,30 @@ pub unsafe fn append(operands: &AppendOperands, status: &AtomicU32) {
                 None => target(&planes.elements).copy_from_slice(from),
             }
         }
+    };
+    let store_sequence = |room: Room| {
+        // SAFETY: the caller's condition.
+        let sequence = unsafe { Sequence::new((sequences, cache.layout, planes), room, status) };
+        for row in (0..sequence.queries).filter(|&row| !(0..-sequence.first).contains(&sequence.key_of(row)))
+        {
+            store([room.outer, room.first_row + row], sequence.place(sequence.key_of(row) as usize));
+        }
+    };
+    match (slots, &sequences.query_starts) {
+        (Some(slots), _) => {
+            let [pages, _, size, _] = planes.elements.shape();
+            // SAFETY: the slots are an input, with one for each row.
+            let slots = (0..rows).map(|row| (row, unsafe { integer(slots, 0, row) }));
+            for (row, slot) in slots.filter(|&(_, slot)| slot != -1) {
+                let slot = usize::try_from(slot).ok().filter(|&slot| slot < pages * size);
+                store([0, row], slot.map(|slot| [slot / size, slot % size]));
+            }
+        }
+        // SAFETY: the starts are an input.
+        (None, Some(starts)) => {
+            unsafe { Room::packed(starts, [rows, rows], status) }.for_each(store_sequence)
+        }
+        (None, None) => (0..batch).map(|index| Room::padded(index, rows)).for_each(store_sequence),
     }
 }
 

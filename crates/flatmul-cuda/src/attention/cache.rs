@@ -88,7 +88,7 @@ impl Batch {
         queries: usize,
         status: usize,
     ) -> Self {
-        let Sequences { key_counts, query_counts, first_positions, page_table } = sequences;
+        let Sequences { key_counts, query_counts, first_positions, page_table, .. } = sequences;
         let [pages, _, slots, _] = planes.elements.shape();
         let address = |array: &Option<Operand>| array.map_or(0, |array| array.address);
         Self {

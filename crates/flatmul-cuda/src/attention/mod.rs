@@ -146,6 +146,7 @@ unsafe impl Kernel<Attention> for Attend {
     }
 
     fn cost(&self, problem: &Attention) -> Result<Cost, Declined> {
+        require(problem.tokens.is_none(), "it takes no packed queries")?;
         let cost = self.tile.cost(problem, self.device.machine.hardware(), &Constants::H100)?;
         require(
             self.scratch_bytes(problem) <= MAX_SCRATCH_BYTES,

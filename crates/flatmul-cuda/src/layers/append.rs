@@ -31,7 +31,7 @@ declare! {
 }
 
 impl Append {
-    pub fn new(AppendOperands { x, cache, planes, sequences }: &AppendOperands, status: usize) -> Self {
+    pub fn new(AppendOperands { x, cache, planes, sequences, .. }: &AppendOperands, status: usize) -> Self {
         let ([batch, heads, rows, width], (bits, group)) =
             (x.shape(), cache.bits_and_group().unwrap_or((0, 0)));
         Self {

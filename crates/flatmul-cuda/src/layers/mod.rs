@@ -118,6 +118,8 @@ impl Launch<Layers> for LoadedLayers {
                     launch(&*by_hand().top_k, top::top_k(operands, hardware), context)
                 }
                 LayerOperands::Append(operands) => {
+                    let packed = operands.slots.or(operands.sequences.query_starts).is_some();
+                    flatmul_core::ensure!(!packed, Unsupported, "append: CUDA takes no packed x");
                     let parameter = Append::new(operands, status);
                     launch(&*by_hand().append, (covering(parameter.pieces), parameter), context)
                 }

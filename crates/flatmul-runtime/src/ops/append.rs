@@ -46,6 +46,8 @@ impl Describe for Append {
 impl Plan<Append> {
     /// Makes the rows of `x` `[B, H, T, D]` the last T keys of each sequence in `cache`. The key counts already
     /// include them, so the same [`Sequences`] then serves attention. Without counts they end the view.
+    ///
+    /// With [`Call::slots`] or [`Sequences::query_starts`], `x` is packed: `[T, H, D]`.
     pub fn run(&self, x: View<'_>, cache: ViewMut<'_>) -> Result<()> {
         self.call(x, cache).run()
     }
@@ -58,6 +60,7 @@ impl Plan<Append> {
                 cache: self.operation.cache,
                 planes: Planes { elements: binder.bind(cache.0, "append: the cache")?, groups: None },
                 sequences: problem::Sequences::default(),
+                slots: None,
             }))
         })
     }
@@ -75,6 +78,17 @@ impl<'a> Call<'a, Append> {
     pub fn groups(self, scales: ViewMut<'a>, biases: ViewMut<'a>) -> Self {
         self.amend_append(|operands, binder| {
             binder.bind_groups(scales.0, biases.0).map(|groups| operands.planes.groups = groups)
+        })
+    }
+
+    /// `[T]`, u32 or i32 with any stride: where each row of a packed `x` `[T, H, D]` goes, in place of
+    /// [`Self::sequences`]. In a cache `[N, H, size, D]` of any layout, slot `s` is `[s / size, .., s % size, ..]`.
+    ///
+    /// -1 skips a row. So does any other slot outside the cache, which shows in [`Device::take_status`]. If two rows
+    /// name one slot, it gets parts of either.
+    pub fn slots(self, slots: View<'a>) -> Self {
+        self.amend_append(|operands, binder| {
+            binder.bind(slots.0, "append: the slots").map(|slots| operands.slots = Some(slots))
         })
     }
 

@@ -12,13 +12,24 @@ use crate::{Call, Device, Operation, Plan, Sequences, View, ViewMut};
 /// query count, the batch, other finite keys and values, the cache's layout, the plan's bounds or the thread count.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Attention(pub(crate) problem::Attention, pub(crate) f32);
+pub struct Attention(pub(crate) problem::Attention, pub(crate) Extras);
+
+/// What a caller chose that is no part of the problem.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Extras {
+    pub(crate) cap: f32,
+    /// Whether the problem's bound on queries is the caller's, and not a default.
+    pub(crate) bounds_queries: bool,
+}
 
 impl Attention {
     /// Unmasked attention with arrays of the float type `dtype`, and heads of `head_size` elements.
     pub fn new(dtype: DType, heads: usize, kv_heads: usize, head_size: usize) -> Self {
         let plain = problem::Attention::plain(dtype, heads, kv_heads, head_size);
-        Self(problem::Attention { queries: super::DEFAULT_ROWS, keys: 1 << 17, ..plain }, 1.0)
+        Self(
+            problem::Attention { queries: super::DEFAULT_ROWS, keys: 1 << 17, ..plain },
+            Extras { cap: 1.0, bounds_queries: false },
+        )
     }
 
     /// The most sequences in a call. The default is 1.
@@ -26,9 +37,15 @@ impl Attention {
         Self(problem::Attention { batch, ..self.0 }, self.1)
     }
 
-    /// The most queries of a sequence in a call. The default is 64.
+    /// The most queries of a sequence in a call. The default is 64, or as many as a packed call can have.
     pub fn max_queries(self, queries: usize) -> Self {
-        Self(problem::Attention { queries, ..self.0 }, self.1)
+        Self(problem::Attention { queries, ..self.0 }, Extras { bounds_queries: true, ..self.1 })
+    }
+
+    /// Takes the queries of all sequences end to end, up to `max_tokens` in a call: `q` is `[T, H, D]` and `out` is
+    /// `[T, H, Dv]`. Calls then need [`Sequences::query_starts`]. A row has the bits that a padded call gives it.
+    pub fn packed(self, max_tokens: usize) -> Self {
+        Self(problem::Attention { tokens: Some(max_tokens), ..self.0 }, self.1)
     }
 
     /// The most keys that a sequence has room for in a call. The default is 131,072.
@@ -53,7 +70,7 @@ impl Attention {
 
     /// Turns each scaled score `s` into `cap * tanh(s / cap)`, before a mask is added.
     pub fn soft_cap(self, cap: f32) -> Self {
-        Self(problem::Attention { capped: true, ..self.0 }, cap)
+        Self(problem::Attention { capped: true, ..self.0 }, Extras { cap, ..self.1 })
     }
 
     /// Where a sequence's keys lie in `k` and `v`.
@@ -82,7 +99,13 @@ impl Describe for Attention {
     type Problem = problem::Attention;
 
     fn problem(&self, _device: &Device) -> Result<Self::Problem> {
-        Ok(self.0)
+        let Some(tokens) = self.0.tokens else { return Ok(self.0) };
+        let queries = match self.0.mask {
+            _ if self.1.bounds_queries => self.0.queries,
+            Mask::Tree => problem::MAX_TREE_QUERIES,
+            _ => tokens,
+        };
+        Ok(problem::Attention { queries: queries.min(tokens), ..self.0 })
     }
 }
 
@@ -90,6 +113,8 @@ impl Plan<Attention> {
     /// Writes to `out` `[B, H, Lq, Dv]` the attention of `q` `[B, H, Lq, D]` over `k` `[B, Hkv, Lk, D]` and `v`
     /// `[B, Hkv, Lk, Dv]`. The last axis has stride 1 and the others any stride, so a cache with spare capacity
     /// is passed narrowed to the keys in use. Nothing outside the views is read.
+    ///
+    /// A [packed](Attention::packed) plan has other shapes for `q` and `out`, and runs through [`Self::call`].
     pub fn run(&self, q: View<'_>, k: View<'_>, v: View<'_>, out: ViewMut<'_>) -> Result<()> {
         self.call(q, k, v, out).run()
     }
@@ -109,7 +134,7 @@ impl Plan<Attention> {
                 v: Planes { elements: binder.bind(v.0, "attention: v")?, groups: None },
                 out: binder.bind(out.0, "attention: out")?,
                 scale: (self.operation.0.head_size as f64).sqrt().recip() as f32,
-                cap: self.operation.1,
+                cap: self.operation.1.cap,
                 mask: None,
                 sinks: None,
                 log_sum_exp: None,
@@ -137,6 +162,9 @@ impl<'a> Call<'a, Attention> {
     ///
     /// A tree's array is i32 `[B, Lq]` or `[1, Lq]`: each query's parent, which comes before it, or -1. Any other
     /// value gives zeros for that query and its descendants, and shows in [`Device::take_status`].
+    ///
+    /// With packed queries an array broadcasts to `[H, T, Lk]`. The parents are `[T]`, and count from the first row
+    /// of their own sequence.
     pub fn mask(self, array: View<'a>) -> Self {
         self.amend(|operands, binder| {
             binder.bind(array.0, "attention: the mask").map(|mask| operands.mask = Some(mask))
@@ -152,6 +180,7 @@ impl<'a> Call<'a, Attention> {
     }
 
     /// Also writes f32 `[B, H, Lq]`: the natural logarithm of each softmax's denominator, its sink included.
+    /// With packed queries it is `[H, T]`.
     pub fn log_sum_exp(self, out: ViewMut<'a>) -> Self {
         self.amend(|operands, binder| {
             binder.bind(out.0, "attention: the log-sum-exp").map(|out| operands.log_sum_exp = Some(out))

@@ -10,6 +10,7 @@ mod sequences;
 
 pub use append::Append;
 pub use attention::Attention;
+pub(crate) use attention::Extras;
 pub use kernel::{Kernel, KernelFunction};
 pub use layers::Layers;
 pub use lookup::Lookup;

@@ -16,6 +16,7 @@ use crate::binder::Binder;
 pub struct Sequences<'a> {
     key_counts: Option<View<'a>>,
     query_counts: Option<View<'a>>,
+    query_starts: Option<View<'a>>,
     first_positions: Option<View<'a>>,
     page_table: Option<View<'a>>,
 }
@@ -34,6 +35,15 @@ impl<'a> Sequences<'a> {
     /// `[B]`: how many queries each sequence has. They come first, and the rows after them give zeros.
     pub fn query_counts(self, counts: View<'a>) -> Self {
         Self { query_counts: Some(counts), ..self }
+    }
+
+    /// `[B + 1]`, ascending, for [packed](crate::Attention::packed) rows: sequence `b` owns those from `starts[b]` up
+    /// to `starts[b + 1]`, which may be none. This is FlashAttention's `cu_seqlens_q`, and replaces the query counts.
+    ///
+    /// Rows that no sequence owns give zeros. If a sequence's rows run backward, pass the last row or exceed the
+    /// plan's most queries, that shows in the status, and neither it nor any sequence after it owns a row.
+    pub fn query_starts(self, starts: View<'a>) -> Self {
+        Self { query_starts: Some(starts), ..self }
     }
 
     /// `[B]`: the position of each sequence's key 0, which keeps its bits the same after earlier keys are dropped.
@@ -55,6 +65,7 @@ impl<'a> Sequences<'a> {
         Ok(problem::Sequences {
             key_counts: bind(self.key_counts, "the key counts")?,
             query_counts: bind(self.query_counts, "the query counts")?,
+            query_starts: bind(self.query_starts, "the query starts")?,
             first_positions: bind(self.first_positions, "the first positions")?,
             page_table: bind(self.page_table, "the page table")?,
         })

@@ -119,6 +119,7 @@ unsafe impl Kernel<Attention> for Attend {
     }
 
     fn cost(&self, problem: &Attention) -> Result<Cost, Declined> {
+        require(problem.tokens.is_none(), "it takes no packed queries")?;
         // The arithmetic follows from the heads and the precision, and never from the counts.
         let (hardware, rounds) = (&self.target.hardware, problem.precision != Precision::Exact);
         let fits = |rows| shared_bytes(problem, rows) <= hardware.shared_bytes;

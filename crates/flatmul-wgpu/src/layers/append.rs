@@ -29,7 +29,8 @@ pub fn source(hardware: &Hardware) -> Source {
 }
 
 pub fn dispatch(gpu: &Gpu, program: &Arc<Program>, operands: &AppendOperands) -> Result<Dispatch> {
-    let AppendOperands { x, cache, planes, sequences } = operands;
+    let AppendOperands { x, cache, planes, sequences, slots } = operands;
+    ensure!(slots.or(sequences.query_starts).is_none(), Unsupported, "append: wgpu takes no packed x");
     let [batch, heads, rows, width] = x.shape();
     let (threads, (bits, _)) =
         (batch * heads * rows * width.div_ceil(8), cache.bits_and_group().unwrap_or_default());
