@@ -15,12 +15,14 @@ pub mod hub;
 mod model;
 mod noise;
 mod pool;
+pub mod sampling;
 mod staging;
-mod text;
+pub mod text;
 
 pub use checkpoint::Checkpoint;
 pub use convert::{Conversion, Source};
-pub use decode::{Draft, Generation, MAX_DRAFT_TOKENS, Sampling, Settings};
+pub use decode::{Draft, Generation, MAX_DRAFT_TOKENS, Settings};
 pub use files::read_text;
 pub use model::{Bounds, LoadOptions, Model, Session, cache_format};
+pub use sampling::Sampling;
 pub use text::{TextStream, Tokenizer};

@@ -83,7 +83,7 @@ impl DraftModel<'_> {
     /// draft whose activations overflow has no guess, and the model goes on without one.
     fn guess(&mut self, sequence: &[u32], sampling: Sampling) -> Result<Option<Guess>> {
         self.read(sequence, 1)?;
-        let choice = sampling.choose_from(&mut self.session, 0, sequence.len())?;
+        let choice = super::choose(&mut self.session, 0, sampling, sequence)?;
         Ok(choice.map(|choice| Guess { token: choice.token, confidence: choice.logprob.exp().into() }))
     }
 }

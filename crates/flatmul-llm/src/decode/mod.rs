@@ -8,8 +8,6 @@ mod draft;
 mod guess;
 mod length;
 mod ngram;
-mod sample;
-mod softmax;
 
 use std::time::Instant;
 
@@ -17,8 +15,8 @@ use anyhow::{Context, Result, ensure};
 use flatmul::DType;
 
 pub use draft::Draft;
-pub use sample::Sampling;
 
+use crate::sampling::{Choice, Sampling};
 use crate::{Bounds, Model, Session};
 use draft::Drafter;
 use length::LengthPolicy;
@@ -140,7 +138,12 @@ impl<'a> Generation<'a> {
         self.session.feed(&self.sequence[self.session.cached()..], rows)?;
         let mut position = start;
         loop {
-            let choice = self.settings.sampling.choose_from(&mut self.session, position - start, position)?;
+            let choice = choose(
+                &mut self.session,
+                position - start,
+                self.settings.sampling,
+                &self.sequence[..position],
+            )?;
             let choice = choice.with_context(|| not_finite(self.dtype, position))?;
             self.logprobs.push(choice.logprob);
             if self.sequence.get(position) != Some(&choice.token) {
@@ -181,6 +184,19 @@ impl<'a> Generation<'a> {
     pub fn accepted(&self) -> usize {
         self.accepted
     }
+}
+
+fn choose(
+    session: &mut Session<'_>,
+    row: usize,
+    sampling: Sampling,
+    sequence: &[u32],
+) -> Result<Option<Choice>> {
+    if !sampling.takes_likeliest() {
+        return Ok(sampling.choose_after(sequence, session.logits(row)?));
+    }
+    let (token, logprob) = session.likeliest(row)?;
+    Ok((!logprob.is_nan()).then_some(Choice { token, logprob }))
 }
 
 fn not_finite(dtype: DType, position: usize) -> String {

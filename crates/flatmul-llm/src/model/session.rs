@@ -91,7 +91,7 @@ impl<'m> Session<'m> {
     }
 
     /// One of the last feed's rows of logits, once the device has it.
-    pub fn logits(&mut self, row: usize) -> Result<&[f32]> {
+    pub fn logits(&mut self, row: usize) -> Result<&mut [f32]> {
         self.check_row(row)?;
         self.forward
             .logits
@@ -99,7 +99,7 @@ impl<'m> Session<'m> {
             .narrow(0, row..row + 1)?
             .narrow(1, 0..self.logits.len())?
             .read(&mut self.logits)?;
-        Ok(&self.logits)
+        Ok(&mut self.logits)
     }
 
     /// That row's likeliest token and its log-probability, which is NaN if the logits have no softmax.

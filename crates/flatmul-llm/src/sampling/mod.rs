@@ -1,12 +1,13 @@
 //! From logits to a token.
 
+mod softmax;
+
 use std::f64::consts::LN_2;
 
 use anyhow::{Result, ensure};
 
-use super::softmax::{largest, mass};
-use crate::Session;
 use crate::noise::Noise;
+use softmax::{largest, mass};
 
 /// The rule that picks a token from a position's logits. It has no state.
 ///
@@ -19,7 +20,7 @@ pub struct Sampling {
     seed: u64,
 }
 
-pub(super) struct Choice {
+pub(crate) struct Choice {
     pub token: u32,
     /// Before temperature and top-p.
     pub logprob: f32,
@@ -37,20 +38,15 @@ impl Sampling {
         Ok(Self { temperature, top_p, seed })
     }
 
-    /// The token at `position` of the sequence, given the logits after the tokens before it. `None` if they are not
+    /// Whether the token is always the likeliest, which the device finds itself.
+    pub(crate) fn takes_likeliest(self) -> bool {
+        self.temperature == 0.0
+    }
+
+    /// The token that follows `sequence`, given the logits after it, which may be changed. `None` if they are not
     /// finite.
-    pub(super) fn choose_from(
-        self,
-        session: &mut Session<'_>,
-        row: usize,
-        position: usize,
-    ) -> Result<Option<Choice>> {
-        if self.temperature > 0.0 {
-            return Ok(self.choose(session.logits(row)?, position));
-        }
-        // The device has found it, so the logits stay there.
-        let (token, logprob) = session.likeliest(row)?;
-        Ok((!logprob.is_nan()).then_some(Choice { token, logprob }))
+    pub(crate) fn choose_after(self, sequence: &[u32], logits: &mut [f32]) -> Option<Choice> {
+        self.choose(logits, sequence.len())
     }
 
     fn choose(self, logits: &[f32], position: usize) -> Option<Choice> {
