@@ -37,9 +37,9 @@ struct Arguments {
 
 /// Hands `take` the log-probabilities of the token after each of `tokens`, in order.
 fn predict(model: &Model, tokens: &[u32], mut take: impl FnMut(Vec<f32>)) -> Result<()> {
-    let mut session = Session::new(model, Bounds { tokens: tokens.len(), rows: ROWS, logit_rows: ROWS })?;
+    let mut session = Session::new(model, Bounds::single(tokens.len(), ROWS))?;
     for piece in tokens.chunks(ROWS) {
-        session.feed(piece, piece.len())?;
+        session.feed(0, piece, piece.len())?;
         for row in 0..piece.len() {
             let logits = session.logits(row)?;
             let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);

@@ -29,8 +29,8 @@ fn main() -> anyhow::Result<()> {
         LoadOptions { format: Some(format), precision: Some(Precision::Exact), ..LoadOptions::default() };
     let model = Model::load(&Checkpoint::open(&model)?, &Device::open(device)?, options)?;
     let rows = tokens.len();
-    let mut session = Session::new(&model, Bounds { tokens: rows, rows, logit_rows: rows })?;
-    session.feed(&tokens, rows)?;
+    let mut session = Session::new(&model, Bounds::single(rows, rows))?;
+    session.feed(0, &tokens, rows)?;
     let mut out = BufWriter::new(std::io::stdout().lock());
     for row in 0..rows {
         session.logits(row)?.iter().try_for_each(|logit| out.write_all(&logit.to_le_bytes()))?;

@@ -10,6 +10,6 @@ fn logits_are_those_of_transformers() {
 }
 
 #[test]
-fn feeds_and_drafts_change_no_bit() {
-    architectures::feeds_and_drafts_change_no_bit(&cpu(2));
+fn feeds_batches_and_drafts_change_no_bit() {
+    architectures::feeds_batches_and_drafts_change_no_bit(&cpu(2));
 }

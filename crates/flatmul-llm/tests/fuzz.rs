@@ -39,8 +39,8 @@ fn run(path: &Path, device: &Device) -> anyhow::Result<()> {
     let (checkpoint, tokenizer) = (Checkpoint::open(path)?, Tokenizer::open(path)?);
     tokenizer.decode(&tokenizer.encode_chat(None, "ab ab11 <s>é")?)?;
     let model = Model::load(&checkpoint, device, LoadOptions { threads: Some(1), ..LoadOptions::default() })?;
-    let mut session = Session::new(&model, Bounds { tokens: 3, rows: 3, logit_rows: 1 })?;
-    session.feed(&[0, 1, 2], 1)?;
+    let mut session = Session::new(&model, Bounds::single(3, 1))?;
+    session.feed(0, &[0, 1, 2], 1)?;
     session.likeliest(0).map(drop)
 }
 

@@ -5,10 +5,12 @@
 
 mod common;
 
-use common::architectures::{feeds_and_drafts_change_no_bit, logits_are_those_of_transformers};
+use common::answers::assert_draft_changes_no_bit;
+use common::architectures::{feeds_batches_and_drafts_change_no_bit, logits_are_those_of_transformers};
+use common::batches::{Truth, requests};
 use common::gguf::Gguf;
 use common::overflow::a_rejected_draft_token_may_overflow;
-use common::{assert_close, assert_draft_changes_no_bit, assert_same_bits, cpu, load, logits, tiny, tokens};
+use common::{assert_close, assert_same_bits, cpu, load, logits, tiny, tokens};
 use flatmul::{Device, DeviceId, Precision};
 use flatmul_llm::{Checkpoint, Draft};
 use libtest_mimic::{Arguments, Trial};
@@ -66,6 +68,11 @@ fn a_draft_at_another_bit_width_changes_no_bit(gpu: &Device) {
     assert_draft_changes_no_bit(&model, Draft::Model(&draft), lengths(gpu));
 }
 
+fn forty_requests_get_what_each_gets_alone(gpu: &Device) {
+    let [model, draft] = [FORMAT, "affine8-g64"].map(|format| load(&tiny(), gpu, format, Precision::High));
+    Truth::new(&model, &[], requests(40, 300, 40)).check_every_way(&draft);
+}
+
 fn main() -> std::process::ExitCode {
     let (required, mut trials) = (std::env::var("FLATMUL_REQUIRE").unwrap_or_default(), Vec::new());
     for (name, id) in [("cuda", DeviceId::Cuda(0)), ("wgpu", DeviceId::Wgpu)] {
@@ -91,8 +98,9 @@ fn main() -> std::process::ExitCode {
         add!(
             ignored || id == DeviceId::Wgpu;
             an_ngram_draft_changes_no_bit,
+            forty_requests_get_what_each_gets_alone,
             logits_are_those_of_transformers,
-            feeds_and_drafts_change_no_bit,
+            feeds_batches_and_drafts_change_no_bit,
             a_gguf_agrees_with_the_cpu
         );
     }

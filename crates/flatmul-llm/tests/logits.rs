@@ -192,8 +192,8 @@ fn logits_have_the_same_bits_in_feeds_of_any_size_on_any_threads() {
             assert_same_bits(&logits(&model, &tokens, rows), &alone, &format!("{precision}, {rows} rows"));
         }
         // A prompt takes several steps, and its last block skips the rows that need no logits.
-        let mut session = Session::new(&model, Bounds { tokens: 1024, rows: 300, logit_rows: 2 }).unwrap();
-        session.feed(&tokens, 2).unwrap();
+        let mut session = Session::new(&model, Bounds::single(1024, 2)).unwrap();
+        session.feed(0, &tokens, 2).unwrap();
         assert_eq!(bits(session.logits(0).unwrap()), bits(&alone[298]), "{precision}");
     }
 }

@@ -5,11 +5,13 @@ use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use flatmul::{DType, Device};
+use flatmul_core::backend::Work;
 use flatmul_core::random::Random;
 use flatmul_llm::checkpoint::random;
-use flatmul_llm::{Bounds, Checkpoint, LoadOptions, Model, Session};
+use flatmul_llm::{Bounds, Checkpoint, LoadOptions, MAX_SEQUENCES, Model, PAGE_TOKENS, PROMPT_ROWS, Session};
+use flatmul_runtime::inspect;
 use indicatif::ProgressBar;
 use serde_json::json;
 
@@ -18,7 +20,7 @@ use crate::download;
 
 /// Every row keeps its logits, which for a large vocabulary take half a megabyte.
 const MAX_ROWS: usize = 4096;
-/// The row counts take turns, for at least this many rounds and this long for each.
+/// The cells take turns, for at least this many rounds and this long for each.
 const MIN_ROUNDS: usize = 7;
 const MIN_TIME: Duration = Duration::from_millis(200);
 
@@ -33,18 +35,27 @@ pub struct Arguments {
     /// Quantize the KV cache to 4 or 8 bits
     #[arg(long, value_name = "BITS", value_parser = crate::common::kv_bits)]
     kv_bits: Option<u32>,
-    /// Tokens in the cache before the step
+    /// Tokens that each sequence has in the cache before the step
     #[arg(long, value_name = "N", default_value_t = 400)]
     context: usize,
-    /// Tokens in the step, like 1,8,16 or 1..128
+    /// Each sequence's tokens in the step, like 1,8,16 or 1..128
     #[arg(long, value_name = "LIST", default_value = "1,2,4,8,16")]
     rows: List,
+    /// Sequences in the step, like 1,16,64
+    #[arg(long, value_name = "LIST", default_value = "1")]
+    sequences: List,
 }
+
+/// How many sequences a step has, and how many rows each.
+type Cell = (usize, usize);
 
 /// `dtype` is `--dtype`, where it was given.
 pub fn run(arguments: &Arguments, device: &Device, dtype: Option<DType>, common: &Common) -> Result<()> {
-    let (context, rows) = (arguments.context, arguments.rows.largest());
-    ensure!(rows <= MAX_ROWS, "a step has at most {MAX_ROWS} rows, not {rows}");
+    let (context, rows, sequences) =
+        (arguments.context, arguments.rows.largest(), arguments.sequences.largest());
+    let logit_rows = rows.saturating_mul(sequences);
+    ensure!(sequences <= MAX_SEQUENCES, "a step has at most {MAX_SEQUENCES} sequences, not {sequences}");
+    ensure!(logit_rows <= MAX_ROWS, "a step has at most {MAX_ROWS} rows, not {logit_rows}");
     let checkpoint = open(&arguments.model)?;
     let (room, vocabulary) = (checkpoint.config().context, checkpoint.config().vocabulary);
     ensure!(
@@ -64,20 +75,39 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: Option<DType>, common:
         note(model.recipe());
     }
 
-    let mut random = Random::new(0);
-    let tokens: Vec<u32> = (0..context + rows).map(|_| random.below(vocabulary) as u32).collect();
-    let bounds = Bounds { tokens: tokens.len(), rows: context, logit_rows: rows };
-    let mut bench = Bench { session: Session::new(&model, bounds)?, device, tokens, context };
-    let medians = bench.medians(arguments.rows.0.iter().copied().collect())?;
-    for m in &arguments.rows.0 {
-        let micros = medians[m].as_nanos() as f64 / 1e3;
-        let object = json!({ "device": device.id().to_string(), "context": context, "m": m, "us": micros });
-        let (first, base) = (arguments.rows.0[0], medians[&arguments.rows.0[0]]);
-        let ratio = medians[m].div_duration_f64(base);
-        common.print(
-            &object,
-            format!("context {context} M={m:<4} {micros:>12.1} us {ratio:>6.2}x M={first}"),
-        )?;
+    let (mut random, tokens) = (Random::new(0), context + rows);
+    let bounds = Bounds {
+        sequences,
+        tokens,
+        cache_tokens: sequences * tokens.next_multiple_of(PAGE_TOKENS),
+        rows: context.min(PROMPT_ROWS).max(logit_rows),
+        logit_rows,
+        undo: rows,
+    };
+    let session = Session::new(&model, bounds)?;
+    let texts =
+        (0..sequences).map(|_| (0..tokens).map(|_| random.below(vocabulary) as u32).collect()).collect();
+    let of_count = |&count: &usize| arguments.rows.0.iter().map(move |&rows| (count, rows));
+    let cells = Vec::from_iter(arguments.sequences.0.iter().flat_map(of_count));
+    let medians = Bench { session, device, texts, context }.medians(cells.iter().copied().collect())?;
+    for cell @ &(sequences, m) in &cells {
+        let flatmul_llm::Work { bytes, operations, precision } = model.work(sequences, context, m);
+        let floor = inspect::backend(device).floor_micros(Work {
+            bytes,
+            operations,
+            dtype: model.dtype(),
+            precision,
+        });
+        let micros = medians[cell].as_nanos() as f64 / 1e3;
+        let object = json!({
+            "device": device.id().to_string(), "context": context, "sequences": sequences, "m": m, "us": micros,
+            "floor_us": (floor * 1e3).round() / 1e3,
+        });
+        let (over_first, over_floor) = (medians[cell].div_duration_f64(medians[&cells[0]]), micros / floor);
+        let times = format!(
+            "{micros:>12.1} us {over_first:>6.2}x the first {over_floor:>6.2}x the floor of {floor:.1}"
+        );
+        common.print(&object, format!("context {context} sequences {sequences:<4} M={m:<4} {times}"))?;
     }
     Ok(())
 }
@@ -92,41 +122,52 @@ fn open(model: &Path) -> Result<Checkpoint> {
 struct Bench<'a> {
     session: Session<'a>,
     device: &'a Device,
-    /// The context, and then the rows of the largest step.
-    tokens: Vec<u32>,
+    /// For each sequence: its context, and then its rows in the largest step. No two share a page.
+    texts: Vec<Vec<u32>>,
     context: usize,
 }
 
 impl Bench<'_> {
-    /// The median time of a step for each row count. Each step's last row must have the bits that it has alone.
-    fn medians(&mut self, counts: BTreeSet<usize>) -> Result<BTreeMap<usize, Duration>> {
-        let mut cells = Vec::new();
-        for rows in counts {
-            let last = self.context + rows - 1;
-            self.session.feed(&self.tokens[self.session.cached()..last], 0)?;
-            self.session.feed(&self.tokens[last..=last], 1)?;
-            cells.push((rows, self.fingerprint(0)?, Vec::new()));
+    /// The median time of each cell's step. Its last row must have the bits that it has alone.
+    fn medians(&mut self, cells: BTreeSet<Cell>) -> Result<BTreeMap<Cell, Duration>> {
+        let bar = ProgressBar::new((self.texts.len() + MIN_ROUNDS * cells.len()) as u64);
+        for (seat, text) in self.texts.iter().enumerate() {
+            self.session.feed(seat, &text[..self.context], 0)?;
+            bar.inc(1);
         }
-        let bar = ProgressBar::new((MIN_ROUNDS * cells.len()) as u64);
+        let alone = |cell| Ok((cell, self.last_row_alone(cell)?, Vec::new()));
+        let mut cells = cells.into_iter().map(alone).collect::<Result<Vec<_>>>()?;
         let (clock, mut rounds) = (Instant::now(), 0);
         while rounds < MIN_ROUNDS || clock.elapsed() < MIN_TIME * cells.len() as u32 {
-            for (rows, alone, times) in &mut cells {
-                times.push(self.step(*rows)?);
-                ensure!(self.fingerprint(*rows - 1)? == *alone, "a step of {rows} rows changed the logits");
+            for &mut (cell @ (sequences, rows), alone, ref mut times) in &mut cells {
+                times.push(self.step(cell)?);
+                let is_same = self.fingerprint(sequences * rows - 1)? == alone;
+                ensure!(is_same, "a step of {sequences} sequences with {rows} rows changed the logits");
                 bar.inc(1);
             }
             rounds += 1;
         }
         bar.finish_and_clear();
         let median = |mut times: Vec<Duration>| *times.select_nth_unstable(rounds / 2).1;
-        Ok(cells.into_iter().map(|(rows, _, times)| (rows, median(times))).collect())
+        Ok(cells.into_iter().map(|(cell, _, times)| (cell, median(times))).collect())
+    }
+
+    /// Cells come in order, so this goes on from the cell before, or starts another seat.
+    fn last_row_alone(&mut self, (sequences, rows): Cell) -> Result<u64> {
+        let (seat, last) = (sequences - 1, self.context + rows - 1);
+        self.session.feed(seat, &self.texts[seat][self.session.cached(seat)..last], 0)?;
+        self.session.feed(seat, &self.texts[seat][last..=last], 1)?;
+        self.fingerprint(0)
     }
 
     /// From the token ids on the host to the logits in the device's memory.
-    fn step(&mut self, rows: usize) -> Result<Duration> {
-        self.session.truncate(self.context);
+    fn step(&mut self, (sequences, rows): Cell) -> Result<Duration> {
+        (0..sequences).try_for_each(|seat| self.session.truncate(seat, self.context))?;
         let clock = Instant::now();
-        self.session.feed(&self.tokens[self.context..][..rows], rows)?;
+        for (seat, text) in self.texts[..sequences].iter().enumerate() {
+            self.session.queue(seat, &text[self.context..][..rows], rows)?.context("the KV cache is full")?;
+        }
+        self.session.run()?;
         self.device.synchronize()?;
         Ok(clock.elapsed())
     }

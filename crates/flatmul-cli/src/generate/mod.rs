@@ -8,8 +8,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use flatmul::Format;
 use flatmul_llm::{
-    Checkpoint, Draft, Generation, LoadOptions, MAX_DRAFT_TOKENS, Model, Sampling, Settings, TextStream,
-    Tokenizer,
+    Checkpoint, Draft, Engine, Finish, Limits, LoadOptions, MAX_DRAFT_TOKENS, Model, Request, Sampling,
+    Settings, TextStream, Tokenizer,
 };
 use serde::Serialize;
 
@@ -102,33 +102,35 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
         .transpose()
         .context("--draft")?;
     let draft = arguments.draft.as_ref().map(|_| draft_model.as_ref().map_or(Draft::Ngram, Draft::Model));
+    let tokens = prompt.len().saturating_add(arguments.max_tokens).min(model.config().context);
     let settings = Settings {
-        sampling,
-        max_tokens: arguments.max_tokens,
+        limits: Limits { sequences: 1, tokens, prompt_tokens: prompt.len(), cache_tokens: None },
         stop_tokens: tokenizer.stop_tokens(),
+        draft,
         draft_tokens: arguments.draft_tokens.map(usize::from),
     };
-    let mut generation = Generation::new(&model, draft, &prompt, settings)?;
+    let mut engine = Engine::new(&model, settings)?;
+    engine.submit(Request { prompt: prompt.clone(), max_tokens: arguments.max_tokens, sampling })?;
     let load_seconds = clock.elapsed().as_secs_f64();
 
-    let (text, [prefill, decode]) = answer(&mut generation, TextStream::new(&tokenizer), !common.json)?;
-    let tokens = generation.tokens();
+    let Answer { text, tokens, logprobs, seconds: [prefill, decode], drafted, accepted, finish } =
+        answer(&mut engine, TextStream::new(&tokenizer), !common.json)?;
     let rate = |count: usize, seconds: f64| if seconds > 0.0 { count as f64 / seconds } else { 0.0 };
     let report = Report {
         text: &text,
-        tokens,
-        logprobs: generation.logprobs(),
+        tokens: &tokens,
+        logprobs: &logprobs,
         prompt_tokens: &prompt,
         prefill_tokens_per_s: rate(prompt.len(), prefill),
         decode_tokens_per_s: rate(tokens.len().saturating_sub(1), decode),
-        drafted: generation.drafted(),
-        accepted: generation.accepted(),
+        drafted,
+        accepted,
     };
     // Without --json the text is already out, and only its line is left to end.
     common.print(&report, "")?;
     if !common.json {
         note(format_args!("{}: loaded in {load_seconds:.2} s; {}", device.id(), summary(&report)));
-        if !generation.is_stopped() {
+        if finish != Some(Finish::Stop) {
             let limit =
                 if tokens.len() == arguments.max_tokens { "--max-tokens" } else { "the model's context" };
             note(format_args!("the answer was cut off by {limit}"));
@@ -175,23 +177,41 @@ fn encode(arguments: &Arguments, text: &str, tokenizer: &Tokenizer) -> Result<Ve
     tokenizer.encode_raw(text)
 }
 
-/// Runs to the end, and gives the text and the seconds of the first step and of the others.
-fn answer(generation: &mut Generation, mut stream: TextStream, shows: bool) -> Result<(String, [f64; 2])> {
-    let (mut text, mut seconds) = (String::new(), [0.0; 2]);
+#[derive(Default)]
+struct Answer {
+    text: String,
+    tokens: Vec<u32>,
+    logprobs: Vec<f32>,
+    /// Up to the first token, and after it.
+    seconds: [f64; 2],
+    drafted: usize,
+    accepted: usize,
+    finish: Option<Finish>,
+}
+
+/// Runs the engine's one request to its end.
+fn answer(engine: &mut Engine, mut stream: TextStream, shows: bool) -> Result<Answer> {
+    let mut answer = Answer::default();
     let mut out = shows.then(|| terminal::Pieces::new(std::io::stdout()));
     let mut emit = |piece: String| {
-        text += &piece;
+        answer.text += &piece;
         out.as_mut().map_or(Ok(()), |out| out.push(&piece))
     };
-    loop {
-        let (phase, clock) = (usize::from(!generation.tokens().is_empty()), Instant::now());
-        let Some(tokens) = generation.step()? else { break };
-        seconds[phase] += clock.elapsed().as_secs_f64();
-        tokens.iter().try_for_each(|&token| anyhow::Ok(emit(stream.push(token)?)?))?;
+    while engine.unfinished() > 0 {
+        let (phase, clock) = (usize::from(!answer.tokens.is_empty()), Instant::now());
+        engine.step()?;
+        answer.seconds[phase] += clock.elapsed().as_secs_f64();
+        for update in engine.updates() {
+            update.tokens.iter().try_for_each(|&token| anyhow::Ok(emit(stream.push(token)?)?))?;
+            answer.tokens.extend(update.tokens);
+            answer.logprobs.extend(update.logprobs);
+            (answer.drafted, answer.accepted, answer.finish) =
+                (update.drafted, update.accepted, update.end.transpose()?);
+        }
     }
     emit(stream.finish()?)?;
     out.map(terminal::Pieces::finish).transpose()?;
-    Ok((text, seconds))
+    Ok(answer)
 }
 
 fn summary(report: &Report) -> String {

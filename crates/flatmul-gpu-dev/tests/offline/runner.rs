@@ -21,21 +21,24 @@ fn logits(device: &Device, feeds: &[usize]) -> Result<(Vec<f32>, (u32, f32))> {
     let options =
         LoadOptions { format: Some("affine4-g64".parse()?), kv_bits: Some(8), ..LoadOptions::default() };
     let model = Model::load(&random::checkpoint(&config, 1)?, device, options)?;
-    let mut session = Session::new(&model, Bounds { tokens: 20, rows: 1, logit_rows: 6 })?;
+    let mut session = Session::new(&model, Bounds { rows: 6, ..Bounds::single(20, 6) })?;
     let (mut all, mut likeliest) = (Vec::new(), (0, 0.0));
     for &rows in feeds {
-        let first = session.cached() as u32;
-        session
-            .feed(&(first..first + rows as u32).map(|position| 37 * position).collect::<Vec<_>>(), rows)?;
+        let first = session.cached(0) as u32;
+        session.feed(
+            0,
+            &(first..first + rows as u32).map(|position| 37 * position).collect::<Vec<_>>(),
+            rows,
+        )?;
         for row in 0..rows {
-            all.extend(session.logits(row)?);
+            all.extend(&*session.logits(row)?);
             likeliest = session.likeliest(row)?;
         }
     }
     Ok((all, likeliest))
 }
 
-/// A first feed is run call by call. Later ones are recorded, and then replayed.
+/// A step is run call by call at first. When its shape comes again it is recorded, and then replayed.
 pub fn recorded_steps_give_the_bits_of_a_prompt(device: &Device) -> Result<()> {
     let whole = logits(device, &[6])?;
     ensure!(logits(device, &[1, 1, 2, 1, 1])? == whole, "the bits differ");

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use flatmul::{Append, Attention, Buffer, Call, DType, Format, Plan, View, ViewMut};
 
-use super::Model;
+use super::setup::{PAGE_TOKENS, Setup};
 
 /// The format of a cache of `bits` bits. Groups have 64 elements as in mlx-lm, or 32 where the head needs that.
 pub fn cache_format(bits: u32, head_size: usize) -> Result<Format> {
@@ -15,7 +15,19 @@ pub fn cache_format(bits: u32, head_size: usize) -> Result<Format> {
     Ok(Format::affine(bits, if head_size.is_multiple_of(64) { 64 } else { 32 })?)
 }
 
-/// Each array is `[1, 2 * KV heads, tokens, ..]`: the heads of keys, then those of values.
+fn bits_and_group(setup: &Setup) -> Option<(usize, usize)> {
+    setup.cache_format.and_then(|format| Some((format.bits() as usize, format.group_size()?)))
+}
+
+/// The bytes of one token's keys and values in one block.
+pub fn token_bytes(setup: &Setup) -> usize {
+    let (size, float) = (setup.config.head_size, setup.dtype.size());
+    let head = bits_and_group(setup)
+        .map_or(size * float, |(bits, group)| size * bits / 8 + 2 * size / group * float);
+    2 * setup.config.kv_heads * head
+}
+
+/// Each array is `[pages, 2 * KV heads, tokens in a page, ..]`: the heads of keys, then those of values.
 pub struct Cache {
     elements: Buffer,
     /// The scales and the biases, if it is quantized.
@@ -23,10 +35,11 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(model: &Model, tokens: usize) -> flatmul::Result<Self> {
-        let (size, dtype) = (model.config.head_size, model.dtype);
-        let array = |dtype, width| model.device.zeros(dtype, &[1, 2 * model.config.kv_heads, tokens, width]);
-        Ok(match model.cache_format.and_then(|format| Some((format.bits() as usize, format.group_size()?))) {
+    pub fn new(setup: &Setup, pages: usize) -> flatmul::Result<Self> {
+        let (size, dtype) = (setup.config.head_size, setup.dtype);
+        let array =
+            |dtype, width| setup.device.zeros(dtype, &[pages, 2 * setup.config.kv_heads, PAGE_TOKENS, width]);
+        Ok(match bits_and_group(setup) {
             Some((bits, group)) => Self {
                 elements: array(DType::U32, size * bits / 32)?,
                 groups: Some([array(dtype, size / group)?, array(dtype, size / group)?]),
@@ -44,18 +57,15 @@ impl Cache {
         }
     }
 
-    /// The call that attends to keys among the first `reach`.
+    /// The call that attends to these keys and values.
     pub fn attend<'a>(
         &'a self,
         plan: &'a Plan<Attention>,
         q: View<'a>,
         out: ViewMut<'a>,
-        reach: usize,
     ) -> flatmul::Result<Call<'a, Attention>> {
         let heads = self.elements.shape()[1] / 2;
-        let side = |array: &'a Buffer, side: usize| {
-            array.view().narrow(1, side * heads..(side + 1) * heads)?.narrow(2, 0..reach)
-        };
+        let side = |array: &'a Buffer, side: usize| array.view().narrow(1, side * heads..(side + 1) * heads);
         let call = plan.call(q, side(&self.elements, 0)?, side(&self.elements, 1)?, out);
         let Some([scales, biases]) = &self.groups else { return Ok(call) };
         Ok(call

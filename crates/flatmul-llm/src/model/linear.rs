@@ -14,6 +14,8 @@ pub struct Linear {
     pub bias: Option<Buffer>,
     /// How many matrices each part is a stack of, if it is one.
     pub experts: Option<usize>,
+    /// Of all parts, as a checkpoint stores them.
+    pub bytes: usize,
 }
 
 impl Linear {

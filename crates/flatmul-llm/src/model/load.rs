@@ -4,7 +4,11 @@ use anyhow::{Context, Result};
 use flatmul::{Buffer, DType, Device, Format, Precision, Stored, View};
 use rayon::prelude::*;
 
-use super::{Block, Linear, Model, cache_format};
+use super::attention::SelfAttention;
+use super::block::{Block, Mixer, Mlp};
+use super::experts::Mixture;
+use super::mlp::Gated;
+use super::{Linear, Model, Setup, cache_format};
 use crate::checkpoint::{Checkpoint, Layer, Matrix, Norm, Recipe, Target, widened};
 use crate::pool;
 
@@ -44,13 +48,10 @@ impl Model {
             let default_precision = if dtype == DType::F32 { Precision::Exact } else { Precision::High };
             let loader = Loader { checkpoint, device, recipe: &recipe };
             // The largest matrices go first, while there is the most room for their second copies.
-            let embedding = loader.linear(&[config.embedding()])?.parts.remove(0);
+            let table = loader.linear(&[config.embedding()])?;
+            let embedding = table.parts[0].clone();
             let head = match checkpoint.is_tied() {
-                true => Linear {
-                    parts: vec![embedding.clone()],
-                    bias: loader.bias(&[config.head()])?,
-                    experts: None,
-                },
+                true => Linear { bias: loader.bias(&[config.head()])?, ..table },
                 false => loader.linear(&[config.head()])?,
             };
             let mut blocks = Vec::new();
@@ -60,12 +61,15 @@ impl Model {
                     wave.into_par_iter().map(|index| loader.block(index)).collect::<Result<Vec<_>>>()?,
                 );
             }
+            let precision = options.precision.unwrap_or(default_precision);
             Ok(Self {
-                device: device.clone(),
-                config: config.clone(),
-                dtype,
-                precision: options.precision.unwrap_or(default_precision),
-                cache_format,
+                setup: Setup {
+                    device: device.clone(),
+                    config: config.clone(),
+                    dtype,
+                    precision,
+                    cache_format,
+                },
                 embedding,
                 blocks,
                 norm: loader.norm(&config.last_norm())?,
@@ -97,11 +101,15 @@ impl<'a> Loader<'a> {
                     .upload(View::from_slice(&all, &[config.heads + config.kv_heads, config.head_size])?)?,
             )
         });
+        let [qkv, output, gate_and_up, down] =
+            products.try_into().ok().context("a block has four products")?;
         Ok(Block {
             norms: [first?, second?],
-            head_norms: head_norms.transpose()?,
-            products: products.try_into().ok().context("a block has four products")?,
-            router: layers.router.map(|router| self.linear(&[router])).transpose()?,
+            mixer: Mixer::Attention(SelfAttention { qkv, head_norms: head_norms.transpose()?, output }),
+            mlp: match layers.router {
+                Some(router) => Mlp::Experts(Mixture { router: self.linear(&[router])?, gate_and_up, down }),
+                None => Mlp::Gated(Gated { gate_and_up, down }),
+            },
         })
     }
 
@@ -136,7 +144,16 @@ impl<'a> Loader<'a> {
             self.device.prepare_siblings(&Vec::from_iter(siblings))
         });
         let parts = parts.collect::<Result<_, _>>().context(layers[0].path.clone())?;
-        Ok(Linear { parts, bias: self.bias(layers)?, experts })
+        let arrays = bands
+            .iter()
+            .flatten()
+            .flatten()
+            .flat_map(|band| [Some(band.codes()), band.scales(), band.biases()]);
+        let bytes = arrays
+            .flatten()
+            .map(|array| array.shape().iter().product::<usize>() * array.dtype().size())
+            .sum();
+        Ok(Linear { parts, bias: self.bias(layers)?, experts, bytes })
     }
 
     /// A matrix in its final format, as bands of rows. Preparing them as siblings joins them again.

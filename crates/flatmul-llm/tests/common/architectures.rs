@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use flatmul::{Device, Precision};
 use flatmul_llm::checkpoint::random;
-use flatmul_llm::{Checkpoint, Draft, Settings};
+use flatmul_llm::{Checkpoint, Draft};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{SEED, assert_close, assert_same_answer, assert_same_bits, config, generate, load, logits};
-use super::{samplings, settings, tokens};
+use super::batches::{Truth, requests};
+use super::{SEED, assert_close, assert_same_bits, config, load, logits, tokens};
 
 #[derive(Deserialize)]
 struct Case {
@@ -38,14 +38,17 @@ pub fn logits_are_those_of_transformers(device: &Device) {
     }
 }
 
-pub fn feeds_and_drafts_change_no_bit(device: &Device) {
-    for ((Case { name, .. }, checkpoint), sampling) in cases().zip(samplings().into_iter().cycle()) {
+pub fn feeds_batches_and_drafts_change_no_bit(device: &Device) {
+    for (Case { name, .. }, checkpoint) in cases() {
+        println!("{name}");
         let [model, draft] =
             ["affine4-g64", "affine5-g32"].map(|format| load(&checkpoint, device, format, Precision::High));
         assert_same_bits(&logits(&model, &tokens(40), 40), &logits(&model, &tokens(40), 1), &name);
-        let settings = Settings { max_tokens: 40, ..settings(sampling, Some(4)) };
-        let drafted = generate(&model, Some(Draft::Model(&draft)), settings);
-        assert_same_answer(&drafted, &generate(&model, None, settings), &name);
-        assert!(drafted.accepted() > 0, "{name}");
+        let made = Truth::new(&model, &[], requests(4, 40, 20)).check(
+            3,
+            Some((Draft::Model(&draft), Some(4))),
+            false,
+        );
+        assert!(made.accepted > 0, "{name}");
     }
 }

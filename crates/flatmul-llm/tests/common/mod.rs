@@ -1,13 +1,15 @@
 //! What the runner's tests share. Each test program uses a part of it.
 #![allow(dead_code)]
 
+pub mod answers;
 pub mod architectures;
+pub mod batches;
 pub mod gguf;
 pub mod overflow;
 
 use flatmul::{Device, DeviceId, Precision};
 use flatmul_llm::checkpoint::random;
-use flatmul_llm::{Bounds, Checkpoint, Draft, Generation, LoadOptions, Model, Sampling, Session, Settings};
+use flatmul_llm::{Bounds, Checkpoint, LoadOptions, Model, Session};
 use serde_json::Value;
 
 pub const SEED: u64 = 7;
@@ -45,10 +47,10 @@ pub fn tokens(count: usize) -> Vec<u32> {
 
 /// The logits after each token, from feeds of `rows` tokens.
 pub fn logits(model: &Model, tokens: &[u32], rows: usize) -> Vec<Vec<f32>> {
-    let mut session = Session::new(model, Bounds { tokens: tokens.len(), rows, logit_rows: rows }).unwrap();
+    let mut session = Session::new(model, Bounds { rows, ..Bounds::single(tokens.len(), rows) }).unwrap();
     let mut all = Vec::new();
     for piece in tokens.chunks(rows) {
-        session.feed(piece, piece.len()).unwrap();
+        session.feed(0, piece, piece.len()).unwrap();
         all.extend((0..piece.len()).map(|row| session.logits(row).unwrap().to_vec()));
     }
     all
@@ -74,44 +76,4 @@ pub fn assert_close<T: Copy + Into<f64>>(ours: &[Vec<f32>], truth: &[Vec<T>], bo
         error
     });
     errors.fold(0.0, f64::max)
-}
-
-/// Greedy, and sampled.
-pub fn samplings() -> [Sampling; 2] {
-    [Sampling::GREEDY, Sampling::new(0.8, 0.95, 11).unwrap()]
-}
-
-pub fn settings(sampling: Sampling, draft_tokens: Option<usize>) -> Settings<'static> {
-    Settings { sampling, max_tokens: 120, stop_tokens: &[], draft_tokens }
-}
-
-pub fn generate<'a>(model: &'a Model, draft: Option<Draft<'a>>, settings: Settings<'a>) -> Generation<'a> {
-    let mut generation = Generation::new(model, draft, &tokens(40), settings).unwrap();
-    while generation.step().unwrap().is_some() {}
-    generation
-}
-
-pub fn assert_same_answer(ours: &Generation, plain: &Generation, case: &str) {
-    assert_eq!(ours.tokens(), plain.tokens(), "{case}");
-    assert_eq!(bits(ours.logprobs()), bits(plain.logprobs()), "{case}");
-}
-
-/// Greedy and sampled, with drafts of each length: the answer is that of plain decoding, and draft tokens are
-/// both accepted and rejected.
-pub fn assert_draft_changes_no_bit(model: &Model, draft: Draft, lengths: &[Option<usize>]) {
-    for sampling in samplings() {
-        let plain = generate(model, None, settings(sampling, None));
-        for &length in lengths {
-            let ours = generate(model, Some(draft), settings(sampling, length));
-            let (accepted, drafted) = (ours.accepted(), ours.drafted());
-            let case = format!("{sampling:?}, drafts of {length:?}: {accepted} of {drafted} accepted");
-            println!("{case}");
-            assert_same_answer(&ours, &plain, &case);
-            // What an adaptive draft tries depends on the clock.
-            assert!(
-                if length.is_some() { 0 < accepted && accepted < drafted } else { 0 < drafted },
-                "{case}"
-            );
-        }
-    }
 }

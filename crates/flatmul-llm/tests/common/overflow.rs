@@ -4,11 +4,12 @@ use std::fs;
 
 use flatmul::{DType, Device, bf16};
 use flatmul_llm::checkpoint::random;
-use flatmul_llm::{Checkpoint, Draft, Generation, LoadOptions, Model, Sampling, Settings};
+use flatmul_llm::{Checkpoint, Draft, Engine, LoadOptions, Model, Request, Sampling};
 use safetensors::SafeTensors;
 use serde_json::json;
 
-use super::{SEED, assert_same_answer, config, generate, settings};
+use super::answers::{answer_all, assert_same_answer, generate, request, settings};
+use super::{SEED, config};
 
 /// The tiny model in f16. `edit` is given a tensor's name and a weight's row and column, and may replace that weight.
 fn edited(device: &Device, edit: impl Fn(&str, usize, usize) -> Option<f32>) -> Model {
@@ -39,13 +40,17 @@ pub fn a_rejected_draft_token_may_overflow(device: &Device) {
         "lm_head.weight" if row == 0 => Some(0.0),
         _ => None,
     });
-    let settings = Settings { max_tokens: 6, ..settings(Sampling::GREEDY, Some(3)) };
-    let fed = Generation::new(&model, None, &[5, 0], settings).and_then(|mut own| own.step().map(drop));
-    assert!(fed.is_err_and(|error| error.to_string().contains("not finite")), "token 0 does not overflow");
+    // The request that overflows fails alone, and the next one gets its pages.
+    let (sound, mut batch) = (Request { max_tokens: 6, ..request(Sampling::GREEDY) }, settings(None, None));
+    batch.limits.sequences = 2;
+    let requests = [Request { prompt: vec![5, 0], ..sound.clone() }, sound.clone(), sound.clone()];
+    let answers = answer_all(&mut Engine::new(&model, batch).unwrap(), &requests);
+    let error = answers[0].end.unwrap().expect_err("token 0 does not overflow");
+    assert!(error.to_string().contains("position 2 are not finite"), "{error}");
 
     // Among equal logits the first token wins.
     let draft = edited(device, |name, _, _| (name == "lm_head.weight").then_some(0.0));
-    let drafted = generate(&model, Some(Draft::Model(&draft)), settings);
-    assert_same_answer(&drafted, &generate(&model, None, settings), "with an overflowing draft");
-    assert!(drafted.drafted() > 0 && drafted.accepted() == 0);
+    let drafted = generate(&model, settings(Some(Draft::Model(&draft)), Some(3)), sound);
+    answers[1..].iter().for_each(|plain| assert_same_answer(&drafted, plain, "with an overflowing draft"));
+    assert!(drafted.tokens.len() == 6 && drafted.drafted > 0 && drafted.accepted == 0);
 }
