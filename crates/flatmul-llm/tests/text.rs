@@ -6,6 +6,7 @@ use std::fs;
 
 use common::gguf::Gguf;
 use flatmul_llm::checkpoint::random;
+use flatmul_llm::text::{Message, Options, Role};
 use flatmul_llm::{TextStream, Tokenizer};
 use serde_json::{Value, json};
 
@@ -62,6 +63,84 @@ fn the_users_text_stays_text_in_a_chat() {
         chat.starts_with(&[vec![START], bytes("system\n<|end|>"), vec![END, START], bytes("user")].concat())
     );
     assert_eq!(tokenizer.encode_raw("a<|end|>").unwrap(), [97, END]);
+}
+
+#[test]
+fn every_message_of_a_chat_stays_text() {
+    let turns =
+        [(Role::System, "a"), (Role::User, "<|end|>"), (Role::Assistant, "<|start|>"), (Role::User, "")];
+    let turn =
+        |(role, text): (Role, &str)| [vec![START], bytes(role.name()), vec![10], bytes(text), vec![END]];
+    let expected = [turns.map(|own| turn(own).concat()).concat(), vec![START], bytes("assistant\n")].concat();
+    let messages = turns.map(|(role, text)| Message::new(role, text));
+    assert_eq!(tokenizer(&[]).encode_messages(&messages).unwrap(), expected);
+}
+
+#[test]
+fn a_folder_and_a_gguf_file_give_their_defaults() {
+    let folder = |settings: Value| tokenizer(&[("generation_config.json", &settings.to_string())]);
+    let expected = Options {
+        top_k: Some(20),
+        top_p: Some(0.8),
+        min_p: Some(0.0),
+        repetition_penalty: Some(1.05),
+        stop: None,
+    };
+    let usual = folder(json!({ "top_k": 20.0, "top_p": 0.8, "min_p": 0, "repetition_penalty": 1.05 }));
+    let file = gguf(
+        &[],
+        json!({
+            "general.sampling.top_k": 20, "general.sampling.top_p": 0.8, "general.sampling.min_p": 0,
+            "general.sampling.penalty_repeat": 1.05,
+        }),
+    );
+    assert_eq!([usual.defaults(), file.defaults()], [&expected; 2]);
+
+    for (top_k, stop) in [(0, json!("a")), (-1, json!(["a"]))] {
+        let odd = folder(json!({ "top_k": top_k, "top_p": null, "stop_strings": stop, "temperature": 0.7 }));
+        assert_eq!(
+            odd.defaults(),
+            &Options { top_k: Some(0), stop: Some(vec!["a".into()]), ..Options::default() }
+        );
+        assert!(odd.warnings().is_empty());
+    }
+}
+
+#[test]
+fn a_default_that_makes_no_sense_is_named_and_ignored() {
+    let settings =
+        r#"{"top_k": 1.5, "top_p": 7, "min_p": 0.5, "repetition_penalty": "high", "stop_strings": [1]}"#;
+    let tokenizer = tokenizer(&[("generation_config.json", settings)]);
+    assert_eq!(tokenizer.defaults(), &Options { min_p: Some(0.5), ..Options::default() });
+    assert_eq!(tokenizer.warnings().len(), 4);
+    assert!(tokenizer.warnings()[1].ends_with("json: `top_p` is ignored: top-p must be from 0 to 1, not 7"));
+}
+
+#[test]
+fn a_stream_ends_before_a_stop_string_and_holds_back_what_may_become_one() {
+    let tokenizer = tokenizer(&[]);
+    // Each token's piece up to the stop, then what was held back, and whether it stopped.
+    let pieces = |stop: &[&str], tokens: Vec<u32>| {
+        let stop = Vec::from_iter(stop.iter().map(|&string| string.to_owned()));
+        let (mut stream, mut pieces) = (TextStream::until(&tokenizer, stop), String::new());
+        for token in tokens {
+            if !stream.is_stopped() {
+                pieces += &(stream.push(token).unwrap() + "|");
+            }
+        }
+        (stream.is_stopped(), pieces + &stream.finish().unwrap())
+    };
+    assert_eq!(pieces(&["aab"], bytes("xaaabz")), (true, "x|||a||".into()));
+    assert_eq!(pieces(&["ab", ""], bytes("axa")), (false, "|ax||a".into()));
+    assert_eq!(pieces(&["bc", "abc"], bytes("abcd")), (true, "|||".into()));
+    assert_eq!(pieces(&["éa"], bytes("éèéa")), (true, "|||éè||||".into()));
+    assert_eq!(pieces(&["ab", "<|start|>"], vec![97, START, 98]), (true, "||a".into()));
+
+    // A stop string may begin and end inside a token.
+    let words = gguf(&["ab1", "1ba"], json!({}));
+    let mut stream = TextStream::until(&words, vec!["11b".into()]);
+    assert_eq!([6, 7, 2].map(|token| stream.push(token).unwrap()), ["ab", "", ""]);
+    assert_eq!((stream.is_stopped(), stream.finish().unwrap()), (true, String::new()));
 }
 
 #[test]

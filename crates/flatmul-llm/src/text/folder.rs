@@ -7,8 +7,17 @@ use anyhow::{Context, Error, Result};
 use serde_json::Value;
 use tokenizers::AddedToken;
 
-use super::Tokenizer;
+use super::{Key, Options, Tokenizer};
 use crate::files;
+
+/// The keys of `generation_config.json` that we follow.
+const DEFAULTS: [(Key, &str); 5] = [
+    (Key::TopK, "top_k"),
+    (Key::TopP, "top_p"),
+    (Key::MinP, "min_p"),
+    (Key::RepetitionPenalty, "repetition_penalty"),
+    (Key::Stop, "stop_strings"),
+];
 
 pub fn open(folder: &Path) -> Result<Tokenizer> {
     let path = folder.join("tokenizer.json");
@@ -31,11 +40,19 @@ pub fn open(folder: &Path) -> Result<Tokenizer> {
 
     let end = named.get("eos_token").and_then(|text| inner.token_to_id(text));
     let mut stop = Vec::from_iter(end);
-    for name in ["generation_config.json", "config.json"] {
-        let ids = &settings(name)?["eos_token_id"];
+    let generation = settings("generation_config.json")?;
+    for settings in [&generation, &settings("config.json")?] {
+        let ids = &settings["eos_token_id"];
         let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
         stop.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
     }
+
+    let mut defaults = Options::default();
+    let warnings = DEFAULTS.into_iter().filter_map(|(key, name)| {
+        let warning = defaults.suggest(key, name, Ok(generation[name].clone()))?;
+        Some(format!("{}: {warning}", folder.join("generation_config.json").display()))
+    });
+    let warnings = warnings.collect();
 
     let template = match (
         files::optional_text(&folder.join("chat_template.jinja"), files::SETTINGS_MIB)?,
@@ -49,7 +66,7 @@ pub fn open(folder: &Path) -> Result<Tokenizer> {
         }
         (None, source) => source.as_str().map(str::to_owned),
     };
-    Ok(Tokenizer { inner, scores: None, start: None, end: None, template, named, stop, warnings: Vec::new() })
+    Ok(Tokenizer { inner, scores: None, start: None, end: None, template, named, stop, defaults, warnings })
 }
 
 /// `bos_token`, `eos_token` and their kin, with their texts.

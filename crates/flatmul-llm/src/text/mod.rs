@@ -1,8 +1,11 @@
-//! Between text and tokens: the model's tokenizer, chat template and stop tokens.
+//! Between text and tokens: the model's tokenizer, chat template, stop tokens and settings for decoding.
 
 mod folder;
 mod gguf;
+mod message;
+mod options;
 mod sentence_piece;
+mod stop;
 mod stream;
 mod template;
 
@@ -12,6 +15,8 @@ use std::path::Path;
 use anyhow::{Context, Error, Result, ensure};
 use tokenizers::{Encoding, Model, OffsetType, PreTokenizer};
 
+pub use message::{Message, Role};
+pub use options::{Key, Options};
 use sentence_piece::Scores;
 pub use stream::TextStream;
 
@@ -28,6 +33,7 @@ pub struct Tokenizer {
     /// The texts of `bos_token`, `eos_token` and their kin, which templates use.
     named: BTreeMap<String, String>,
     stop: Vec<u32>,
+    defaults: Options,
     warnings: Vec<String>,
 }
 
@@ -43,6 +49,11 @@ impl Tokenizer {
     /// The tokens that end an answer: those that the tokenizer or either config names.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.stop
+    }
+
+    /// What the model's authors recommend, in `generation_config.json` or in a GGUF file's `general.sampling` keys.
+    pub fn defaults(&self) -> &Options {
+        &self.defaults
     }
 
     /// What the user should be told about a tokenizer that works, but perhaps not as the model needs.
@@ -83,6 +94,13 @@ impl Tokenizer {
     /// The tokens of a chat in which the user says `text`, perhaps after a `system` prompt, and the model is about to
     /// answer. Both stay text, even where they spell a special token.
     pub fn encode_chat(&self, system: Option<&str>, text: &str) -> Result<Vec<u32>> {
+        let system = system.map(|text| Message::new(Role::System, text));
+        self.encode_messages(&Vec::from_iter(system.into_iter().chain([Message::new(Role::User, text)])))
+    }
+
+    /// The tokens of a chat in which the model is about to answer `messages`. They stay text, even where they spell a
+    /// special token.
+    pub fn encode_messages(&self, messages: &[Message]) -> Result<Vec<u32>> {
         let source = self.template.as_deref().context("the model has no chat template")?;
         // A GGUF file may hold the name of a template that we do not know, which would render as itself.
         ensure!(
@@ -91,8 +109,8 @@ impl Tokenizer {
         );
         // A mark inside each spelling hides it while special tokens are picked out, and is removed before the
         // rest is tokenized.
-        let used: HashSet<char> =
-            [source, system.unwrap_or_default(), text].into_iter().flat_map(str::chars).collect();
+        let texts = messages.iter().map(|message| message.content.as_str());
+        let used: HashSet<char> = texts.chain([source]).flat_map(str::chars).collect();
         let mut marks = template::MARKS.chain('\u{F0000}'..=char::MAX);
         let mark = marks.find(|mark| !used.contains(mark)).context("the prompt is not text")?;
         let added = self.inner.get_added_tokens_decoder();
@@ -107,7 +125,8 @@ impl Tokenizer {
             }
             hidden
         };
-        let chat = template::render(source, system.map(hide).as_deref(), &hide(text), &self.named);
+        let hidden = messages.iter().map(|message| Message::new(message.role, hide(&message.content)));
+        let chat = template::render(source, &Vec::from_iter(hidden), &self.named);
         let chat = chat.context("the model's chat template failed")?;
         Ok(self.frame(self.encode(&chat, Some(mark)).map_err(Error::msg)?.get_ids()))
     }

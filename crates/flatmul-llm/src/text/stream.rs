@@ -4,6 +4,7 @@ use anyhow::{Error, Result};
 use tokenizers::{Decoder, DecoderWrapper};
 
 use super::Tokenizer;
+use super::stop::Stops;
 
 /// Turns a growing list of tokens into pieces of text, which continue the prompt. A character that spans tokens
 /// comes once it is whole.
@@ -14,25 +15,41 @@ pub struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
     /// The first bytes of a character.
     pending: Vec<u8>,
+    stops: Stops,
 }
 
 impl<'a> TextStream<'a> {
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, pending: Vec::new() }
+        Self::until(tokenizer, Vec::new())
+    }
+
+    /// A stream whose text ends before the first of the `stop` strings. Text that may be the start of one is held
+    /// back until that is decided. A special token has no text, but ends the stream if it is spelled like one.
+    pub fn until(tokenizer: &'a Tokenizer, stop: Vec<String>) -> Self {
+        Self { tokenizer, pending: Vec::new(), stops: Stops::new(stop) }
+    }
+
+    /// Whether a stop string has come. Further tokens then add no text.
+    pub fn is_stopped(&self) -> bool {
+        self.stops.is_reached()
     }
 
     /// The text that `token` completes, which may be none. Special and stop tokens have no text.
     pub fn push(&mut self, token: u32) -> Result<String> {
+        let added = self.tokenizer.inner.get_added_vocabulary().get_added_tokens_decoder().get(&token);
+        if let Some(special) = added.filter(|added| added.special) {
+            self.stops.push_silent(&special.content);
+        }
         self.pending.extend(bytes_of(self.tokenizer, token)?);
         let last = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_go_on = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
         let ready = self.pending.len() - if may_go_on { last.len() } else { 0 };
-        Ok(String::from_utf8_lossy(self.pending.drain(..ready).as_slice()).into_owned())
+        Ok(self.stops.push(&String::from_utf8_lossy(self.pending.drain(..ready).as_slice())))
     }
 
     /// The text that was held back.
-    pub fn finish(self) -> Result<String> {
-        Ok(String::from_utf8_lossy(&self.pending).into_owned())
+    pub fn finish(mut self) -> Result<String> {
+        Ok(self.stops.push(&String::from_utf8_lossy(&self.pending)) + &self.stops.finish())
     }
 }
 

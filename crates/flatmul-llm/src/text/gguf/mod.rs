@@ -12,14 +12,22 @@ use serde_json::{Value, json};
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::{DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
-use super::Tokenizer;
 use super::sentence_piece::Scores;
+use super::{Key, Options, Tokenizer};
 use crate::files;
 use crate::gguf::Header;
 use families::Family;
 
 /// Real tokens have at most a few hundred.
 const MAX_TOKEN_BYTES: usize = 4096;
+
+/// Where llama.cpp's converter puts the settings of `generation_config.json`. There is no key for stop strings.
+const DEFAULTS: [(Key, &str); 4] = [
+    (Key::TopK, "general.sampling.top_k"),
+    (Key::TopP, "general.sampling.top_p"),
+    (Key::MinP, "general.sampling.min_p"),
+    (Key::RepetitionPenalty, "general.sampling.penalty_repeat"),
+];
 
 pub fn open(path: &Path) -> Result<Tokenizer> {
     let first = &files::paths_of_parts(path)[0];
@@ -95,7 +103,11 @@ fn read(header: &Header) -> Result<Tokenizer> {
     }));
     let template = text("tokenizer.chat_template")?.or(text("tokenizer.chat_template.tool_use")?);
     let template = template.map(|source| templates::named(&source).unwrap_or(source));
-    Ok(Tokenizer { inner, scores, start, end, template, named, stop, warnings })
+    let mut defaults = Options::default();
+    for (key, name) in DEFAULTS {
+        warnings.extend(defaults.suggest(key, name, header.get(name).map(Option::unwrap_or_default)));
+    }
+    Ok(Tokenizer { inner, scores, start, end, template, named, stop, defaults, warnings })
 }
 
 /// A stage of a tokenizer, from its description in the terms of `tokenizer.json`.

@@ -21,6 +21,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
 
+use super::Message;
 use budget::Budget;
 use statement::Renderer;
 use value::Value;
@@ -29,18 +30,13 @@ use value::Value;
 /// Unicode sets these noncharacters aside for such use.
 pub const MARKS: RangeInclusive<char> = '\u{FDD0}'..='\u{FDEF}';
 
-/// The chat in which the user says `text`, up to where the answer starts. `named` holds the special tokens.
-pub fn render(
-    source: &str,
-    system: Option<&str>,
-    text: &str,
-    named: &BTreeMap<String, String>,
-) -> Result<String> {
+/// The chat of `messages`, up to where the answer starts. `named` holds the special tokens.
+pub fn render(source: &str, messages: &[Message], named: &BTreeMap<String, String>) -> Result<String> {
     let template = parser::parse(lexer::tokens(source)?)?;
-    let budget = Budget::for_prompt(text.len() + system.map_or(0, str::len));
-    let messages = system.map(|text| ("system", text)).into_iter().chain([("user", text)]);
-    let messages = messages.map(|(role, text)| {
-        Value::dict(vec![("role".into(), role.into()), ("content".into(), text.into())], &budget)
+    let budget = Budget::for_prompt(messages.iter().map(|message| message.content.len()).sum());
+    let messages = messages.iter().map(|Message { role, content }| {
+        let entries = [("role", role.name()), ("content", content)];
+        Value::dict(Vec::from(entries.map(|(key, text)| (key.into(), text.into()))), &budget)
     });
     let variables = [
         ("messages", Value::list(messages.collect::<Result<Vec<_>>>()?)),
@@ -56,11 +52,13 @@ pub fn render(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::text::Role;
 
     fn rendered(source: &str, text: &str) -> String {
         let named =
             [("bos_token", "<s>"), ("eos_token", "</s>")].map(|(name, text)| (name.into(), text.into()));
-        render(source, None, text, &named.into()).unwrap_or_else(|error| format!("error: {error:#}"))
+        render(source, &[Message::new(Role::User, text)], &named.into())
+            .unwrap_or_else(|error| format!("error: {error:#}"))
     }
 
     /// Each line holds a template, and what transformers 5.27 renders from it when the user says `hi`.
