@@ -8,7 +8,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
 use crate::common::note;
 
-/// The model that `generate` and `bench model` run unless they are given one.
+/// The model that `generate`, `chat` and `bench model` run unless they are given one.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 /// The folder or the GGUF file of `model`.

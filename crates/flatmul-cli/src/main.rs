@@ -1,13 +1,16 @@
 //! The `flatmul` command. Results go to standard output, and progress to standard error.
 
 mod bench;
+mod chat;
 mod common;
 mod devices;
 mod download;
 mod explain;
 mod generate;
+mod lines;
 mod problems;
 mod quantize;
+mod runner;
 mod terminal;
 mod test;
 
@@ -28,8 +31,10 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a language model on a prompt
+    /// Run a language model on a prompt, or on a file of them
     Generate(generate::Arguments),
+    /// Talk with a language model
+    Chat(chat::Arguments),
     /// Write a quantized checkpoint that mlx-lm loads too
     Quantize(quantize::Arguments),
     /// Check every kernel that the device can run against the reference
@@ -55,6 +60,7 @@ fn main() -> ExitCode {
     };
     let result = match command {
         Command::Generate(arguments) => generate::run(&arguments, &common),
+        Command::Chat(arguments) => chat::run(&arguments, &common),
         Command::Quantize(arguments) => quantize::run(&arguments, &common),
         Command::Test(arguments) => test::run(&arguments, &common),
         Command::Bench(arguments) => bench::run(&arguments, &common),

@@ -1,5 +1,8 @@
 //! The command as users run it: its flags, its JSON and its errors.
 
+mod batch;
+mod chat;
+mod decoding;
 mod scripted;
 #[cfg(unix)]
 mod terminal;
@@ -32,6 +35,19 @@ impl Shell {
 
     fn run(&self, line: &str) -> Output {
         self.command(line).output().unwrap()
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.0.path().join(name), contents).unwrap();
+    }
+
+    /// Runs a line on the CPU with this standard input, and gives its exit code, its output and what else it said.
+    fn piped(&self, line: &str, input: impl AsRef<[u8]>) -> (i32, String, String) {
+        self.write("input", input);
+        let input = fs::File::open(self.0.path().join("input")).unwrap();
+        let output = self.command(&format!("{line} --device cpu")).stdin(input).output().unwrap();
+        let [out, said] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        (output.status.code().unwrap(), out, said)
     }
 
     /// A `quantize` that has begun to write. Its report fills the pipe, so it cannot end while nobody reads.
@@ -73,11 +89,25 @@ impl Shell {
     }
 }
 
+/// Each line of JSON, with only what must not depend on how the answer was computed.
+fn answers(out: &str) -> Vec<Value> {
+    let essence = |line| {
+        let object: Value = serde_json::from_str(line).unwrap();
+        let keys = ["text", "tokens", "logprobs", "prompt_tokens", "finish_reason"];
+        Value::from_iter(keys.map(|key| (key, object.get(key).unwrap().clone())))
+    };
+    out.lines().map(essence).collect()
+}
+
 #[test]
 fn drafts_and_threads_change_no_output() {
     let shell = Shell::new();
     let keys = "text tokens logprobs prompt_tokens prefill_tokens_per_s decode_tokens_per_s drafted accepted";
-    for sampling in ["--temperature 0", "--temperature 0.8 --top-p 0.9 --seed 3"] {
+    for sampling in [
+        "--temperature 0",
+        "--temperature 0.8 --top-p 0.9 --seed 3",
+        "--temperature 2 --top-k 9 --min-p 0.1 --repetition-penalty 1.3",
+    ] {
         let line =
             format!("generate abcabcabc --raw --model model --format affine8-g32 --max-tokens 24 {sampling}");
         let plain = shell.objects(&line, keys).remove(0);
@@ -140,6 +170,14 @@ fn bad_input_gets_one_message_that_names_the_cause() {
         ("explain kernel nonesuch", 1, "the kernels are rms_norm"),
         ("explain matmul --device cpu --emit wgsl", 1, "need the wgpu device"),
         ("generate hi --model model --temperature -1", 1, "temperature"),
+        ("generate hi --model model --min-p 2", 1, "min-p must be from 0 to 1"),
+        ("chat --model model --repetition-penalty 0", 1, "above 0"),
+        ("generate hi --model model --top-k -2", 2, "--top-k"),
+        ("generate hi --model model --cache-tokens 8", 1, "--cache-tokens"),
+        ("generate --model model --prompts absent.jsonl", 1, "absent.jsonl"),
+        ("generate --model model --prompts -", 1, "standard input holds no request"),
+        ("generate hi --model model --prompts -", 2, "cannot be used with"),
+        ("generate --model model --prompts - --max-batch 0", 2, "--max-batch"),
         (&long, 1, "context"),
         ("generate --model model", 1, "the prompt is empty"),
         ("generate --model model --prompt-file absent.txt", 1, "absent.txt"),

@@ -1,0 +1,61 @@
+//! What the user says: typed with line editing, or piped with a line for each turn.
+
+use std::io::{IsTerminal, StdinLock, stdin};
+
+use anyhow::{Context, Result};
+use rustyline::error::ReadlineError;
+use rustyline::{Config, Editor, OutputStreamType};
+
+use crate::common::note;
+use crate::lines::Lines;
+
+pub enum Input {
+    Typed(Box<Editor<()>>),
+    Piped(Lines<StdinLock<'static>>),
+}
+
+pub struct Said {
+    pub text: String,
+    /// Its number, if the input is piped.
+    pub line: Option<usize>,
+}
+
+impl Input {
+    pub fn new() -> Self {
+        if !stdin().is_terminal() {
+            return Self::Piped(Lines::new(stdin().lock()));
+        }
+        // Standard output gets the answers alone.
+        let config = Config::builder().auto_add_history(true).output_stream(OutputStreamType::Stderr);
+        Self::Typed(Box::new(Editor::with_config(config.build())))
+    }
+
+    pub fn is_typed(&self) -> bool {
+        matches!(self, Self::Typed(_))
+    }
+
+    /// The next text that is not blank, or `None` at the end of the input.
+    pub fn read(&mut self) -> Result<Option<Said>> {
+        let said = match self {
+            Self::Typed(editor) => typed(editor).map(|text| text.map(|text| Said { text, line: None })),
+            Self::Piped(lines) => {
+                lines.read().map(|line| line.map(|(line, text)| Said { text, line: Some(line) }))
+            }
+        };
+        said.context("cannot read standard input")
+    }
+}
+
+fn typed(editor: &mut Editor<()>) -> Result<Option<String>> {
+    loop {
+        match editor.readline("> ") {
+            Ok(text) if text.trim().is_empty() => {}
+            Ok(text) => return Ok(Some(text.trim_end_matches(['\r', '\n']).to_owned())),
+            Err(ReadlineError::Eof) => return Ok(None),
+            Err(ReadlineError::Interrupted) => note("Ctrl-D or /exit ends the chat"),
+            #[cfg(unix)]
+            Err(ReadlineError::Utf8Error) => note("the terminal sent text that is not UTF-8; type it again"),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
