@@ -16,7 +16,7 @@ const MAX_CACHE_TOKENS: usize = 1 << 30;
 /// What a [`Session`] has room for.
 #[derive(Clone, Copy, Debug)]
 pub struct Bounds {
-    /// Sequences at once. Each has a seat, counted from 0.
+    /// Sequences at once. Each has a batch index, counted from 0.
     pub sequences: usize,
     /// Tokens in one sequence.
     pub tokens: usize,
@@ -38,9 +38,9 @@ impl Bounds {
     }
 }
 
-/// One seat's part of the next step.
+/// One sequence's part of the next step.
 struct Queued {
-    seat: usize,
+    batch_index: usize,
     /// Its tokens, among those of the step.
     rows: Range<usize>,
     logit_rows: usize,
@@ -52,7 +52,7 @@ pub struct Session<'m> {
     vocabulary: usize,
     forward: Forward<'m>,
     pool: Pool,
-    /// For each seat.
+    /// For each batch index.
     tables: Vec<Table>,
     /// The next step.
     queued: Vec<Queued>,
@@ -94,9 +94,9 @@ impl<'m> Session<'m> {
         })
     }
 
-    /// How many tokens a seat has in the cache, with those that are queued.
-    pub fn cached(&self, seat: usize) -> usize {
-        self.tables[seat].len()
+    /// How many tokens a sequence has in the cache, with those that are queued.
+    pub fn cached(&self, batch_index: usize) -> usize {
+        self.tables[batch_index].len()
     }
 
     /// How many more tokens the next step can take.
@@ -116,21 +116,24 @@ impl<'m> Session<'m> {
         }
     }
 
-    /// Appends `tokens` to a seat's sequence in the next step, with logits after each of the last `logit_rows`. Gives
+    /// Appends `tokens` to a sequence in the next step, with logits after each of the last `logit_rows`. Gives
     /// the number of the first such row, or `None` if the pool has too few pages.
-    pub fn queue(&mut self, seat: usize, tokens: &[u32], logit_rows: usize) -> Result<Option<usize>> {
-        let (bounds, total) = (self.bounds, self.cached(seat) + tokens.len());
+    pub fn queue(&mut self, batch_index: usize, tokens: &[u32], logit_rows: usize) -> Result<Option<usize>> {
+        let (bounds, total) = (self.bounds, self.cached(batch_index) + tokens.len());
         ensure!(total <= bounds.tokens, "{total} tokens do not fit a cache for {}", bounds.tokens);
         ensure!((1..=self.free_rows()).contains(&tokens.len()), "a step takes 1 to {} tokens", bounds.rows);
         let most = (bounds.logit_rows - self.logit_rows).min(tokens.len());
         ensure!(logit_rows <= most, "this feed gives at most {most} rows of logits, not {logit_rows}");
-        ensure!(self.queued.iter().all(|queued| queued.seat != seat), "seat {seat} is already in this step");
+        ensure!(
+            self.queued.iter().all(|queued| queued.batch_index != batch_index),
+            "sequence {batch_index} is already in this step"
+        );
         self.check_tokens(tokens)?;
-        if !self.pool.grow(&mut self.tables[seat], tokens.len()) {
+        if !self.pool.grow(&mut self.tables[batch_index], tokens.len()) {
             return Ok(None);
         }
         self.queued.push(Queued {
-            seat,
+            batch_index,
             rows: self.tokens.len()..self.tokens.len() + tokens.len(),
             logit_rows,
         });
@@ -141,25 +144,26 @@ impl<'m> Session<'m> {
 
     /// Runs what is queued. On a GPU it returns before the work has ended.
     pub fn run(&mut self) -> Result<()> {
-        let result = self.forward.run(self.queued.iter().map(|Queued { seat, rows, logit_rows }| Feed {
-            start: self.tables[*seat].len() - rows.len(),
-            tokens: &self.tokens[rows.clone()],
-            logit_rows: *logit_rows,
-            pages: self.tables[*seat].pages(),
-        }));
+        let result =
+            self.forward.run(self.queued.iter().map(|Queued { batch_index, rows, logit_rows }| Feed {
+                start: self.tables[*batch_index].len() - rows.len(),
+                tokens: &self.tokens[rows.clone()],
+                logit_rows: *logit_rows,
+                pages: self.tables[*batch_index].pages(),
+            }));
         self.queued.clear();
         self.tokens.clear();
         self.logit_rows = 0;
         result
     }
 
-    /// Queues and runs one seat's tokens, in as many steps as they take.
-    pub fn feed(&mut self, seat: usize, tokens: &[u32], logit_rows: usize) -> Result<()> {
-        let total = self.cached(seat) + tokens.len();
+    /// Queues and runs one sequence's tokens, in as many steps as they take.
+    pub fn feed(&mut self, batch_index: usize, tokens: &[u32], logit_rows: usize) -> Result<()> {
+        let total = self.cached(batch_index) + tokens.len();
         // Cut from the end, so that the last piece holds every row that needs logits.
         for piece in tokens.rchunks(self.bounds.rows).rev() {
-            let logit_rows = if self.cached(seat) + piece.len() == total { logit_rows } else { 0 };
-            ensure!(self.queue(seat, piece, logit_rows)?.is_some(), "the KV cache is full");
+            let logit_rows = if self.cached(batch_index) + piece.len() == total { logit_rows } else { 0 };
+            ensure!(self.queue(batch_index, piece, logit_rows)?.is_some(), "the KV cache is full");
             self.run()?;
         }
         Ok(())
@@ -175,39 +179,39 @@ impl<'m> Session<'m> {
         self.forward.likeliest(row)
     }
 
-    /// Forgets all but a seat's first `length` tokens. The others leave no trace.
-    pub fn truncate(&mut self, seat: usize, length: usize) -> Result<()> {
+    /// Forgets all but a sequence's first `length` tokens. The others leave no trace.
+    pub fn truncate(&mut self, batch_index: usize, length: usize) -> Result<()> {
         ensure!(
-            self.pool.truncate(&mut self.tables[seat], length),
+            self.pool.truncate(&mut self.tables[batch_index], length),
             "the cache cannot go back to {length} tokens"
         );
         Ok(())
     }
 
-    /// Empties a seat.
-    pub(crate) fn release(&mut self, seat: usize) {
-        self.pool.release(&mut self.tables[seat]);
+    /// Forgets a sequence.
+    pub(crate) fn release(&mut self, batch_index: usize) {
+        self.pool.release(&mut self.tables[batch_index]);
     }
 
-    /// Gives a seat to `sequence`, with as much of it cached as others have shared, short of its last token. The seat
-    /// stays empty if the pool has no room for the rest.
-    pub(crate) fn seat(&mut self, seat: usize, sequence: &[u32]) -> bool {
-        self.pool.adopt(&mut self.tables[seat], &sequence[..sequence.len() - 1]);
-        let has_room = self.has_room(seat, sequence.len());
+    /// Starts `sequence`, with as much of it cached as others have shared, short of its last token. It
+    /// refuses if the pool has no room for the rest.
+    pub(crate) fn start(&mut self, batch_index: usize, sequence: &[u32]) -> bool {
+        self.pool.adopt(&mut self.tables[batch_index], &sequence[..sequence.len() - 1]);
+        let has_room = self.has_room(batch_index, sequence.len());
         if !has_room {
-            self.release(seat);
+            self.release(batch_index);
         }
         has_room
     }
 
-    /// Whether the pool has the pages for a seat to grow to `length` tokens.
-    pub(crate) fn has_room(&self, seat: usize, length: usize) -> bool {
-        self.pool.has_room(&self.tables[seat], length)
+    /// Whether the pool has the pages for a sequence to grow to `length` tokens.
+    pub(crate) fn has_room(&self, batch_index: usize, length: usize) -> bool {
+        self.pool.has_room(&self.tables[batch_index], length)
     }
 
-    /// Lets other seats use what this one has of `sequence`, which it will never take back. That holds from the next
+    /// Lets others use what this one has of `sequence`, which it will never take back. That holds from the next
     /// step on, since each block stores all of a step's keys before it reads any.
-    pub(crate) fn share(&mut self, seat: usize, sequence: &[u32]) {
-        self.pool.share(&mut self.tables[seat], sequence);
+    pub(crate) fn share(&mut self, batch_index: usize, sequence: &[u32]) {
+        self.pool.share(&mut self.tables[batch_index], sequence);
     }
 }

@@ -58,7 +58,7 @@ fn decoding_allocates_nothing() -> Result<(), Failed> {
                 let (mut before, mut tokens) = (0, 0);
                 while engine.unfinished() > 0 {
                     engine.step()?;
-                    // A request allocates when it gets its seat, and the second gets it in the first step too.
+                    // A request allocates when it starts, and the second starts in the first step too.
                     before = if tokens == 0 { ALLOCATIONS.load(Ordering::Relaxed) } else { before };
                     tokens += engine.updates().map(|update| update.tokens.len()).sum::<usize>();
                 }

@@ -192,7 +192,7 @@ fn a_shared_prefix_is_computed_once_even_by_requests_that_come_together() {
 }
 
 #[test]
-fn a_cancelled_request_gives_up_its_seat_and_a_bad_one_is_refused() {
+fn a_cancelled_request_gives_up_its_place_and_a_bad_one_is_refused() {
     let (model, request) = (model(json!({})), Request { max_tokens: 9, ..request(Sampling::GREEDY) });
     let mut engine = Engine::new(&model, settings(Some(Draft::Model(&model)), Some(2))).unwrap();
     let ids = [0, 1].map(|_| engine.submit(request.clone()).unwrap());

@@ -131,8 +131,8 @@ impl Bench<'_> {
     /// The median time of each cell's step. Its last row must have the bits that it has alone.
     fn medians(&mut self, cells: BTreeSet<Cell>) -> Result<BTreeMap<Cell, Duration>> {
         let bar = ProgressBar::new((self.texts.len() + MIN_ROUNDS * cells.len()) as u64);
-        for (seat, text) in self.texts.iter().enumerate() {
-            self.session.feed(seat, &text[..self.context], 0)?;
+        for (batch_index, text) in self.texts.iter().enumerate() {
+            self.session.feed(batch_index, &text[..self.context], 0)?;
             bar.inc(1);
         }
         let alone = |cell| Ok((cell, self.last_row_alone(cell)?, Vec::new()));
@@ -152,20 +152,26 @@ impl Bench<'_> {
         Ok(cells.into_iter().map(|(cell, _, times)| (cell, median(times))).collect())
     }
 
-    /// Cells come in order, so this goes on from the cell before, or starts another seat.
+    /// Cells come in order, so this goes on from the cell before, or takes another sequence.
     fn last_row_alone(&mut self, (sequences, rows): Cell) -> Result<u64> {
-        let (seat, last) = (sequences - 1, self.context + rows - 1);
-        self.session.feed(seat, &self.texts[seat][self.session.cached(seat)..last], 0)?;
-        self.session.feed(seat, &self.texts[seat][last..=last], 1)?;
+        let (batch_index, last) = (sequences - 1, self.context + rows - 1);
+        self.session.feed(
+            batch_index,
+            &self.texts[batch_index][self.session.cached(batch_index)..last],
+            0,
+        )?;
+        self.session.feed(batch_index, &self.texts[batch_index][last..=last], 1)?;
         self.fingerprint(0)
     }
 
     /// From the token ids on the host to the logits in the device's memory.
     fn step(&mut self, (sequences, rows): Cell) -> Result<Duration> {
-        (0..sequences).try_for_each(|seat| self.session.truncate(seat, self.context))?;
+        (0..sequences).try_for_each(|batch_index| self.session.truncate(batch_index, self.context))?;
         let clock = Instant::now();
-        for (seat, text) in self.texts[..sequences].iter().enumerate() {
-            self.session.queue(seat, &text[self.context..][..rows], rows)?.context("the KV cache is full")?;
+        for (batch_index, text) in self.texts[..sequences].iter().enumerate() {
+            self.session
+                .queue(batch_index, &text[self.context..][..rows], rows)?
+                .context("the KV cache is full")?;
         }
         self.session.run()?;
         self.device.synchronize()?;

@@ -5,8 +5,12 @@ use flatmul_llm::checkpoint::random;
 use flatmul_llm::{Bounds, LoadOptions, Model, Session};
 use flatmul_runtime::{Device, DeviceId};
 
-/// The logits after each token and the last one's likeliest successor, from feeds of these sizes.
-fn logits(device: &Device, feeds: &[usize]) -> Result<(Vec<f32>, (u32, f32))> {
+const TOKENS: [u32; 6] = [0, 37, 74, 111, 148, 185];
+
+/// The logits after a token, and its likeliest successor with that one's log-probability.
+type Row = (Vec<f32>, (u32, f32));
+
+fn model(device: &Device) -> Result<Model> {
     let mut config = random::preset("tiny")?;
     // One block has an MLP, and the other has experts.
     config["model_type"] = "qwen3_moe".into();
@@ -20,31 +24,42 @@ fn logits(device: &Device, feeds: &[usize]) -> Result<(Vec<f32>, (u32, f32))> {
     }
     let options =
         LoadOptions { format: Some("affine4-g64".parse()?), kv_bits: Some(8), ..LoadOptions::default() };
-    let model = Model::load(&random::checkpoint(&config, 1)?, device, options)?;
-    let mut session = Session::new(&model, Bounds { rows: 6, ..Bounds::single(20, 6) })?;
-    let (mut all, mut likeliest) = (Vec::new(), (0, 0.0));
-    for &rows in feeds {
-        let first = session.cached(0) as u32;
-        session.feed(
-            0,
-            &(first..first + rows as u32).map(|position| 37 * position).collect::<Vec<_>>(),
-            rows,
-        )?;
-        for row in 0..rows {
-            all.extend(&*session.logits(row)?);
-            likeliest = session.likeliest(row)?;
+    Model::load(&random::checkpoint(&config, 1)?, device, options)
+}
+
+/// The rows of `N` sequences of the same tokens. `steps` says how many tokens each step takes of each. In the first step
+/// only a sequence's last token gets a row.
+fn logits<const N: usize>(model: &Model, steps: &[[usize; N]]) -> Result<[Vec<Row>; N]> {
+    let bounds = Bounds { sequences: N, cache_tokens: 32 * N, rows: 6, ..Bounds::single(20, 6) };
+    let (mut session, mut all) = (Session::new(model, bounds)?, [const { Vec::new() }; N]);
+    for counts in steps {
+        let mut owners = Vec::new();
+        for (sequence, &count) in counts.iter().enumerate() {
+            let start = session.cached(sequence);
+            let logit_rows = if start == 0 { 1 } else { count };
+            ensure!(session.queue(sequence, &TOKENS[start..][..count], logit_rows)?.is_some(), "no pages");
+            owners.extend(vec![sequence; logit_rows]);
+        }
+        session.run()?;
+        for (row, sequence) in owners.into_iter().enumerate() {
+            all[sequence].push((session.logits(row)?.to_vec(), session.likeliest(row)?));
         }
     }
-    Ok((all, likeliest))
+    Ok(all)
 }
 
 /// A step is run call by call at first. When its shape comes again it is recorded, and then replayed.
 pub fn recorded_steps_give_the_bits_of_a_prompt(device: &Device) -> Result<()> {
-    let whole = logits(device, &[6])?;
-    ensure!(logits(device, &[1, 1, 2, 1, 1])? == whole, "the bits differ");
-    let (truth, _) = logits(&Device::open(DeviceId::Cpu)?, &[6])?;
-    let gap: f32 = whole.0.iter().zip(&truth).map(|(a, b)| (a - b).powi(2)).sum();
-    let error = (gap / truth.iter().map(|b| b * b).sum::<f32>()).sqrt();
+    let (ours, on_cpu) = (model(device)?, model(&Device::open(DeviceId::Cpu)?)?);
+    let [whole] = logits(&ours, &[[1], [5]])?;
+    ensure!(logits(&ours, &[[2], [1], [1], [1]])?[0] == whole[1..5], "the bits differ");
+    let [first, second] = logits(&ours, &[[1, 2], [2, 1], [1, 2], [2, 1]])?;
+    ensure!(first == whole && second == whole[1..], "the bits differ in a batch");
+
+    let [truth] = logits(&on_cpu, &[[1], [5]])?;
+    let pairs = whole.iter().zip(&truth).flat_map(|(ours, truth)| ours.0.iter().zip(&truth.0));
+    let gap: f32 = pairs.clone().map(|(a, b)| (a - b).powi(2)).sum();
+    let error = (gap / pairs.map(|(_, b)| b * b).sum::<f32>()).sqrt();
     ensure!(error < 2e-2, "the logits are off from the CPU's by {error}");
     Ok(())
 }

@@ -35,7 +35,7 @@ pub struct Drafter<'a> {
     /// Draft tokens in a step, of all sequences together.
     rows: usize,
     policy: LengthPolicy,
-    /// For each seat.
+    /// For each batch index.
     odds: Vec<Odds>,
     /// The running sequences whose drafts still grow, and their guesses in this round.
     growing: Vec<(usize, Option<Guess>)>,
@@ -77,8 +77,9 @@ impl<'a> Drafter<'a> {
         for _ in 0..self.lengths.longest {
             self.growing.retain(|&(index, _)| {
                 // A step yields one token beyond those that it accepts, so the answer's last token needs no guess.
-                let Sequence { tokens, max_length, seat, .. } = &running[index];
-                tokens.len() + 1 < *max_length && (is_fixed || self.policy.wants_guess(&self.odds[*seat]))
+                let Sequence { tokens, max_length, batch_index, .. } = &running[index];
+                tokens.len() + 1 < *max_length
+                    && (is_fixed || self.policy.wants_guess(&self.odds[*batch_index]))
             });
             self.growing.truncate(rows);
             if self.growing.is_empty() {
@@ -87,7 +88,7 @@ impl<'a> Drafter<'a> {
             self.guess(running).context("the draft model")?;
             self.growing.retain_mut(|(index, guess)| {
                 let sequence = &mut running[*index];
-                let odds = &mut self.odds[sequence.seat];
+                let odds = &mut self.odds[sequence.batch_index];
                 let Some(Guess { token, confidence }) = guess.take() else { return false };
                 let is_kept =
                     !stop_tokens.contains(&token) && (is_fixed || self.policy.wants_row(odds, confidence));
@@ -127,9 +128,9 @@ impl<'a> Drafter<'a> {
         Ok(())
     }
 
-    /// Learns that the model agreed with `accepted` of the `drafted` tokens that it checked for a seat.
-    pub fn verified(&mut self, seat: usize, drafted: usize, accepted: usize) {
-        self.policy.verified(&self.odds[seat], drafted, accepted);
+    /// Learns that the model agreed with `accepted` of the `drafted` tokens that it checked for a sequence.
+    pub fn verified(&mut self, batch_index: usize, drafted: usize, accepted: usize) {
+        self.policy.verified(&self.odds[batch_index], drafted, accepted);
     }
 
     /// Ends a step. It has `seconds` if it read no prompt, and so tells what rows cost.

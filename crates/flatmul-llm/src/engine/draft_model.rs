@@ -1,4 +1,4 @@
-//! Guessing with a faster model. It has pages of its own, and gives each sequence the seat that the target does.
+//! Guessing with a faster model. It has pages of its own, and gives each sequence the batch index that the target does.
 
 use anyhow::Result;
 
@@ -15,9 +15,9 @@ pub struct DraftModel<'a> {
     context: usize,
     /// The tokens that both models have. Models of one family pad their vocabularies to different sizes.
     vocabulary: usize,
-    /// For each seat: the request whose tokens it holds.
+    /// For each batch index: the request whose tokens it holds.
     owners: Vec<Option<u64>>,
-    /// For each seat: its row of logits in the round under way.
+    /// For each batch index: its row of logits in the round under way.
     rows: Vec<Option<usize>>,
     unread: Vec<u32>,
 }
@@ -25,16 +25,16 @@ pub struct DraftModel<'a> {
 impl<'a> DraftModel<'a> {
     /// For a session of `target` that has these bounds, and drafts of up to `longest` tokens.
     pub fn new(model: &'a Model, target: &Model, bounds: Bounds, longest: usize) -> Result<Self> {
-        let (context, seats) = (bounds.tokens.min(model.config().context), bounds.sequences);
+        let (context, sequences) = (bounds.tokens.min(model.config().context), bounds.sequences);
         let vocabulary = model.config().vocabulary.min(target.config().vocabulary);
-        let rows = bounds.rows.max(USUAL_LAG * seats);
-        let bounds = Bounds { tokens: context, rows, logit_rows: seats, undo: longest, ..bounds };
+        let rows = bounds.rows.max(USUAL_LAG * sequences);
+        let bounds = Bounds { tokens: context, rows, logit_rows: sequences, undo: longest, ..bounds };
         Ok(Self {
             session: Session::choosing_among(model, bounds, vocabulary)?,
             context,
             vocabulary,
-            owners: vec![None; seats],
-            rows: vec![None; seats],
+            owners: vec![None; sequences],
+            rows: vec![None; sequences],
             unread: Vec::with_capacity(context),
         })
     }
@@ -42,21 +42,21 @@ impl<'a> DraftModel<'a> {
     /// After a step of the target: forgets the sequences that have left and the guesses that were wrong, and reads
     /// the prompts that are new.
     pub fn follow(&mut self, running: &[Sequence]) -> Result<()> {
-        for (seat, owner) in self.owners.iter_mut().enumerate() {
+        for (batch_index, owner) in self.owners.iter_mut().enumerate() {
             if owner.take_if(|id| running.binary_search_by_key(id, |sequence| sequence.id).is_err()).is_some()
             {
-                self.session.release(seat);
+                self.session.release(batch_index);
             }
         }
         for sequence in running {
-            let (seat, tokens) = (sequence.seat, sequence.certain());
-            if self.owners[seat] == Some(sequence.id) {
-                self.session.truncate(seat, tokens.len() - 1)?;
-                self.session.share(seat, tokens);
-            } else if tokens.len() <= self.context && self.session.seat(seat, tokens) {
-                self.owners[seat] = Some(sequence.id);
+            let (batch_index, tokens) = (sequence.batch_index, sequence.certain());
+            if self.owners[batch_index] == Some(sequence.id) {
+                self.session.truncate(batch_index, tokens.len() - 1)?;
+                self.session.share(batch_index, tokens);
+            } else if tokens.len() <= self.context && self.session.start(batch_index, tokens) {
+                self.owners[batch_index] = Some(sequence.id);
                 self.catch_up(sequence)?;
-                self.session.share(seat, tokens);
+                self.session.share(batch_index, tokens);
             }
         }
         Ok(())
@@ -65,20 +65,20 @@ impl<'a> DraftModel<'a> {
     /// Reads all but the last token of a sequence that is new, or was long without a draft, if there is room. Says
     /// whether a guess can follow.
     pub fn catch_up(&mut self, sequence: &Sequence) -> Result<bool> {
-        let (seat, length) = (sequence.seat, sequence.tokens.len());
-        let fits = self.owners[seat] == Some(sequence.id)
+        let (batch_index, length) = (sequence.batch_index, sequence.tokens.len());
+        let fits = self.owners[batch_index] == Some(sequence.id)
             && length <= self.context
-            && self.session.has_room(seat, length);
-        if fits && length - self.session.cached(seat) > USUAL_LAG {
+            && self.session.has_room(batch_index, length);
+        if fits && length - self.session.cached(batch_index) > USUAL_LAG {
             self.find_unread(sequence);
-            self.session.feed(seat, &self.unread[..self.unread.len() - 1], 0)?;
+            self.session.feed(batch_index, &self.unread[..self.unread.len() - 1], 0)?;
         }
         Ok(fits)
     }
 
     /// Any token may stand in for one that the draft lacks, since only speed is at stake.
     fn find_unread(&mut self, sequence: &Sequence) {
-        let (last, cached) = (self.vocabulary as u32 - 1, self.session.cached(sequence.seat));
+        let (last, cached) = (self.vocabulary as u32 - 1, self.session.cached(sequence.batch_index));
         self.unread.clear();
         self.unread.extend(sequence.tokens[cached..].iter().map(|&token| token.min(last)));
     }
@@ -87,7 +87,7 @@ impl<'a> DraftModel<'a> {
     pub fn run<'s>(&mut self, sequences: impl Iterator<Item = &'s Sequence>) -> Result<()> {
         for sequence in sequences {
             self.find_unread(sequence);
-            self.rows[sequence.seat] = self.session.queue(sequence.seat, &self.unread, 1)?;
+            self.rows[sequence.batch_index] = self.session.queue(sequence.batch_index, &self.unread, 1)?;
         }
         self.session.run()
     }
@@ -95,7 +95,7 @@ impl<'a> DraftModel<'a> {
     /// The draft samples with the very noise that the model will use, so like logits give the same token. A
     /// draft whose activations overflow has no guess, and the model goes on without one.
     pub fn guess(&mut self, sequence: &Sequence) -> Result<Option<Guess>> {
-        let Some(row) = self.rows[sequence.seat].take() else { return Ok(None) };
+        let Some(row) = self.rows[sequence.batch_index].take() else { return Ok(None) };
         let choice = choose(&mut self.session, row, sequence.sampling, &sequence.tokens)?;
         Ok(choice.map(|choice| Guess { token: choice.token, confidence: choice.logprob.exp().into() }))
     }

@@ -135,7 +135,7 @@ impl<'a> Engine<'a> {
             let drafted = sequence.draft_length();
             let accepted = sequence.verify(session, stop_tokens, self.model.dtype())?;
             if let Some((drafter, accepted)) = drafter.as_mut().zip(accepted) {
-                drafter.verified(sequence.seat, drafted, accepted);
+                drafter.verified(sequence.batch_index, drafted, accepted);
             }
         }
         let seconds = only_decodes.then(|| clock.elapsed().as_secs_f64());

@@ -1,8 +1,9 @@
 //! Which sequences are in a step, and with how many tokens: continuous batching with chunked prompts.
 //!
 //! Sequences are served in the order in which they came. Each takes the rows that it can use, so those that decode
-//! advance in every step, and a prompt gets what they leave. A waiting sequence starts once there are a seat, a row and
-//! the pages for its prompt. By then every earlier prompt is queued whole, so a prefix that they share is computed once.
+//! advance in every step, and a prompt gets what they leave. A waiting sequence starts once the batch has a place for
+//! it, a row, and the pages for its prompt. By then every earlier prompt is queued whole, so a prefix that they share is
+//! computed once.
 //!
 //! When a sequence needs a page and there is none, the youngest gives up all of its own, and waits to be computed
 //! again. The pool holds any one sequence, so the oldest always advances.
@@ -21,18 +22,18 @@ pub struct Scheduler {
     waiting: VecDeque<Sequence>,
     /// Those that the last step ended.
     pub ended: Vec<Sequence>,
-    free_seats: Vec<usize>,
+    free_indices: Vec<usize>,
     /// How often a sequence has given up its pages.
     pub preempted: usize,
 }
 
 impl Scheduler {
-    pub fn new(seats: usize) -> Self {
+    pub fn new(sequences: usize) -> Self {
         Self {
-            running: Vec::with_capacity(seats),
+            running: Vec::with_capacity(sequences),
             waiting: VecDeque::new(),
-            ended: Vec::with_capacity(seats),
-            free_seats: (0..seats).rev().collect(),
+            ended: Vec::with_capacity(sequences),
+            free_indices: (0..sequences).rev().collect(),
             preempted: 0,
         }
     }
@@ -69,20 +70,21 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Seats the oldest waiting sequence, if there is room.
+    /// Starts the oldest waiting sequence, if there is room.
     fn admit(&mut self, session: &mut Session<'_>) -> bool {
         // A request for no tokens has ended before it starts.
         while let Some(empty) = self.waiting.pop_front_if(|sequence| sequence.end.is_some()) {
             self.ended.push(empty);
         }
-        let Some(&seat) = self.free_seats.last() else { return false };
-        let Some(mut sequence) = self.waiting.pop_front_if(|sequence| session.seat(seat, &sequence.tokens))
+        let Some(&batch_index) = self.free_indices.last() else { return false };
+        let Some(mut sequence) =
+            self.waiting.pop_front_if(|sequence| session.start(batch_index, &sequence.tokens))
         else {
             return false;
         };
-        self.free_seats.pop();
-        sequence.seat = seat;
-        sequence.reused.get_or_insert(session.cached(seat));
+        self.free_indices.pop();
+        sequence.batch_index = batch_index;
+        sequence.reused.get_or_insert(session.cached(batch_index));
         sequence.tokens.reserve_exact(sequence.max_length - sequence.tokens.len());
         self.running.push(sequence);
         true
@@ -90,12 +92,12 @@ impl Scheduler {
 
     fn vacate(&mut self, index: usize, session: &mut Session<'_>) -> Sequence {
         let sequence = self.running.remove(index);
-        session.release(sequence.seat);
-        self.free_seats.push(sequence.seat);
+        session.release(sequence.batch_index);
+        self.free_indices.push(sequence.batch_index);
         sequence
     }
 
-    /// Frees the seats and pages of the sequences that have ended.
+    /// Frees the places and pages of the sequences that have ended.
     pub fn retire(&mut self, session: &mut Session<'_>) {
         while let Some(index) = self.running.iter().position(|sequence| sequence.end.is_some()) {
             let sequence = self.vacate(index, session);
@@ -113,11 +115,13 @@ impl Scheduler {
 
 /// Queues as many of the tokens that the cache lacks as the step has rows for. `false` if there are too few pages.
 fn queue(sequence: &mut Sequence, session: &mut Session<'_>) -> Result<bool> {
-    let unread = &sequence.tokens[session.cached(sequence.seat)..];
+    let unread = &sequence.tokens[session.cached(sequence.batch_index)..];
     let rows = unread.len().min(session.free_rows());
     let logit_rows = if rows == unread.len() { 1 + sequence.draft_length() } else { 0 };
-    let Some(row) = session.queue(sequence.seat, &unread[..rows], logit_rows)? else { return Ok(false) };
+    let Some(row) = session.queue(sequence.batch_index, &unread[..rows], logit_rows)? else {
+        return Ok(false);
+    };
     sequence.row = (logit_rows > 0).then_some(row);
-    session.share(sequence.seat, sequence.certain());
+    session.share(sequence.batch_index, sequence.certain());
     Ok(true)
 }

@@ -10,7 +10,7 @@ use crate::sampling::{Choice, Sampling};
 pub struct Sequence {
     pub id: u64,
     /// Its place in the session, while it runs.
-    pub seat: usize,
+    pub batch_index: usize,
     pub sampling: Sampling,
     /// The prompt, the answer so far and, during a step, the draft.
     pub tokens: Vec<u32>,
@@ -25,7 +25,7 @@ pub struct Sequence {
     logprobs: Vec<f32>,
     drafted: usize,
     accepted: usize,
-    /// Known once it first has a seat.
+    /// Known once it has started.
     pub reused: Option<usize>,
     pub end: Option<Result<Finish, NotFinite>>,
 }
@@ -56,7 +56,7 @@ impl Sequence {
         let asked = prompt.len().saturating_add(max_tokens);
         Self {
             id,
-            seat: 0,
+            batch_index: 0,
             sampling,
             length: prompt.len(),
             tokens: prompt,
@@ -86,7 +86,7 @@ impl Sequence {
 
     /// Whether the cache lacks only the last certain token, as it does once the prompt is read.
     pub fn is_decoding(&self, session: &Session<'_>) -> bool {
-        session.cached(self.seat) + 1 == self.length
+        session.cached(self.batch_index) + 1 == self.length
     }
 
     /// Forgets what the last step gave.
@@ -116,8 +116,8 @@ impl Sequence {
             // A draft holds no stop token and leaves room for one more token, so only this last one can end the answer.
             if self.tokens.get(self.length - 1) != Some(&choice.token) {
                 self.tokens.truncate(self.length - 1);
-                session.truncate(self.seat, self.tokens.len())?;
-                session.share(self.seat, &self.tokens);
+                session.truncate(self.batch_index, self.tokens.len())?;
+                session.share(self.batch_index, &self.tokens);
                 self.tokens.push(choice.token);
                 let limit = (self.length == self.max_length).then_some(self.limit);
                 self.end = stop_tokens.contains(&choice.token).then_some(Finish::Stop).or(limit).map(Ok);

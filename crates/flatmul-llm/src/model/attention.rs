@@ -106,7 +106,7 @@ impl PlannedAttention<'_> {
             sink.take(layers.head_norm(queries_and_keys.view_mut(), weights.view(), epsilon))?;
         }
         sink.take(layers.rope(queries_and_keys, inputs.positions()?, plans.angles.view(), pairing))?;
-        let append = self.cache.append(&plans.append, qkv.view().narrow(1, heads..all_heads)?);
+        let append = self.cache.append(&plans.append, qkv.view().narrow(1, heads..all_heads)?)?;
         sink.take(append.slots(inputs.slots(self.group)?))
     }
 

@@ -27,7 +27,8 @@ pub fn token_bytes(setup: &Setup) -> usize {
     2 * setup.config.kv_heads * head
 }
 
-/// Each array is `[pages, 2 * KV heads, tokens in a page, ..]`: the heads of keys, then those of values.
+/// Each array is `[2 * KV heads, pages, tokens in a page, ..]`: the heads of keys, then those of values. Heads come
+/// first so that a head's neighbouring pages are one run of memory, which a CPU reads faster.
 pub struct Cache {
     elements: Buffer,
     /// The scales and the biases, if it is quantized.
@@ -38,7 +39,7 @@ impl Cache {
     pub fn new(setup: &Setup, pages: usize) -> flatmul::Result<Self> {
         let (size, dtype) = (setup.config.head_size, setup.dtype);
         let array =
-            |dtype, width| setup.device.zeros(dtype, &[pages, 2 * setup.config.kv_heads, PAGE_TOKENS, width]);
+            |dtype, width| setup.device.zeros(dtype, &[2 * setup.config.kv_heads, pages, PAGE_TOKENS, width]);
         Ok(match bits_and_group(setup) {
             Some((bits, group)) => Self {
                 elements: array(DType::U32, size * bits / 32)?,
@@ -49,12 +50,15 @@ impl Cache {
     }
 
     /// The call that stores `new`, the keys and values side by side.
-    pub fn append<'a>(&'a mut self, plan: &'a Plan<Append>, new: View<'a>) -> Call<'a, Append> {
-        let call = plan.call(new, self.elements.view_mut());
-        match &mut self.groups {
-            Some([scales, biases]) => call.groups(scales.view_mut(), biases.view_mut()),
-            None => call,
-        }
+    pub fn append<'a>(
+        &'a mut self,
+        plan: &'a Plan<Append>,
+        new: View<'a>,
+    ) -> flatmul::Result<Call<'a, Append>> {
+        let pool = |array: &'a mut Buffer| array.view_mut().transpose(0, 1);
+        let call = plan.call(new, pool(&mut self.elements)?);
+        let Some([scales, biases]) = &mut self.groups else { return Ok(call) };
+        Ok(call.groups(pool(scales)?, pool(biases)?))
     }
 
     /// The call that attends to these keys and values.
@@ -64,8 +68,10 @@ impl Cache {
         q: View<'a>,
         out: ViewMut<'a>,
     ) -> flatmul::Result<Call<'a, Attention>> {
-        let heads = self.elements.shape()[1] / 2;
-        let side = |array: &'a Buffer, side: usize| array.view().narrow(1, side * heads..(side + 1) * heads);
+        let heads = self.elements.shape()[0] / 2;
+        let side = |array: &'a Buffer, side: usize| {
+            array.view().narrow(0, side * heads..(side + 1) * heads)?.transpose(0, 1)
+        };
         let call = plan.call(q, side(&self.elements, 0)?, side(&self.elements, 1)?, out);
         let Some([scales, biases]) = &self.groups else { return Ok(call) };
         Ok(call

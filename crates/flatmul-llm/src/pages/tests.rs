@@ -54,10 +54,10 @@ fn every_query_finds_its_own_keys() {
     let (mut pool, mut draws) = (pool(&windows, 14), (0..).map(|index| Noise::new(1).bits(index) as usize));
     let mut below = |bound: usize| draws.next().unwrap() % bound;
     let mut slots = vec![vec![Vec::new(); 14 * PAGE_TOKENS]; windows.len()];
-    let mut seats: Vec<_> = (0..4).map(|_| (pool.table(150), Vec::new())).collect();
+    let mut sequences: Vec<_> = (0..4).map(|_| (pool.table(150), Vec::new())).collect();
     let (mut found, mut refused) = (0, 0);
     for _ in 0..3000 {
-        let (table, text) = &mut seats[below(4)];
+        let (table, text) = &mut sequences[below(4)];
         if table.len() == text.len() {
             let (fork, branch) = (below(120), 1 + below(2) as u32);
             *text = (0..1 + below(150)).map(|at| if at < fork { 0 } else { branch }).collect();
@@ -84,7 +84,7 @@ fn every_query_finds_its_own_keys() {
         pool.share(table, text);
     }
     assert!(found > 1000 && refused > 50, "{found} tokens were found, and {refused} steps refused");
-    seats.iter_mut().for_each(|(table, _)| pool.release(table));
+    sequences.iter_mut().for_each(|(table, _)| pool.release(table));
     for (group, window) in pool.groups.iter().zip(windows) {
         assert_eq!(group.free_pages(), pool.demand.pages(window));
     }
