@@ -57,7 +57,7 @@ unsafe impl<S: Simd> Kernel<Layers> for RowWise<S> {
     }
 
     fn load(&self, problem: Accepted<'_, Layers>) -> Result<Box<dyn Launch<Layers>>> {
-        let routines = problem.functions.iter().map(|function| Routine::new(function)).collect();
+        let routines = problem.functions.iter().map(|function| rowwise::compile(function)).collect();
         Ok(Box::new(LoadedLayers { kernel: self.clone(), routines }))
     }
 }

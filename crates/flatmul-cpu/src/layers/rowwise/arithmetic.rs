@@ -6,6 +6,7 @@ use std::cell::Cell;
 
 use flatmul_core::rowwise::Op;
 
+use super::routine::Operation;
 use crate::simd::math::{abs, exp, tanh};
 use crate::simd::{LANES, Line, Simd};
 
@@ -45,9 +46,23 @@ fn round(x: f32) -> f32 {
     if x.abs() < WHOLE { (x.abs() + WHOLE - WHOLE).copysign(x) } else { x }
 }
 
+/// Does each operation on `count` vectors. Its operands are in `memory`, and operand `n` starts at vector `n * pitch`.
+#[inline]
+pub fn apply_all<S: Simd>(s: S, operations: &[Operation], memory: Lines<'_>, pitch: usize, count: usize) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            for &Operation { op, from: [a, b, c], to } in operations {
+                let lines = |number: u16| &memory[usize::from(number) * pitch..][..count];
+                apply(s, op, [lines(a), lines(b), lines(c)], lines(to));
+            }
+        },
+    );
+}
+
 /// Sets each vector of `to` from those of the operands. Those that `op` does not take are ignored.
 #[inline(always)]
-pub fn apply<S: Simd>(s: S, op: Op, [a, b, c]: [Lines<'_>; 3], to: Lines<'_>) {
+fn apply<S: Simd>(s: S, op: Op, [a, b, c]: [Lines<'_>; 3], to: Lines<'_>) {
     let [a, b, c] = [&a[..to.len()], &b[..to.len()], &c[..to.len()]];
     macro_rules! vectors {
         (|$($operand:ident),*| $result:expr) => {
@@ -120,14 +135,19 @@ pub fn apply<S: Simd>(s: S, op: Op, [a, b, c]: [Lines<'_>; 3], to: Lines<'_>) {
     }
 }
 
-/// Joins the lanes in one order for all instruction sets: each with the one 8 further on, then 4, 2 and 1.
+/// The sum of the lanes, or the largest. All instruction sets join them in one order: each with the one 8 further on,
+/// then 4, 2 and 1.
 #[inline(always)]
-pub fn fold(line: Line, join: impl Fn(f32, f32) -> f32) -> f32 {
-    let mut values = line.map(f32::from_bits);
-    for distance in [8, 4, 2, 1] {
-        for lane in 0..distance {
-            values[lane] = join(values[lane], values[lane + distance]);
+pub fn fold(line: Line, is_sum: bool) -> f32 {
+    #[inline(always)]
+    fn join_all(mut values: [f32; LANES], join: impl Fn(f32, f32) -> f32) -> f32 {
+        for distance in [8, 4, 2, 1] {
+            for lane in 0..distance {
+                values[lane] = join(values[lane], values[lane + distance]);
+            }
         }
+        values[0]
     }
-    values[0]
+    let values = line.map(f32::from_bits);
+    if is_sum { join_all(values, |a, b| a + b) } else { join_all(values, |a, b| if b > a { b } else { a }) }
 }

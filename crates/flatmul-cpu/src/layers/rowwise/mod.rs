@@ -1,21 +1,34 @@
-//! Runs row-wise functions. A function becomes a list of instructions on *registers*, each of which holds many
-//! vectors. An instruction is a tight loop over those, so that choosing it costs little. The loops are compiled once
-//! for each instruction set, whatever the functions, and are as fast for a caller that is built without optimization.
+//! Runs row-wise functions with an interpreter. Its instructions are compiled once for each instruction set, whatever the
+//! functions, and are as fast for a caller that is built without optimization.
 //!
-//! A *tile* is up to sixteen neighbouring rows, as many as a register has room for, or a piece of one long row. A value
-//! that varies with the column takes a register. Any other takes one vector, with a lane for each row of the tile.
+//! | word | meaning |
+//! |---|---|
+//! | tile | up to sixteen neighbouring rows, which go through the function's passes together |
+//! | lanes | one vector for a value that does not vary with the column, with a lane for each row of the tile |
+//! | block | as many vectors of a tile as the processor's registers hold: a piece of a row, or of several short ones |
+//! | accumulator | one value for a whole block, in the processor's registers |
+//! | register | one value for a whole block, in the L1 cache |
+//!
+//! The common instructions combine the accumulator with an operand that they read, and convert, straight from an array,
+//! from lanes or from a register. So a chain of them touches memory no more than a hand-written loop would. The other
+//! instructions are loops from registers to a register.
 
+mod accumulator;
 mod arithmetic;
+mod banks;
+mod calls;
+mod compile;
 mod machine;
 mod routine;
 mod rows;
+mod tiles;
 
 use std::sync::atomic::AtomicU32;
 
 use flatmul_core::Result;
 use flatmul_core::rowwise::{FunctionOperands, Role};
 
-use self::machine::Machine;
+pub use self::compile::compile;
 pub use self::routine::Routine;
 use super::tasks;
 use crate::simd::Simd;
@@ -40,7 +53,7 @@ pub unsafe fn run<S: Simd>(
     let tasks = tasks(geometry.rows(), elements.fold(1, usize::max));
     // SAFETY: the caller's conditions, and one task has each row of the outputs.
     threads.run(tasks.count(), true, &|task, _| unsafe {
-        Machine::run(simd, routine, operands, geometry, status, tasks.piece(task))
+        tiles::run(simd, routine, operands, geometry, status, tasks.piece(task))
     });
     Ok(())
 }

@@ -1,15 +1,24 @@
-//! From a function to instructions.
+//! A function as instructions.
 
-use std::collections::HashMap;
+use flatmul_core::rowwise::{Function, Id, Op, Split};
 
-use flatmul_core::rowwise::{Function, Id, Node, Op, Pass, Scope, Split, Step};
+/// The number of a register.
+pub type Register = usize;
 
-/// Where a value is kept.
+/// Arithmetic from memory to memory, either all on registers or all on values in lanes.
+#[derive(Clone, Copy, Debug)]
+pub struct Operation {
+    pub op: Op,
+    /// Those that `op` does not take repeat the last that it does.
+    pub from: [u16; 3],
+    pub to: u16,
+}
+
+/// An array, and for a table the value that is the number of its row.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Slot {
-    /// One vector, with a lane for each row. It has the value's own number.
-    Lanes(Id),
-    Register(usize),
+pub struct Pick {
+    pub array: usize,
+    pub row: Option<Id>,
 }
 
 /// One part of the columns of an array's row.
@@ -17,265 +26,150 @@ pub enum Slot {
 /// For [`Split::Pairs`], part 0 is the first vector of each two and part 1 the second, with the pairs still side by side.
 #[derive(Clone, Copy, Debug)]
 pub struct Access {
-    pub array: usize,
-    /// The value that picks a table's row.
-    pub row: Option<Id>,
+    pub pick: Pick,
     pub split: Split,
     pub part: usize,
 }
 
+/// Computes values that do not vary with the column, and so are kept in lanes.
+#[derive(Debug)]
+pub enum RowInstruction {
+    Apply(Vec<Operation>),
+    Scalar { index: usize, to: Id },
+    Width { to: Id },
+    Length { array: usize, to: Id },
+    Rows { array: usize, to: Id },
+    Index { array: usize, to: Id },
+    Gather { pick: Pick, column: Id, to: Id },
+    CheckIndex { array: usize, index: Id, live: Option<Id> },
+}
+
+/// Where an instruction finds a block's vectors: register `index`, the lanes of value `index`, or part `index` of an array.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub bank: u8,
+    pub index: u16,
+}
+
+impl Place {
+    pub const REGISTERS: usize = 0;
+    pub const LANES: usize = 1;
+    /// The bank of array 0. The others follow.
+    pub const ARRAYS: usize = 2;
+
+    pub fn new(bank: usize, index: usize) -> Self {
+        Self { bank: bank as u8, index: index as u16 }
+    }
+}
+
+/// What is done for each block. Most instructions change the accumulator.
 #[derive(Debug)]
 pub enum Instruction {
-    /// Computes a value that is made from no register. Most are made from nothing.
-    Source {
-        id: Id,
-        to: Slot,
+    Load(Place),
+    Store(Place),
+    Add(Place),
+    Sub(Place),
+    Mul(Place),
+    /// The second factor has 32-bit elements.
+    AddProduct(Place, Place),
+    Neg,
+    /// Replaces the rows for which `condition`, in lanes, is false. `otherwise` has 32-bit elements.
+    Select {
+        condition: Place,
+        otherwise: Place,
     },
-    /// Gives each row's lane to all the columns of that row.
-    Spread {
-        from: Id,
-        to: Slot,
+    /// Points a table's bank at a row. It fails if the block's rows want different ones, or one that is missing.
+    Choose {
+        array: u8,
+        row: u16,
     },
-    Copy {
-        from: Slot,
-        to: Slot,
+    /// [`RowInstruction::Gather`] from an f32 array that is no table, without losing the accumulator.
+    Element {
+        array: u8,
+        column: u16,
+        to: u16,
     },
-    Apply {
-        op: Op,
-        from: [Slot; 3],
-        to: Slot,
+    /// The instructions up to [`Self::EndLoop`] are its body.
+    Loop {
+        counter: u16,
+        bounds: [u16; 2],
+    },
+    EndLoop {
+        counter: u16,
+    },
+    /// It loses the accumulator.
+    Call(Box<Call>),
+}
+
+/// Work on registers, as a loop over a block's vectors.
+#[derive(Debug)]
+pub enum Call {
+    Apply(Operation),
+    /// For a value that varies with the turn of a loop.
+    Row(RowInstruction),
+    Column {
+        to: Register,
     },
     Load {
         access: Access,
-        to: Slot,
+        to: Register,
     },
     Store {
         access: Access,
-        from: Slot,
+        from: Register,
     },
     Gather {
-        array: usize,
-        row: Option<Id>,
-        columns: Slot,
-        to: Slot,
+        pick: Pick,
+        columns: Register,
+        to: Register,
     },
-    /// Parts two vectors into their even and their odd lanes, and keeps one part.
-    Unzip {
-        from: [Slot; 2],
-        part: usize,
-        to: Slot,
-    },
+    /// Parts each two vectors into their even and their odd lanes, in place.
+    Unzip([Register; 2]),
     Zip {
-        from: [Slot; 2],
-        to: [Slot; 2],
+        from: [Register; 2],
+        to: [Register; 2],
     },
-    /// Adds the products to one vector of `sums` for each row.
+    /// Adds the products to the partial results of the stage's reduction with that number.
     Accumulate {
-        factors: [Slot; 2],
-        sums: Slot,
+        factors: [Register; 2],
+        reduction: usize,
     },
     Maximize {
-        from: Slot,
-        largest: Slot,
+        from: Register,
+        reduction: usize,
     },
-    Loop {
-        counter: Id,
-        bounds: [Id; 2],
-        body: Vec<Instruction>,
-    },
+}
+
+pub struct Body {
+    pub instructions: Vec<Instruction>,
+    pub registers: usize,
 }
 
 pub struct Reduction {
     pub id: Id,
     pub is_sum: bool,
-    /// One vector for each row.
-    pub partial: Slot,
 }
 
-/// A [`Pass`].
-#[derive(Default)]
+/// A [`Pass`](flatmul_core::rowwise::Pass).
 pub struct Stage {
-    pub before: Vec<Instruction>,
+    pub before: Vec<RowInstruction>,
     pub live: Option<Id>,
-    /// Once for a tile of rows, if the stage is live.
-    pub spreads: Vec<Instruction>,
-    /// For each piece of the rows.
-    pub body: Vec<Instruction>,
+    /// Its instructions take their operands straight from the arrays, so it needs whole vectors without gaps. It has no
+    /// effect before its last [`Instruction::Choose`].
+    pub direct: Body,
+    /// For any other block. It copies between the arrays and registers.
+    pub staged: Body,
     pub reductions: Vec<Reduction>,
 }
 
 pub struct Routine {
-    pub function: &'static Function,
-    /// The values that are the same for a whole call.
-    pub setup: Vec<Instruction>,
+    /// For each value, its bits if it is a constant.
+    pub constants: Vec<u32>,
+    /// The other values that are the same for a whole call.
+    pub setup: Vec<RowInstruction>,
     pub stages: Vec<Stage>,
-    /// The most that a stage uses.
+    /// The most that a stage has.
     pub registers: usize,
-}
-
-impl Routine {
-    pub fn new(function: &'static Function) -> Self {
-        let mut routine = Self { function, setup: Vec::new(), stages: Vec::new(), registers: 1 };
-        for Pass { before, live, steps, reductions } in function.passes() {
-            let stage = Stage { live, ..Stage::default() };
-            let mut builder =
-                Builder { function, stage, count: 0, registers: HashMap::new(), loaded: HashMap::new() };
-            for id in before {
-                let list = match function.values[id].scope {
-                    Scope::Call => &mut routine.setup,
-                    Scope::Row | Scope::Column => &mut builder.stage.before,
-                };
-                list.push(in_lanes(function, id));
-            }
-            steps.iter().for_each(|step| builder.step(step));
-            reductions.iter().for_each(|&id| builder.reduction(id));
-            if reductions.is_empty() {
-                builder.stores();
-            }
-            routine.registers = routine.registers.max(builder.count);
-            routine.stages.push(builder.stage);
-        }
-        routine
-    }
-}
-
-fn three(slots: impl Iterator<Item = Slot>) -> [Slot; 3] {
-    let slots = Vec::from_iter(slots);
-    std::array::from_fn(|i| slots[i.min(slots.len() - 1)])
-}
-
-/// The instruction for a value that does not vary with the column.
-fn in_lanes(function: &Function, id: Id) -> Instruction {
-    let to = Slot::Lanes(id);
-    match function.values[id].node {
-        Node::Apply(op, operands) => {
-            Instruction::Apply { op, from: three(operands.iter().copied().map(Slot::Lanes)), to }
-        }
-        Node::Gather { array, row, column } => {
-            Instruction::Gather { array, row, columns: Slot::Lanes(column), to }
-        }
-        _ => Instruction::Source { id, to },
-    }
-}
-
-struct Builder {
-    function: &'static Function,
-    stage: Stage,
-    count: usize,
-    registers: HashMap<Id, Slot>,
-    /// The rows that have been loaded in pairs, by array and pick.
-    loaded: HashMap<(usize, Option<Id>), [Slot; 2]>,
-}
-
-impl Builder {
-    fn fresh(&mut self) -> Slot {
-        self.count += 1;
-        Slot::Register(self.count - 1)
-    }
-
-    /// The register that holds a value. One that is kept in lanes is spread on its first use.
-    fn register(&mut self, id: Id) -> Slot {
-        if let Some(&slot) = self.registers.get(&id) {
-            return slot;
-        }
-        let (to, value) = (self.fresh(), &self.function.values[id]);
-        self.registers.insert(id, to);
-        if value.scope != Scope::Column {
-            let list = if value.looped { &mut self.stage.body } else { &mut self.stage.spreads };
-            list.push(Instruction::Spread { from: id, to });
-        }
-        to
-    }
-
-    fn step(&mut self, step: &Step) {
-        let (counter, carried, body) = match step {
-            Step::Value(id) => return self.value(*id),
-            Step::Loop { counter, carried, body } => (*counter, carried, body),
-        };
-        carried.iter().for_each(|&id| self.copy(self.function.carried(id)[0], id));
-        let outer = std::mem::take(&mut self.stage.body);
-        body.iter().for_each(|&id| self.value(id));
-        carried.iter().for_each(|&id| self.copy(self.function.carried(id)[1], id));
-        let body = std::mem::replace(&mut self.stage.body, outer);
-        let bounds = self.function.values[counter].node.operands();
-        self.stage.body.push(Instruction::Loop { counter, bounds: [bounds[0], bounds[1]], body });
-    }
-
-    fn copy(&mut self, from: Id, to: Id) {
-        let (from, to) = (self.register(from), self.register(to));
-        self.stage.body.push(Instruction::Copy { from, to });
-    }
-
-    fn value(&mut self, id: Id) {
-        let value = &self.function.values[id];
-        if value.scope != Scope::Column {
-            return self.stage.body.push(in_lanes(self.function, id));
-        }
-        let to = self.register(id);
-        let instruction = match value.node {
-            Node::Snapshot(variable) => return self.copy(variable, id),
-            Node::Apply(op, operands) => {
-                Instruction::Apply { op, from: three(operands.iter().map(|&id| self.register(id))), to }
-            }
-            Node::Gather { array, row, column } => {
-                Instruction::Gather { array, row, columns: self.register(column), to }
-            }
-            Node::Read { array, row, part } => {
-                match self.function.arrays[array].split.unwrap_or(Split::Whole) {
-                    Split::Pairs => Instruction::Unzip { from: self.pairs(array, row), part, to },
-                    split @ (Split::Whole | Split::Halves) => {
-                        Instruction::Load { access: Access { array, row, split, part }, to }
-                    }
-                }
-            }
-            _ => Instruction::Source { id, to },
-        };
-        self.stage.body.push(instruction);
-    }
-
-    fn pairs(&mut self, array: usize, row: Option<Id>) -> [Slot; 2] {
-        if let Some(&slots) = self.loaded.get(&(array, row)) {
-            return slots;
-        }
-        let slots = [0, 1].map(|part| {
-            let (access, to) = (Access { array, row, split: Split::Pairs, part }, self.fresh());
-            self.stage.body.push(Instruction::Load { access, to });
-            to
-        });
-        self.loaded.insert((array, row), slots);
-        slots
-    }
-
-    fn reduction(&mut self, id: Id) {
-        let partial = self.fresh();
-        let instruction = match self.function.values[id].node {
-            Node::Sum { factors, .. } => {
-                Instruction::Accumulate { factors: factors.map(|id| self.register(id)), sums: partial }
-            }
-            Node::Maximum { value, .. } => {
-                Instruction::Maximize { from: self.register(value), largest: partial }
-            }
-            other => unreachable!("{other:?} is no reduction"),
-        };
-        let is_sum = matches!(instruction, Instruction::Accumulate { .. });
-        self.stage.reductions.push(Reduction { id, is_sum, partial });
-        self.stage.body.push(instruction);
-    }
-
-    fn stores(&mut self) {
-        for (array, output) in self.function.outputs() {
-            let split = output.split.unwrap_or(Split::Whole);
-            let mut parts = Vec::from_iter(output.written.iter().map(|&id| self.register(id)));
-            if split == Split::Pairs {
-                let to = [self.fresh(), self.fresh()];
-                self.stage.body.push(Instruction::Zip { from: [parts[0], parts[1]], to });
-                parts = to.into();
-            }
-            for (part, from) in parts.into_iter().enumerate() {
-                self.stage
-                    .body
-                    .push(Instruction::Store { access: Access { array, row: None, split, part }, from });
-            }
-        }
-    }
+    pub reductions: usize,
+    pub function: &'static Function,
 }

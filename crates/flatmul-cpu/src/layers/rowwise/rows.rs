@@ -70,27 +70,25 @@ pub struct Span {
     pub vectors: usize,
 }
 
-/// An array's row for each row of a tile. Strides count bytes.
-pub struct TileRows<'a> {
+/// An array's row for each row of a block. Strides count bytes.
+pub struct BlockRows<'a> {
     pub first: Row,
     pub stride: usize,
-    /// For a table, the row that each lane has picked.
-    pub picks: Option<&'a Cell<Line>>,
-    pub pick_stride: usize,
+    /// For a table, the index for each row, the count of the table's rows, and their stride.
+    pub picks: Option<(&'a [Cell<u32>], usize, usize)>,
 }
 
-impl TileRows<'_> {
+impl BlockRows<'_> {
     /// A table's missing row has no elements.
     #[inline(always)]
     pub fn row(&self, row: usize) -> Row {
-        let pick =
-            self.picks.map_or(0, |picks: &Cell<Line>| (picks as &Cell<[u32]>).as_slice_of_cells()[row].get());
-        match pick {
-            u32::MAX => Row { length: 0, ..self.first },
-            _ => Row {
-                address: self.first.address + row * self.stride + pick as usize * self.pick_stride,
-                ..self.first
-            },
+        let address = self.first.address + row * self.stride;
+        match self.picks.map(|(picks, count, stride)| (picks[row].get() as usize, count, stride)) {
+            None => Row { address, ..self.first },
+            Some((pick, count, stride)) if pick < count => {
+                Row { address: address + pick * stride, ..self.first }
+            }
+            Some(_) => Row { length: 0, ..self.first },
         }
     }
 
