@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use flatmul_core::planner::Choice;
 use flatmul_core::problem::{self, LayerOperands, Problem};
 use flatmul_core::rowwise::{Function, FunctionOperands, MAX_ARRAYS, MAX_SCALARS};
-use flatmul_core::{DType, Operand, Result};
+use flatmul_core::{DType, Result};
 
 use crate::binder::Binder;
 use crate::plan::sealed::Describe;
@@ -84,42 +84,40 @@ macro_rules! tuples {
 tuples!(A a, B b, C c, D d, E e, F f, G g, H h, I i, J j, K k, L l, M m, N n, O o, P p);
 
 impl<'a> Sorted<'a> {
-    pub(super) fn of(arguments: impl Arguments<'a>) -> Self {
+    fn of(arguments: impl Arguments<'a>) -> Self {
         let mut sorted = Self::default();
         arguments.sort_into(&mut sorted);
         sorted
     }
 
-    /// The operands of the problem's function number `function`. `operand` makes one of each view, given its label.
-    fn operands(
-        &self,
-        problem: &problem::Layers,
-        function: usize,
-        mut operand: impl FnMut(Raw<'a>, &str) -> Result<Operand>,
-    ) -> Result<FunctionOperands> {
-        let mut arrays = [None; MAX_ARRAYS];
-        let views = self.arrays.iter().flatten().zip(problem.functions[function].arrays);
-        for (array, (&view, parameter)) in arrays.iter_mut().zip(views) {
-            *array = Some(operand(view, parameter.label)?);
-        }
-        Ok(FunctionOperands { function, arrays, scalars: self.scalars })
+    /// The views that are there.
+    fn views(&self) -> impl Iterator<Item = &Raw<'a>> {
+        self.arrays.iter().map_while(Option::as_ref)
     }
 
+    /// The operands of the problem's function number `function`.
+    #[inline(always)]
     pub(super) fn bind(
         &self,
         problem: &problem::Layers,
         function: usize,
         binder: &mut Binder<'a>,
     ) -> Result<LayerOperands> {
-        self.operands(problem, function, |view, label| binder.bind(view, label)).map(LayerOperands::Function)
+        let mut arrays = [None; MAX_ARRAYS];
+        for ((array, view), parameter) in
+            arrays.iter_mut().zip(self.views()).zip(problem.functions[function].arrays)
+        {
+            *array = Some(binder.bind(*view, parameter.label)?);
+        }
+        Ok(LayerOperands::Function(FunctionOperands { function, arrays, scalars: self.scalars }))
     }
 
     fn reference(&self, problem: problem::Layers) -> Result<Vec<Vec<f64>>> {
         problem.validate()?;
-        let operands = self.operands(&problem, 0, |view, _| Ok(view.operand))?;
+        let arrays = self.arrays.map(|view| view.map(|view| view.operand));
+        let operands = FunctionOperands { function: 0, arrays, scalars: self.scalars };
         operands.check(problem.functions[0], problem.dtype)?;
-        let bytes =
-            self.arrays.iter().flatten().map(|&view| View(view).bytes()).collect::<Result<Vec<_>>>()?;
+        let bytes = self.views().map(|&view| View(view).bytes()).collect::<Result<Vec<_>>>()?;
         let bytes = Vec::from_iter(bytes.iter().map(|bytes| &**bytes));
         Ok(problem.functions[0].evaluate(&operands, &bytes)?.outputs)
     }

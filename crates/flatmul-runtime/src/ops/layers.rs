@@ -9,7 +9,7 @@ use flatmul_core::problem::{
 use flatmul_core::rowwise::Function;
 use flatmul_core::{Activation, DType, Format, Layout, Operand, Pairing, Result, ensure, error};
 
-use super::kernel::Sorted;
+use super::kernel::{Arguments, Sorted};
 use crate::plan::sealed::Describe;
 use crate::view::Raw;
 use crate::{Call, Device, KernelFunction, Operation, Plan, View, ViewMut};
@@ -128,11 +128,11 @@ impl Describe for Layers {
     }
 }
 
-/// A function among [`FUNCTIONS`], with its arguments.
-struct Applied<'a>(&'static Function, Sorted<'a>);
-
-fn apply<F: KernelFunction>(arguments: F::Arguments<'_>) -> Applied<'_> {
-    Applied(F::FUNCTION, Sorted::of(arguments))
+/// Sorts the arguments of a function among [`FUNCTIONS`], and returns the function. Sorted arguments are a kilobyte,
+/// and moving them would take as long as a short row's arithmetic.
+fn apply<'a, F: KernelFunction>(sorted: &mut Sorted<'a>, arguments: F::Arguments<'a>) -> &'static Function {
+    arguments.sort_into(sorted);
+    F::FUNCTION
 }
 
 fn check_norm<const RANK: usize>(
@@ -150,9 +150,13 @@ fn check_norm<const RANK: usize>(
 impl Plan<Layers> {
     /// The call that `choose` makes, given the type of the activations. It checks the shapes that its method documents,
     /// since a kernel by itself would also broadcast.
-    fn call_function<'a>(&'a self, choose: impl FnOnce(DType) -> Result<Applied<'a>>) -> Call<'a, Layers> {
+    fn call_function<'a>(
+        &'a self,
+        choose: impl FnOnce(DType, &mut Sorted<'a>) -> Result<&'static Function>,
+    ) -> Call<'a, Layers> {
         self.call_with(|binder| {
-            let Applied(function, arguments) = choose(self.operation.0.dtype)?;
+            let mut arguments = Sorted::default();
+            let function = choose(self.operation.0.dtype, &mut arguments)?;
             let index = FUNCTIONS.iter().position(|listed| listed.name == function.name);
             arguments.bind(&self.operation.0, index.expect("the kernel is listed"), binder)
         })
@@ -166,21 +170,21 @@ impl Plan<Layers> {
         epsilon: f32,
         y: ViewMut<'a>,
     ) -> Call<'a, Layers> {
-        self.call_function(|dtype| {
+        self.call_function(|dtype, sorted| {
             let [m, columns] = shape_of("rms_norm", "x", &x.0.operand, dtype)?;
             check_norm("rms_norm", &weight, [columns], epsilon)?;
             expect("rms_norm", "y", &y.0.operand, dtype, [m, columns])?;
-            Ok(apply::<rms_norm>((x, weight, epsilon, y)))
+            Ok(apply::<rms_norm>(sorted, (x, weight, epsilon, y)))
         })
     }
 
     /// [`Self::rms_norm`] of each head of `x` `[M, H, D]`, in place. `weight` is `[H, D]`, so that queries and keys can
     /// share a call; a stride of 0 gives all heads one weight.
     pub fn head_norm<'a>(&'a self, x: ViewMut<'a>, weight: View<'a>, epsilon: f32) -> Call<'a, Layers> {
-        self.call_function(|dtype| {
+        self.call_function(|dtype, sorted| {
             let [_, heads, size] = shape_of("head_norm", "x", &x.0.operand, dtype)?;
             check_norm("head_norm", &weight, [heads, size], epsilon)?;
-            Ok(apply::<head_norm>((x, weight, epsilon)))
+            Ok(apply::<head_norm>(sorted, (x, weight, epsilon)))
         })
     }
 
@@ -195,7 +199,7 @@ impl Plan<Layers> {
         table: View<'a>,
         pairing: Pairing,
     ) -> Call<'a, Layers> {
-        self.call_function(|dtype| {
+        self.call_function(|dtype, sorted| {
             let [m, _, size] = shape_of("rope", "x", &x.0.operand, dtype)?;
             expect("rope", "positions", &positions.0.operand, DType::U32, [m])?;
             let [_, rotated] = shape_of("rope", "table", &table.0.operand, DType::F32)?;
@@ -204,9 +208,11 @@ impl Plan<Layers> {
                 Shape,
                 "rope: a table row must have an even length from 2 to the head size {size}, not {rotated}"
             );
-            let ropes =
-                PerPairing::<fn(_) -> _> { halves: apply::<rope_halves>, adjacent: apply::<rope_adjacent> };
-            Ok(ropes.choose(pairing)((x.narrow(2, 0..rotated)?, positions, table)))
+            let ropes = PerPairing::<fn(&mut _, _) -> _> {
+                halves: apply::<rope_halves>,
+                adjacent: apply::<rope_adjacent>,
+            };
+            Ok(ropes.choose(pairing)(sorted, (x.narrow(2, 0..rotated)?, positions, table)))
         })
     }
 
@@ -218,29 +224,31 @@ impl Plan<Layers> {
         activation: Activation,
         y: ViewMut<'a>,
     ) -> Call<'a, Layers> {
-        self.call_function(|dtype| {
+        self.call_function(|dtype, sorted| {
             let shape = shape_of::<2>("gate", "gate", &gate.0.operand, dtype)?;
             expect("gate", "up", &up.0.operand, dtype, shape)?;
             expect("gate", "y", &y.0.operand, dtype, shape)?;
-            let gates =
-                PerActivation::<fn(_) -> _> { silu: apply::<silu_gate>, gelu_tanh: apply::<gelu_gate> };
-            Ok(gates.choose(activation)((gate, up, y)))
+            let gates = PerActivation::<fn(&mut _, _) -> _> {
+                silu: apply::<silu_gate>,
+                gelu_tanh: apply::<gelu_gate>,
+            };
+            Ok(gates.choose(activation)(sorted, (gate, up, y)))
         })
     }
 
     /// `y += x`, both `[M, C]`.
     pub fn add<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Call<'a, Layers> {
-        self.call_function(|dtype| {
+        self.call_function(|dtype, sorted| {
             expect("add", "y", &y.0.operand, dtype, shape_of::<2>("add", "x", &x.0.operand, dtype)?)?;
-            Ok(apply::<add>((x, y)))
+            Ok(apply::<add>(sorted, (x, y)))
         })
     }
 
     /// `y = x`, for equal shapes, with any strides and between any float types.
     pub fn copy<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Call<'a, Layers> {
-        self.call_function(|_| {
+        self.call_function(|_, sorted| {
             ensure!(x.shape() == y.shape(), Shape, "copy: x is {:?} and y is {:?}", x.shape(), y.shape());
-            Ok(apply::<copy>((x, y)))
+            Ok(apply::<copy>(sorted, (x, y)))
         })
     }
 
@@ -253,7 +261,7 @@ impl Plan<Layers> {
         [height, width]: [usize; 2],
         y: ViewMut<'a>,
     ) -> Call<'a, Layers> {
-        self.call_function(|_| {
+        self.call_function(|_, sorted| {
             let (output, x, y) = (
                 y.0,
                 image.0.for_device(&self.device, "patches: the image")?,
@@ -288,7 +296,10 @@ impl Plan<Layers> {
             let to =
                 [times(shape[1], patch), patch, times(times(height, width), step), times(width, step), step];
             let (x, y) = (Operand { layout: from, ..x }, Operand { layout: Layout::new(&shape, &to)?, ..y });
-            Ok(apply::<copy>((View(Raw { operand: x, ..image.0 }), ViewMut(Raw { operand: y, ..output }))))
+            Ok(apply::<copy>(
+                sorted,
+                (View(Raw { operand: x, ..image.0 }), ViewMut(Raw { operand: y, ..output })),
+            ))
         })
     }
 
@@ -360,12 +371,12 @@ impl Plan<Layers> {
     /// `y[m] = Σ weights[m, t] * x[m, t]`, for `x` `[M, T, C]`, f32 `weights` `[M, T]` and `y` `[M, C]`. It joins the
     /// outputs of each token's experts.
     pub fn weighted_sum<'a>(&'a self, x: View<'a>, weights: View<'a>, y: ViewMut<'a>) -> Call<'a, Layers> {
-        self.call_function(|dtype| {
+        self.call_function(|dtype, sorted| {
             let [m, terms, columns] = shape_of("weighted_sum", "x", &x.0.operand, dtype)?;
             ensure!(terms > 0, Shape, "weighted_sum: a sum cannot have 0 terms");
             expect("weighted_sum", "the weights", &weights.0.operand, DType::F32, [m, terms])?;
             expect("weighted_sum", "y", &y.0.operand, dtype, [m, columns])?;
-            Ok(apply::<weighted_sum>((x, weights, y)))
+            Ok(apply::<weighted_sum>(sorted, (x, weights, y)))
         })
     }
 }
