@@ -1,18 +1,27 @@
-//! Runs the instructions for one block, with the accumulator in the processor's registers.
+//! Runs a body's instructions for a run of blocks, with the accumulator in the processor's registers.
 
 use flatmul_core::DType;
 
 use super::banks::{Banks, Storage};
 use super::calls::call;
 use super::machine::{Block, Machine};
-use super::routine::Instruction;
+use super::routine::{Body, Instruction, Place};
 use crate::memory::{exclusive, shared};
 use crate::simd::math::{load_bf16, store_floats};
 use crate::simd::{LANES, MAX_ROWS, Simd, unroll};
 
-/// The vectors in the accumulator: as many as a product's register tile has rows.
+/// The vectors in the accumulator: as many as a product's register tile has rows. The portable set has room for too few
+/// to pay for choosing an instruction, so its accumulator is in memory, and its instructions are loops.
 pub const fn slots<S: Simd>() -> usize {
-    S::FLOAT_ROWS
+    if S::UNROLLS_STEPS { S::FLOAT_ROWS } else { MAX_ROWS }
+}
+
+/// Blocks of one shape, from `first` on. They lie side by side in the same rows, or else one below the other.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub first: Block,
+    pub count: usize,
+    pub is_down: bool,
 }
 
 /// # Safety
@@ -23,21 +32,25 @@ unsafe fn at<'a, T>(address: usize) -> &'a T {
     unsafe { &*std::ptr::with_exposed_provenance(address) }
 }
 
-/// Returns false, having changed nothing but lanes and registers, if an [`Instruction::Choose`] fails.
+/// Returns how many blocks it has done. It stops at one for which an [`Instruction::Choose`] fails, and has then changed
+/// nothing of that block but lanes and registers.
 ///
 /// # Safety
-/// The banks are the machine's, and have entered the block, which is in its tile. The body's registers are reserved.
-/// A direct body has a block of whole vectors without gaps.
+/// The banks are the machine's, and have entered the first block. The blocks are in the machine's tile, and the body's
+/// registers are reserved. A direct body has blocks of whole vectors without gaps.
 #[inline(always)]
-pub unsafe fn run<S: Simd>(
-    s: S,
-    machine: &Machine<'_>,
-    banks: &mut Banks,
-    block: &Block,
-    body: &[Instruction],
-) -> bool {
-    let mut held = [s.zero(); MAX_ROWS];
-    /// The vector of a slot, from an operand with that storage.
+pub unsafe fn run<S: Simd>(s: S, machine: &Machine<'_>, banks: &mut Banks, run: Run, body: &Body) -> usize {
+    let (mut block, mut done, mut held) = (run.first, 0, [s.zero(); MAX_ROWS]);
+    macro_rules! each_slot {
+        ($slot:ident, $body:block) => {
+            if const { S::UNROLLS_STEPS } {
+                unroll!($slot < slots::<S>(), of 12, $body)
+            } else {
+                for $slot in 0..(block.rows * block.vectors).min(MAX_ROWS) $body
+            }
+        };
+    }
+    /// The vector at an address, from that storage.
     macro_rules! read {
         (Words, $address:expr) => {
             s.load(read!($address))
@@ -48,7 +61,7 @@ pub unsafe fn run<S: Simd>(
         (F16, $address:expr) => {
             s.load_f16(read!($address))
         };
-        (Broadcast, $address:expr) => {
+        (Lane, $address:expr) => {
             s.splat_bits(*read!($address))
         };
         ($address:expr) => {{
@@ -57,61 +70,85 @@ pub unsafe fn run<S: Simd>(
             unsafe { at(address) }
         }};
     }
-    /// Sets each slot to `$result`, in which `$x` is the slot's vector of an operand with one of these storages.
-    macro_rules! update {
-        ($place:expr, |$slot:ident, $x:ident| $result:expr) => {
-            update!($place, [Words BF16 F16] Broadcast, |$slot, $x| $result)
-        };
-        ($place:expr, [$($storage:ident)*] $last:ident, |$slot:ident, $x:ident| $result:expr) => {{
+    /// Does `$body` for each slot, with the slot's vector of an operand as `$x`. A `wide` one has 32-bit elements.
+    macro_rules! with {
+        ($place:expr, |$slot:ident, $x:ident| $body:expr) => { with!(@ [BF16 F16] $place, $slot, $x, $body) };
+        (wide $place:expr, |$slot:ident, $x:ident| $body:expr) => { with!(@ [] $place, $slot, $x, $body) };
+        (@ [$($narrow:ident)*] $place:expr, $slot:ident, $x:ident, $body:expr) => {{
             let from = banks.vectors($place, block);
-            match from.storage {
-                $(Storage::$storage => update!(@ from, $storage, $slot, $x, $result),)*
-                _ => update!(@ from, $last, $slot, $x, $result),
+            if usize::from($place.bank) == Place::LANES {
+                with!(@ Lane, from, $slot, $x, $body)
+            } $(else if from.storage == Storage::$narrow {
+                with!(@ $narrow, from, $slot, $x, $body)
+            })* else {
+                with!(@ Words, from, $slot, $x, $body)
             }
         }};
-        (@ $from:ident, $storage:ident, $slot:ident, $x:ident, $result:expr) => {
-            unroll!($slot < slots::<S>(), of 12, {
+        (@ $storage:ident, $from:ident, $slot:ident, $x:ident, $body:expr) => {
+            each_slot!($slot, {
                 let $x = read!($storage, $from.address($slot));
-                held[$slot] = $result;
+                $body;
             })
         };
     }
-    let rows = block.row..block.row + block.rows;
-    let (mut left, mut loop_body, mut turns) = (body.iter(), body.iter(), 0..0);
-    while let Some(instruction) = left.next() {
+    // The next block beside this one has the same rows, and so the same values in lanes.
+    let again = body.instructions[if run.is_down { 0 } else { body.spreads }..].iter();
+    let (mut left, mut loop_body, mut turns) = (body.instructions.iter(), again.clone(), 0..0);
+    loop {
+        let Some(instruction) = left.next() else {
+            done += 1;
+            if done == run.count {
+                return done;
+            } else if run.is_down {
+                block.row += block.rows;
+            } else {
+                block.first += block.vectors * LANES;
+            }
+            left = again.clone();
+            continue;
+        };
         match *instruction {
-            Instruction::Load(from) => update!(from, |slot, x| x),
-            Instruction::Add(from) => update!(from, |slot, x| s.add(held[slot], x)),
-            Instruction::Sub(from) => update!(from, |slot, x| s.sub(held[slot], x)),
-            Instruction::Mul(from) => update!(from, |slot, x| s.mul(held[slot], x)),
+            Instruction::Load(from) => with!(from, |slot, x| held[slot] = x),
+            Instruction::Add(from) => with!(from, |slot, x| held[slot] = s.add(held[slot], x)),
+            Instruction::Sub(from) => with!(from, |slot, x| held[slot] = s.sub(held[slot], x)),
+            Instruction::Mul(from) => with!(from, |slot, x| held[slot] = s.mul(held[slot], x)),
             Instruction::AddProduct(first, second) => {
-                let second = banks.vectors(second, block);
-                if second.storage == Storage::Broadcast {
-                    update!(first, |slot, x| s.mul_add(
-                        x,
-                        read!(Broadcast, second.address(slot)),
-                        held[slot]
-                    ));
+                let factors = banks.vectors(second, block);
+                if usize::from(second.bank) == Place::LANES {
+                    with!(first, |slot, x| held[slot] =
+                        s.mul_add(x, read!(Lane, factors.address(slot)), held[slot]));
                 } else {
-                    update!(first, |slot, x| s.mul_add(x, read!(Words, second.address(slot)), held[slot]));
+                    with!(first, |slot, x| held[slot] =
+                        s.mul_add(x, read!(Words, factors.address(slot)), held[slot]));
                 }
             }
-            Instruction::Neg => {
-                unroll!(slot < slots::<S>(), of 12, { held[slot] = s.xor(held[slot], s.splat(-0.0)) })
-            }
+            Instruction::Neg => each_slot!(slot, { held[slot] = s.xor(held[slot], s.splat(-0.0)) }),
             Instruction::Select { condition, otherwise } => {
-                if machine.lanes(condition.index.into())[rows.clone()].iter().any(|lane| lane.get() == 0) {
-                    let condition = banks.vectors(condition, block);
-                    update!(otherwise, [Words] Broadcast, |slot, x| {
-                        s.select_less(s.zero(), read!(Broadcast, condition.address(slot)), held[slot], x)
+                let lanes = machine.lanes[usize::from(condition.index)].get();
+                if lanes.iter().fold(false, |any, &lane| any | (lane == 0)) {
+                    let conditions = banks.vectors(condition, block);
+                    with!(wide otherwise, |slot, x| {
+                        held[slot] = s.select_less(s.zero(), read!(Lane, conditions.address(slot)), held[slot], x)
                     });
+                }
+            }
+            Instruction::Sum { factor } => {
+                if block.rows == 1 && block.vectors == slots::<S>() {
+                    let partial = &machine.partials[block.row];
+                    let mut sum = s.load(&partial.get());
+                    match factor {
+                        Some(factor) => with!(wide factor, |slot, x| sum = s.mul_add(held[slot], x, sum)),
+                        None => each_slot!(slot, { sum = s.mul_add(held[slot], held[slot], sum) }),
+                    }
+                    partial.set(s.store(sum));
+                    left = [].iter();
                 }
             }
             Instruction::Store(to) => {
                 let to = banks.vectors(to, block);
                 macro_rules! write {
                     ($dtype:expr) => {
-                        unroll!(slot < slots::<S>(), of 12, {
+                        each_slot!(slot, {
                             // SAFETY: the vector is in a register, or in a row of this task's own.
                             let bytes = unsafe { exclusive(to.address(slot), 0..LANES * $dtype.size()) };
                             store_floats(s, $dtype, held[slot], bytes, 0);
@@ -121,14 +158,15 @@ pub unsafe fn run<S: Simd>(
                 match to.storage {
                     Storage::BF16 => write!(DType::BF16),
                     Storage::F16 => write!(DType::F16),
-                    Storage::Words | Storage::Broadcast => write!(DType::F32),
+                    Storage::Words => write!(DType::F32),
                 }
             }
             Instruction::Choose { array, row } => {
-                let (array, picks) = (usize::from(array), &machine.lanes(row.into())[rows.clone()]);
+                let (array, picks) =
+                    (usize::from(array), &machine.lanes(row.into())[block.row..][..block.rows]);
                 let (placement, pick) = (&machine.geometry.arrays[array], picks[0].get());
                 if pick as usize >= placement.rows || picks[1..].iter().any(|other| other.get() != pick) {
-                    return false;
+                    return done;
                 }
                 let stride = placement.row_stride * machine.operands.array(array).dtype.size();
                 banks.point(array, machine.starts[array] + pick as usize * stride);
@@ -137,7 +175,7 @@ pub unsafe fn run<S: Simd>(
                 let (placement, start) =
                     (&machine.geometry.arrays[usize::from(array)], machine.starts[usize::from(array)]);
                 let (columns, to) = (machine.lanes(column.into()), machine.lanes(to.into()));
-                for row in rows.clone() {
+                for row in block.row..block.row + block.rows {
                     // A negative column is a large one here, and so past the row's end.
                     let column = columns[row].get() as usize;
                     to[row].set(if column < placement.length {
@@ -166,9 +204,10 @@ pub unsafe fn run<S: Simd>(
             Instruction::Call(ref work) => {
                 call(s, machine, block, work);
                 // Otherwise the compiler would save the accumulator around the call.
-                held = [s.zero(); MAX_ROWS];
+                if S::UNROLLS_STEPS {
+                    held = [s.zero(); MAX_ROWS];
+                }
             }
         }
     }
-    true
 }

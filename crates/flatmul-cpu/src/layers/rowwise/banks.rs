@@ -6,23 +6,31 @@
 use flatmul_core::DType;
 use flatmul_core::rowwise::{Function, Geometry, MAX_ARRAYS, Split};
 
-use super::machine::{Block, Machine};
+use super::machine::{Block, LANE_NUMBERS, Machine};
 use super::routine::Place;
-use crate::simd::{LANES, LINE, Line};
+use crate::simd::{Aligned, LANES, LINE, Line, MAX_ROWS, Simd};
 
 /// The most bytes from row to row for which the offsets within a block of several rows fit 32 bits.
 const MAX_ROW_PITCH: usize = 1 << 27;
 
-/// What lies at a vector's address.
+/// Line `n - 1` has each lane's number divided by `n`.
+static QUOTIENTS: Aligned<[Line; MAX_ROWS]> = {
+    let (mut lines, mut index) = ([[0; LANES]; MAX_ROWS], 0);
+    while index < MAX_ROWS * LANES {
+        lines[index / LANES][index % LANES] = (index % LANES / (index / LANES + 1)) as u32;
+        index += 1;
+    }
+    Aligned(lines)
+};
+
+/// The type of the elements at a vector's address.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Storage {
-    /// Sixteen floats or integers of 32 bits.
+    /// Floats or integers of 32 bits.
     #[default]
     Words,
     BF16,
     F16,
-    /// One word for all sixteen lanes.
-    Broadcast,
 }
 
 /// The registers, the lanes, or one array. Pitches count bytes.
@@ -61,8 +69,8 @@ pub struct Banks {
     count: usize,
     /// The rows and the vectors in each row, for each of [`Bank::offsets`].
     shapes: [[usize; 2]; 2],
-    /// Which of those the current block has.
-    current: usize,
+    /// Whether the current block has the second of those.
+    is_smaller: bool,
     /// Whether an array that is read or written by column has gaps between its elements, or repeats one.
     pub has_gaps: bool,
 }
@@ -79,7 +87,7 @@ impl Banks {
         let [registers, lanes, arrays @ ..] = &mut self.banks;
         registers.address = machine.spare.as_ptr().expose_provenance();
         registers.index_pitch = machine.register_lines * LINE;
-        (lanes.address, lanes.storage) = (machine.lanes.as_ptr().expose_provenance(), Storage::Broadcast);
+        lanes.address = machine.lanes.as_ptr().expose_provenance();
         (lanes.row_pitch, lanes.index_pitch) = (size_of::<u32>(), LINE);
         for (index, (bank, array)) in arrays.iter_mut().zip(function.arrays).enumerate() {
             let Some(split) = array.split else { continue };
@@ -108,42 +116,47 @@ impl Banks {
 
     /// Readies the offsets for a block. `full` is the most rows and vectors that a block of this call has.
     #[inline(always)]
-    pub fn enter(&mut self, block: &Block, full: [usize; 2]) {
+    pub fn enter(&mut self, s: impl Simd, block: &Block, full: [usize; 2]) {
         let shape = [block.rows, block.vectors];
-        let current = usize::from(shape != full);
-        self.current = current;
-        if self.shapes[current] == shape {
-            return;
-        }
-        self.shapes[current] = shape;
-        let [rows, vectors] = shape.map(|size| size as u32);
-        let (mut row_of, mut vector_of) = ([0; LANES], [0; LANES]);
-        // For numbers up to 16, this product and shift is the quotient by `vectors`.
-        let inverse = 256u32.div_ceil(vectors);
-        for slot in 0..LANES {
-            let own = (slot as u32).min(rows * vectors - 1);
-            row_of[slot] = (own * inverse) >> 8;
-            vector_of[slot] = own - row_of[slot] * vectors;
-        }
-        for (index, bank) in self.banks[..self.count].iter_mut().enumerate() {
-            let (row_pitch, vector_pitch) = match index {
-                Place::REGISTERS => (vectors * LINE as u32, LINE as u32),
-                _ => (bank.row_pitch as u32, (bank.column_pitch * LANES) as u32),
-            };
-            for slot in 0..LANES {
-                bank.offsets[current][slot] = row_of[slot] * row_pitch + vector_of[slot] * vector_pitch;
-            }
+        self.is_smaller = shape != full;
+        if self.shapes[usize::from(self.is_smaller)] != shape {
+            s.enter(
+                #[inline(always)]
+                move || self.lay_out(shape),
+            );
         }
     }
 
-    /// The vectors of the block that was entered last.
     #[inline(always)]
-    pub fn vectors(&self, place: Place, block: &Block) -> Vectors<'_> {
+    fn lay_out(&mut self, shape @ [rows, vectors]: [usize; 2]) {
+        let which = usize::from(self.is_smaller);
+        self.shapes[which] = shape;
+        let (mut row_of, mut vector_of) = ([0; LANES], [0; LANES]);
+        for (slot, &row) in QUOTIENTS.0[vectors - 1].iter().enumerate() {
+            row_of[slot] = row.min(rows as u32 - 1);
+            vector_of[slot] = LANE_NUMBERS[slot] - row * vectors as u32;
+        }
+        for (index, bank) in self.banks[..self.count].iter_mut().enumerate() {
+            let (row_pitch, vector_pitch) = match index {
+                Place::REGISTERS => (vectors * LINE, LINE),
+                _ => (bank.row_pitch, bank.column_pitch * LANES),
+            };
+            let mut offsets = [0; LANES];
+            for (slot, offset) in offsets.iter_mut().enumerate() {
+                *offset = row_of[slot] * row_pitch as u32 + vector_of[slot] * vector_pitch as u32;
+            }
+            bank.offsets[which] = offsets;
+        }
+    }
+
+    /// The vectors of a block with the shape of the one that was entered last.
+    #[inline(always)]
+    pub fn vectors(&self, place: Place, block: Block) -> Vectors<'_> {
         let bank = &self.banks[usize::from(place.bank)];
         let start = bank.address + usize::from(place.index) * bank.index_pitch;
         Vectors {
             first: start + block.row * bank.row_pitch + block.first * bank.column_pitch,
-            offsets: &bank.offsets[self.current & 1],
+            offsets: &bank.offsets[usize::from(self.is_smaller)],
             storage: bank.storage,
         }
     }

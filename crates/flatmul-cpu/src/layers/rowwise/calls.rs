@@ -3,24 +3,22 @@
 use flatmul_core::rowwise::Split;
 
 use super::arithmetic::apply_all;
-use super::machine::{Block, Machine};
+use super::machine::{Block, LANE_NUMBERS, Machine};
 use super::routine::{Access, Call, Pick, Register};
 use super::rows::Span;
 use crate::simd::math::unzip;
-use crate::simd::{LANES, Line, Simd};
-
-const LANE_NUMBERS: Line = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
+use crate::simd::{LANES, Simd};
 
 #[inline(always)]
-pub fn call<S: Simd>(s: S, machine: &Machine<'_>, block: &Block, call: &Call) {
+pub fn call<S: Simd>(s: S, machine: &Machine<'_>, block: Block, call: &Call) {
     match call {
-        Call::Apply(operation) => {
-            let (operations, count) = (std::slice::from_ref(operation), block.rows * block.vectors);
+        Call::Apply(operations) => {
+            let count = block.rows * block.vectors;
             apply_all(s, operations, machine.registers, machine.register_lines, count);
         }
         _ => s.enter(
             #[inline(always)]
-            move || transfer(s, machine, block, call),
+            move || transfer(s, machine, &block, call),
         ),
     }
 }

@@ -78,6 +78,7 @@ struct Builder {
     function: &'static Function,
     /// Whether this is [`Stage::direct`].
     direct: bool,
+    spreads: Vec<Instruction>,
     drafts: Vec<Draft>,
     /// The value in the accumulator.
     held: Option<Id>,
@@ -96,6 +97,7 @@ impl Builder {
         let mut builder = Self {
             function,
             direct,
+            spreads: Vec::new(),
             drafts: Vec::new(),
             held: None,
             kept: vec![false; function.values.len()],
@@ -114,7 +116,7 @@ impl Builder {
         } else {
             builder.reductions(&pass.reductions)
         }
-        let mut instructions = Vec::new();
+        let (spreads, mut instructions) = (builder.spreads.len(), builder.spreads);
         for draft in builder.drafts {
             match draft {
                 Draft::Final(instruction) => instructions.push(instruction),
@@ -125,7 +127,7 @@ impl Builder {
                 }
             }
         }
-        Body { instructions, registers: builder.count }
+        Body { instructions, spreads, registers: builder.count }
     }
 
     fn push(&mut self, instruction: Instruction) {
@@ -135,6 +137,16 @@ impl Builder {
     fn call(&mut self, call: Call) {
         self.push(Instruction::Call(Box::new(call)));
         self.held = None;
+    }
+
+    /// Operations in a row share a call.
+    fn apply(&mut self, operation: Operation) {
+        if let Some(Draft::Final(Instruction::Call(call))) = self.drafts.last_mut()
+            && let Call::Apply(operations) = &mut **call
+        {
+            return operations.push(operation);
+        }
+        self.call(Call::Apply(vec![operation]));
     }
 
     /// Notes that the accumulator has this value.
@@ -211,7 +223,13 @@ impl Builder {
     /// Brings a value into a register.
     fn spill(&mut self, id: Id) -> Register {
         self.prepare(id);
-        if !self.kept[id] {
+        if self.is_in_lanes(id) && !self.function.values[id].looped {
+            if self.registers[id].is_none() {
+                let to = Place::new(Place::REGISTERS, self.register(id));
+                self.spreads.push(Instruction::Load(Place::new(Place::LANES, id)));
+                self.spreads.push(Instruction::Store(to));
+            }
+        } else if !self.kept[id] {
             self.hold(id);
             self.keep(id);
         }
@@ -234,7 +252,7 @@ impl Builder {
                     *from = self.spill(operand);
                 }
                 let to = self.register(id);
-                self.call(Call::Apply(operation(op, &from[..operands.len()], to)));
+                self.apply(operation(op, &from[..operands.len()], to));
             }
             Node::Read { array, row, part } => match self.access(array, row, part) {
                 access @ Access { split: Split::Pairs, .. } => {
@@ -381,6 +399,12 @@ impl Builder {
     }
 
     fn reductions(&mut self, reductions: &[Id]) {
+        if let &[id] = reductions
+            && let Node::Sum { factors: [a, b], .. } = self.function.values[id].node
+            && self.direct
+        {
+            self.sum(a, b);
+        }
         let mut calls = Vec::new();
         for (reduction, &id) in reductions.iter().enumerate() {
             calls.push(match self.function.values[id].node {
@@ -394,6 +418,19 @@ impl Builder {
         for call in calls {
             self.call(call);
         }
+    }
+
+    fn sum(&mut self, a: Id, b: Id) {
+        self.prepare(b);
+        if a != b && !self.is_wide(b) {
+            self.spill(b);
+        }
+        self.hold(a);
+        // Only the instructions after this one need the factor in a register.
+        let keep = self.drafts.pop_if(|draft| matches!(*draft, Draft::Keep(id) if id == a));
+        let factor = (a != b).then(|| self.place(b));
+        self.push(Instruction::Sum { factor });
+        self.drafts.extend(keep);
     }
 
     fn stores(&mut self) {

@@ -14,6 +14,8 @@ use crate::memory::shared;
 use crate::sequence::report_bad_index;
 use crate::simd::{LANES, Line, Simd};
 
+pub const LANE_NUMBERS: Line = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
+
 /// Some vectors of some rows of a tile. A register has them row by row.
 #[derive(Clone, Copy)]
 pub struct Block {

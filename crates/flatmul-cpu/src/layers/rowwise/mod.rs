@@ -43,7 +43,12 @@ pub unsafe fn run<S: Simd>(
     routine: &Routine,
     operands: &FunctionOperands,
 ) -> Result<()> {
-    let geometry = &operands.geometry(routine.function)?;
+    // A pattern borrows the geometry where it lies, and `?` would copy it.
+    let found = operands.geometry(routine.function);
+    let geometry = match found {
+        Ok(ref geometry) => geometry,
+        Err(error) => return Err(error),
+    };
     // A table that differs from row to row is likely to be read whole.
     let elements =
         routine.function.arrays.iter().zip(&geometry.arrays).map(|(array, own)| match array.role {

@@ -78,6 +78,12 @@ pub enum Instruction {
         condition: Place,
         otherwise: Place,
     },
+    /// For a stage whose one reduction is a sum of the accumulator's products with `factor`, which has 32-bit elements, or
+    /// else with itself. If the block is one row that fills the slots, this adds them and ends the body. For other blocks,
+    /// a [`Call::Accumulate`] follows.
+    Sum {
+        factor: Option<Place>,
+    },
     /// Points a table's bank at a row. It fails if the block's rows want different ones, or one that is missing.
     Choose {
         array: u8,
@@ -104,7 +110,7 @@ pub enum Instruction {
 /// Work on registers, as a loop over a block's vectors.
 #[derive(Debug)]
 pub enum Call {
-    Apply(Operation),
+    Apply(Vec<Operation>),
     /// For a value that varies with the turn of a loop.
     Row(RowInstruction),
     Column {
@@ -142,6 +148,8 @@ pub enum Call {
 
 pub struct Body {
     pub instructions: Vec<Instruction>,
+    /// How many of them, the first ones, only give values in lanes to registers.
+    pub spreads: usize,
     pub registers: usize,
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 
 use flatmul_core::rowwise::{FunctionOperands, Geometry, MAX_ARRAYS, MAX_VALUES};
 
-use super::accumulator::{self, slots};
+use super::accumulator::{self, Run, slots};
 use super::arithmetic::fold;
 use super::banks::Banks;
 use super::machine::{Block, Machine, initialize};
@@ -23,8 +23,8 @@ const MAX_LINES: usize = 3 * MAX_VALUES + 4 * MAX_ARRAYS;
 /// Most functions need no more. A call touches every page of its stack frame, so a small one is faster.
 const USUAL_LINES: usize = 160;
 
-/// The columns in all the rows of a tile, unless one row has more. A later stage then finds them in the L1 cache.
-const TILE_COLUMNS: usize = 1 << 12;
+/// The columns in all the rows of a tile, unless one row has more. A later stage then finds them in a near cache.
+const TILE_COLUMNS: usize = 1 << 14;
 
 /// The most rows in a tile, and the most rows and vectors in a block.
 struct Sizes {
@@ -47,7 +47,9 @@ impl Sizes {
         // Halves of rows may fill more of the slots than whole ones.
         let [whole, halves] =
             [in_row, in_row.div_ceil(2)].map(|vectors| [tile_rows.min(slots / vectors), vectors]);
-        Self { tile_rows, block: if halves[0] > 2 * whole[0] { halves } else { whole } }
+        let block = if halves[0] > 2 * whole[0] { halves } else { whole };
+        let is_only_tile = tile_rows >= geometry.sizes[0];
+        Self { tile_rows: if is_only_tile { tile_rows } else { tile_rows / block[0] * block[0] }, block }
     }
 }
 
@@ -129,29 +131,37 @@ fn stage<S: Simd>(s: S, machine: &mut Machine<'_>, banks: &mut Banks, stage: &St
         let neutral = if reduction.is_sum { 0.0 } else { f32::NEG_INFINITY };
         partials(index).iter().for_each(|line| line.set([neutral.to_bits(); LANES]));
     }
-    let (mut row, mut first) = (0, 0);
-    while row < rows && first < width {
-        let vectors = full[1].min((width - first).div_ceil(LANES));
-        let block = Block { row, rows: full[0].min(rows - row), first, vectors };
-        banks.enter(&block, full);
-        let mut body =
-            if banks.has_gaps || first + vectors * LANES > width { &stage.staged } else { &stage.direct };
-        loop {
-            machine.reserve(body.registers);
-            // SAFETY: the lines above establish each condition.
-            if unsafe { accumulator::run(s, machine, banks, &block, &body.instructions) } {
-                break;
-            }
-            body = &stage.staged;
-        }
-        let (below, beside) = (row + full[0], first + full[1] * LANES);
-        // A row's sum is one chain of additions, so rows take turns and their chains overlap. Other stages read in order.
-        (row, first) = match stage.reductions.is_empty() {
-            false if below < rows => (below, first),
-            false => (0, beside),
-            true if beside < width => (row, beside),
-            true => (below, 0),
+    let [most_rows, most_vectors] = full;
+    // The blocks in a row that are full and have no cut vector.
+    let (columns, whole) = (most_vectors * LANES, width / (most_vectors * LANES));
+    let (mut row, mut across, mut has_failed) = (0, 0, false);
+    while row < rows {
+        let first = across * columns;
+        let vectors = most_vectors.min((width - first).div_ceil(LANES));
+        let block = Block { row, rows: most_rows.min(rows - row), first, vectors };
+        let is_down = width <= columns;
+        let count = match (has_failed, is_down) {
+            (true, _) => 1,
+            (false, true) => (rows - row) / block.rows,
+            (false, false) => (whole - across).max(1),
         };
+        let is_staged = has_failed || banks.has_gaps || first + vectors * LANES > width;
+        let body = if is_staged { &stage.staged } else { &stage.direct };
+        banks.enter(s, &block, full);
+        machine.reserve(body.registers);
+        let done = s.enter(
+            #[inline(always)]
+            // SAFETY: the lines above establish each condition.
+            || unsafe { accumulator::run(s, machine, banks, Run { first: block, count, is_down }, body) },
+        );
+        has_failed = done < count;
+        if is_down {
+            row += done * block.rows;
+        } else if (across + done) * columns < width {
+            across += done;
+        } else {
+            (row, across) = (row + block.rows, 0);
+        }
     }
     for (index, reduction) in stage.reductions.iter().enumerate() {
         for (result, partial) in machine.lanes(reduction.id).iter().zip(partials(index)) {
