@@ -96,7 +96,6 @@ impl<'a> Sorted<'a> {
     }
 
     /// The operands of the problem's function number `function`.
-    #[inline(always)]
     pub(super) fn bind(
         &self,
         problem: &problem::Layers,

@@ -8,7 +8,7 @@ use flatmul_core::rowwise::Op;
 
 use super::routine::Operation;
 use crate::simd::math::{abs, exp, tanh};
-use crate::simd::{LANES, Line, Simd};
+use crate::simd::{LANES, Line, Simd, unroll};
 
 /// The vectors of a register. An instruction may read and write the same one.
 pub type Lines<'a> = &'a [Cell<Line>];
@@ -141,11 +141,12 @@ fn apply<S: Simd>(s: S, op: Op, [a, b, c]: [Lines<'_>; 3], to: Lines<'_>) {
 pub fn fold(line: Line, is_sum: bool) -> f32 {
     #[inline(always)]
     fn join_all(mut values: [f32; LANES], join: impl Fn(f32, f32) -> f32) -> f32 {
-        for distance in [8, 4, 2, 1] {
+        unroll!(round < 4, of 4, {
+            let distance = 8 >> round;
             for lane in 0..distance {
                 values[lane] = join(values[lane], values[lane + distance]);
             }
-        }
+        });
         values[0]
     }
     let values = line.map(f32::from_bits);

@@ -10,7 +10,7 @@
 //! | register | one value for a whole block, in the L1 cache |
 //!
 //! The common instructions combine the accumulator with an operand that they read, and convert, straight from an array,
-//! from lanes or from a register. So a chain of them touches memory no more than a hand-written loop would. The other
+//! from lanes or from a register. So a chain of them stores nothing on the way. The other
 //! instructions are loops from registers to a register.
 
 mod accumulator;
