@@ -48,23 +48,30 @@ unsafe impl<S: Simd> Kernel<Lookup> for Gather<S> {
 
     fn load(&self, problem: Accepted<'_, Lookup>) -> Result<Box<dyn Launch<Lookup>>> {
         let part = problem.weights;
-        Ok(Box::new(Loaded { kernel: self.clone(), part, panels: Panels::new(&part.packing) }))
+        let Self { simd, threads, status } = self.clone();
+        let convert = Box::new(move |from: (DType, &[u8]), to: (DType, &mut [u8])| convert(simd, from, to));
+        Ok(Box::new(Loaded { convert, threads, status, part, panels: Panels::new(&part.packing) }))
     }
 }
 
-struct Loaded<S> {
-    kernel: Gather<S>,
+type Convert = dyn Fn((DType, &[u8]), (DType, &mut [u8])) + Send + Sync;
+
+struct Loaded {
+    /// Only this depends on the instruction set, so the rest is compiled once.
+    convert: Box<Convert>,
+    threads: Threads,
+    status: Arc<AtomicU32>,
     part: Part,
     panels: Panels,
 }
 
-impl<S: Simd> Launch<Lookup> for Loaded<S> {
+impl Launch<Lookup> for Loaded {
     unsafe fn run(&self, operands: &LookupOperands, _context: Context) -> Result<()> {
         let y = Rows::of(&operands.y, &[]);
         // SAFETY: prepared weights never change, the ids are an input, and one task has each row of the output.
-        for_rows(&self.kernel.threads, y.count, y.columns, |row| unsafe {
+        for_rows(&self.threads, y.count, y.columns, |row| unsafe {
             let (packed, out) = (shared(operands.weights, 0..self.panels.bytes()), y.row_mut(row));
-            match index(&operands.ids, row, self.part.rows, &self.kernel.status) {
+            match index(&operands.ids, row, self.part.rows, &self.status) {
                 Some(id) => self.decode(packed, self.part.first + id, y.dtype, out),
                 None => out.fill(0),
             }
@@ -73,9 +80,9 @@ impl<S: Simd> Launch<Lookup> for Loaded<S> {
     }
 }
 
-impl<S: Simd> Loaded<S> {
+impl Loaded {
     fn decode(&self, packed: &[u8], row: usize, dtype: DType, out: &mut [u8]) {
-        let (s, encoding) = (self.kernel.simd, self.panels.encoding);
+        let (convert, encoding) = (&self.convert, self.panels.encoding);
         let factor = self
             .panels
             .global_factors(&packed[self.panels.body()..], row)
@@ -89,12 +96,12 @@ impl<S: Simd> Loaded<S> {
             let parts = planes.each_mut().map(|plane| &mut plane[..lengths.next().unwrap_or(0)]);
             self.panels.read_row(packed, row, chunk * CHUNK, parts);
             if let Code::Float(stored) = encoding.code {
-                convert(s, (stored, &planes[0][..values.len() * stored.size()]), (dtype, out));
+                convert((stored, &planes[0][..values.len() * stored.size()]), (dtype, out));
                 continue;
             }
             let planes = planes.each_ref().map(|plane| &plane[..]);
             encoding.decode_chunk(planes, factor, values, |code, scale, bias| code * scale + bias);
-            convert(s, (DType::F32, bytes_of(values)), (dtype, out));
+            convert((DType::F32, bytes_of(values)), (dtype, out));
         }
     }
 }

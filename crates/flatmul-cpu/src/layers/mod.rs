@@ -71,31 +71,15 @@ struct LoadedLayers<S> {
 impl<S: Simd> Launch<Layers> for LoadedLayers<S> {
     unsafe fn run(&self, operands: &LayerOperands, _context: Context) -> Result<()> {
         let RowWise { simd: s, ref threads, ref status } = self.kernel;
-        let of = |operand| Rows::of(operand, &[]);
         match operands {
             // SAFETY: these are the running launch's operands.
             LayerOperands::Function(operands) => unsafe {
                 rowwise::run(s, threads, status, &self.routines[operands.function], operands)?
             },
-            LayerOperands::Requantize(RequantizeOperands { x, format, global_scale, y }) => {
-                let (x, y, encoding) = (of(x), of(y), Encoding::new(*format, x.dtype));
-                // SAFETY: the global scale is an input.
-                let global = global_scale
-                    .map_or(Global::None, |scale| Global::Largest(unsafe { shared(scale.address, 0..1)[0] }));
-                for_rows(threads, y.count, y.columns, |row| {
-                    let (values, bytes) =
-                        (&mut [0.0; CHUNK][..encoding.group], encoding.group * y.dtype.size());
-                    // SAFETY: `y` is the output, each row of which one task has, and `x` is an input.
-                    let (from, to) = unsafe { (x.row(row), y.row_mut(row)) };
-                    for (from, to) in from.chunks(bytes).zip(to.chunks_mut(bytes)) {
-                        widen(y.dtype, from, values);
-                        encoding.requantize(y.dtype, global, values);
-                        narrow(y.dtype, values, to);
-                    }
-                });
-            }
+            // SAFETY: these are the running launch's operands.
+            LayerOperands::Requantize(operands) => unsafe { requantize(threads, operands) },
             LayerOperands::Argmax(ArgmaxOperands { x, indices, log_probabilities }) => {
-                let x = of(x);
+                let x = Rows::of(x, &[]);
                 // SAFETY: `x` is an input, and one task has each element of the outputs.
                 for_rows(threads, x.count, x.columns, |row| unsafe {
                     let (index, log_probability) = top::argmax(s, x.dtype, x.row(row));
@@ -103,20 +87,51 @@ impl<S: Simd> Launch<Layers> for LoadedLayers<S> {
                     exclusive(log_probabilities.address, row..row + 1)[0] = log_probability;
                 });
             }
-            LayerOperands::TopK(TopKOperands { x, renormalize, indices, probabilities }) => {
-                let (x, [_, top]) = (of(x), indices.shape());
-                let span =
-                    |array: &Operand, row| row * array.strides::<2>()[0]..row * array.strides::<2>()[0] + top;
-                // SAFETY: `x` is an input, and one task has each row of the outputs.
-                for_rows(threads, x.count, x.columns * top, |row| unsafe {
-                    let indices = exclusive(indices.address, span(indices, row));
-                    let probabilities = exclusive(probabilities.address, span(probabilities, row));
-                    top::top_k(x.dtype, x.row(row), *renormalize, indices, probabilities);
-                });
-            }
+            // SAFETY: these are the running launch's operands.
+            LayerOperands::TopK(operands) => unsafe { top_k(threads, operands) },
             // SAFETY: these are the running launch's operands.
             LayerOperands::Append(operands) => unsafe { append::append(operands, status) },
         }
         Ok(())
     }
+}
+
+/// It is the same for every instruction set, so it is compiled once.
+///
+/// # Safety
+/// The operands are those of the launch that is running.
+#[inline(never)]
+unsafe fn requantize(threads: &Threads, operands: &RequantizeOperands) {
+    let RequantizeOperands { x, format, global_scale, y } = operands;
+    let (x, y, encoding) = (Rows::of(x, &[]), Rows::of(y, &[]), Encoding::new(*format, x.dtype));
+    // SAFETY: the global scale is an input.
+    let global =
+        global_scale.map_or(Global::None, |scale| Global::Largest(unsafe { shared(scale.address, 0..1)[0] }));
+    for_rows(threads, y.count, y.columns, |row| {
+        let (values, bytes) = (&mut [0.0; CHUNK][..encoding.group], encoding.group * y.dtype.size());
+        // SAFETY: `y` is the output, each row of which one task has, and `x` is an input.
+        let (from, to) = unsafe { (x.row(row), y.row_mut(row)) };
+        for (from, to) in from.chunks(bytes).zip(to.chunks_mut(bytes)) {
+            widen(y.dtype, from, values);
+            encoding.requantize(y.dtype, global, values);
+            narrow(y.dtype, values, to);
+        }
+    });
+}
+
+/// It is the same for every instruction set, so it is compiled once.
+///
+/// # Safety
+/// The operands are those of the launch that is running.
+#[inline(never)]
+unsafe fn top_k(threads: &Threads, operands: &TopKOperands) {
+    let TopKOperands { x, renormalize, indices, probabilities } = operands;
+    let (x, [_, top]) = (Rows::of(x, &[]), indices.shape());
+    let span = |array: &Operand, row| row * array.strides::<2>()[0]..row * array.strides::<2>()[0] + top;
+    // SAFETY: `x` is an input, and one task has each row of the outputs.
+    for_rows(threads, x.count, x.columns * top, |row| unsafe {
+        let indices = exclusive(indices.address, span(indices, row));
+        let probabilities = exclusive(probabilities.address, span(probabilities, row));
+        top::top_k(x.dtype, x.row(row), *renormalize, indices, probabilities);
+    });
 }

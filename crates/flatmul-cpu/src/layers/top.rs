@@ -38,34 +38,33 @@ pub fn argmax<S: Simd>(s: S, dtype: DType, x: &[u8]) -> (usize, f32) {
     s.enter(
         #[inline(always)]
         || {
-            with_dtype!(DTYPE = dtype, {
-                let (count, lanes) =
-                    (x.len() / DTYPE.size(), s.load(&std::array::from_fn(|lane| lane as u32)));
-                let mut best = (0, f32::NEG_INFINITY);
-                let mut total = 0.0;
-                for block in (0..count).step_by(BLOCK * LANES) {
-                    let mut values = [s.splat(f32::NEG_INFINITY); BLOCK];
-                    let mut top = values[0];
+            let (count, lanes) = (x.len() / dtype.size(), s.load(&std::array::from_fn(|lane| lane as u32)));
+            let mut best = (0, f32::NEG_INFINITY);
+            let mut total = 0.0;
+            for block in (0..count).step_by(BLOCK * LANES) {
+                let mut values = [s.splat(f32::NEG_INFINITY); BLOCK];
+                let mut top = values[0];
+                with_dtype!(DTYPE = dtype, {
                     for (value, first) in values.iter_mut().zip((block..count).step_by(LANES)) {
                         let left = s.splat_bits((count - first) as u32);
                         *value = s.select_less(lanes, left, load_floats(s, DTYPE, x, first), *value);
                         top = s.max(top, *value);
                     }
-                    let top = s.largest(top);
-                    if top > best.1 {
-                        let index =
-                            values.iter().flat_map(|&v| s.store(v)).position(|v| f32::from_bits(v) == top);
-                        total *= (f64::from(best.1) - f64::from(top)).exp();
-                        best = (block + index.unwrap_or(0), top);
-                    }
-                    let (base, mut sum) = (s.splat(best.1.max(f32::MIN)), s.zero());
-                    for value in values {
-                        sum = s.add(sum, exp::<S, 6>(s, s.sub(value, base)));
-                    }
-                    total += f64::from(s.sum(sum));
+                });
+                let top = s.largest(top);
+                if top > best.1 {
+                    let index =
+                        values.iter().flat_map(|&v| s.store(v)).position(|v| f32::from_bits(v) == top);
+                    total *= (f64::from(best.1) - f64::from(top)).exp();
+                    best = (block + index.unwrap_or(0), top);
                 }
-                (best.0, if best.1.is_finite() { 0.0 - total.ln() as f32 } else { f32::NAN })
-            })
+                let (base, mut sum) = (s.splat(best.1.max(f32::MIN)), s.zero());
+                for value in values {
+                    sum = s.add(sum, exp::<S, 6>(s, s.sub(value, base)));
+                }
+                total += f64::from(s.sum(sum));
+            }
+            (best.0, if best.1.is_finite() { 0.0 - total.ln() as f32 } else { f32::NAN })
         },
     )
 }
