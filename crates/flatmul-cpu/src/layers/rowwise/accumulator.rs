@@ -46,6 +46,7 @@ pub unsafe fn run<S: Simd>(s: S, machine: &Machine<'_>, banks: &mut Banks, run: 
             if const { S::UNROLLS_STEPS } {
                 unroll!($slot < slots::<S>(), of 12, $body)
             } else {
+                #[allow(clippy::needless_range_loop, reason = "most bodies also find an operand by the slot")]
                 for $slot in 0..(block.rows * block.vectors).min(MAX_ROWS) $body
             }
         };

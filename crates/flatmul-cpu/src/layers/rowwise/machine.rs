@@ -16,6 +16,9 @@ use crate::simd::{LANES, Line, Simd};
 
 pub const LANE_NUMBERS: Line = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
 
+/// Vectors that may not be initialized.
+pub type Spare<'a> = &'a [Cell<MaybeUninit<Line>>];
+
 /// Some vectors of some rows of a tile. A register has them row by row.
 #[derive(Clone, Copy)]
 pub struct Block {
@@ -37,7 +40,7 @@ pub struct Machine<'a> {
     /// For each of a stage's reductions, one vector for each row of the tile.
     pub partials: Lines<'a>,
     /// The room for registers, and the part of it that is initialized.
-    pub spare: &'a [Cell<MaybeUninit<Line>>],
+    pub spare: Spare<'a>,
     pub registers: Lines<'a>,
     /// The room in one register.
     pub register_lines: usize,
@@ -49,7 +52,7 @@ pub struct Machine<'a> {
 
 /// Fills each line with its own bits.
 #[inline(always)]
-pub fn initialize(lines: &[Cell<MaybeUninit<Line>>], bits: impl Fn(usize) -> u32) -> Lines<'_> {
+pub fn initialize(lines: Spare<'_>, bits: impl Fn(usize) -> u32) -> Lines<'_> {
     for (index, line) in lines.iter().enumerate() {
         line.set(MaybeUninit::new([bits(index); LANES]));
     }

@@ -10,7 +10,7 @@ use flatmul_core::rowwise::{FunctionOperands, Geometry, MAX_ARRAYS, MAX_VALUES};
 use super::accumulator::{self, Run, slots};
 use super::arithmetic::fold;
 use super::banks::Banks;
-use super::machine::{Block, Machine, initialize};
+use super::machine::{Block, Machine, Spare, initialize};
 use super::routine::{Routine, Stage};
 use crate::simd::{Aligned, LANES, Line, Simd};
 
@@ -54,7 +54,7 @@ impl Sizes {
 }
 
 #[inline(never)]
-fn on_stack<const LINES: usize>(work: &dyn Fn(&[Cell<MaybeUninit<Line>>])) {
+fn on_stack<const LINES: usize>(work: &dyn Fn(Spare<'_>)) {
     let mut memory = Aligned([const { MaybeUninit::<Line>::uninit() }; LINES]);
     work(Cell::from_mut(&mut memory.0[..]).as_slice_of_cells());
 }
