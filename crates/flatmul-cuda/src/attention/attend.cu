@@ -57,7 +57,7 @@ struct State {
     UNROLL for (int r = 0; r < 2; r++) {
       const u32 row = own_row() + 8 * r;
       if (row >= tile.rows) return;
-      const u64 band = u64(tile.group) * p.bands() + (tile.first_row + row) / 8;
+      const u64 band = tile.band_of(p, row);
       store_two<F32>(p.seat_weights + (band * p.seats + seat) * 64 + lane / 4 * 8, maximum[r],
                      bad_page ? BAD_PAGE : denominator[r], lane % 4 == 0 && tile.first_column == 0);
       if (maximum[r] == minus_infinity()) continue;
@@ -140,8 +140,36 @@ DEVICE void share_sequence(const Attention& p, const Shared& shared, const Tile&
   UNROLL for (int i = 0; i < 4; i++) store_shared<4>(shared.sequence() + 4 * i, words[i]);
 }
 
+// One warp finds the block's packed tile and its sequence, for all. A block without a tile gets one of no rows.
+DEVICE void share_packed_tile(const Attention& p, const Shared& shared) {
+  const Post post(p);
+  const Piece piece(p, post.tile, p.packed.tile_rows, !WALK);
+  if (thread_index() == 0) {
+    // A sequence's last rows go first, as they see the most keys.
+    const int rows = piece.rows(p), first_row = ((most(rows, 1) - 1) / p.packed.tile_rows - piece.index) * p.tile_rows;
+    const int tile[4] = {piece.group(p, post.kv_head), first_row, least(p.tile_rows, rows - first_row),
+                         post.kv_head * p.bands() + int(piece.first_band) + first_row / 8};
+    UNROLL for (int i = 0; i < 4; i++) store_shared<4>(shared.tile() + 4 * i, tile[i]);
+    if (rows > 0) {
+      Sequence sequence(p.batch, piece.sequence);
+      if (!sequence.bad) sequence.queries = piece.queries;
+      u32 words[4];
+      sequence.share(words);
+      UNROLL for (int i = 0; i < 4; i++) store_shared<4>(shared.sequence() + 4 * i, words[i]);
+      store_shared<4>(shared.sequence_index(), piece.sequence);
+    }
+  }
+  // Of a call's launches, that of the shortest sequences does this.
+  if (p.packed.fewest_queries == 1) clear_unowned(p, piece.owners);
+}
+
 DEVICE Sequence own_sequence(const Attention& p, const Shared& shared, const Tile& tile) {
   u32 words[4];
+  if constexpr (PACKED) {
+    u32 index;
+    load_shared<4>(words, shared.sequence()), load_shared<1>(&index, shared.sequence_index());
+    return Sequence(words, uniform(index));
+  }
   if (p.settled_keys > 0)
     load_shared<4>(words, shared.sequence());
   else
@@ -274,7 +302,14 @@ DEVICE int bytes_to_merge(const Attention& p, const Tile& tile) {
 KERNEL(attend, Attention, THREADS, 1) {
   admit_next_launch();
   const Shared shared = {p.stages};
+  if constexpr (PACKED) {
+    if (p.settled_keys == 0) wait_for_previous_launch();
+    if (thread_index() < 32) share_packed_tile(p, shared);
+    sync_block();
+  }
   const Tile tile(p);
+  // A cluster is idle as a whole. Its launch may not end before the earlier ones.
+  if (PACKED && tile.rows == 0) return wait_for_previous_launch();
   const int warp = uniform(thread_index() / 32u);
   if (thread_index() == 0) {
     UNROLL for (int i = 0; i < 2 * MOST_STAGES; i++)
@@ -284,7 +319,7 @@ KERNEL(attend, Attention, THREADS, 1) {
       if (p.merges)
         barrier_init(shared.seats_arrived(), 1), barrier_expect(shared.seats_arrived(), bytes_to_merge(p, tile));
   }
-  if (thread_index() == 32 && p.settled_keys > 0) share_sequence(p, shared, tile);
+  if (!PACKED && thread_index() == 32 && p.settled_keys > 0) share_sequence(p, shared, tile);
   if constexpr (MAY_MERGE) publish_barriers();
   sync_block();
   if constexpr (MAY_MERGE)

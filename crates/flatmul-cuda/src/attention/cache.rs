@@ -4,6 +4,7 @@ use flatmul_core::problem::{self, Sequences};
 use flatmul_core::{CacheLayout, Operand, declare};
 
 pub const CACHE: &str = include_str!("cache.cuh");
+pub const STARTS: &str = include_str!("starts.cuh");
 
 declare! {
     /// Divides numbers from 0 up to 2^31 in three instructions, where a plain division takes some twenty.
@@ -42,6 +43,15 @@ declare! {
         pages: i32,
         ring: i32,
         slots: Divisor,
+    }
+
+    /// The starts of packed sequences. A call without them has the address 0.
+    pub struct Starts {
+        address: usize,
+        sequences: i32,
+        /// No start may be past this, and no sequence may have more rows than the next.
+        tokens: u32,
+        most_queries: u32,
     }
 }
 
@@ -103,6 +113,19 @@ impl Batch {
             pages: pages as i32,
             slots: Divisor::new(slots),
             ring: (layout == CacheLayout::Ring).into(),
+        }
+    }
+}
+
+impl Starts {
+    pub fn new(sequences: &Sequences, tokens: usize, most_queries: usize) -> Self {
+        let (address, count) =
+            sequences.query_starts.map_or((0, 1), |array| (array.address, array.layout.count()));
+        Self {
+            address,
+            sequences: count as i32 - 1,
+            tokens: tokens as u32,
+            most_queries: most_queries as u32,
         }
     }
 }

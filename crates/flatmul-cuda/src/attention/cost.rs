@@ -8,58 +8,85 @@ use flatmul_core::Mask;
 use flatmul_core::planner::{Cost, Declined, require};
 use flatmul_core::problem::Attention;
 
-use super::shape::Shape;
-use super::spread::{Positions, Spread, bands};
+use super::passes::{Lengths, Pass};
+use super::spread::{BAND, Positions, Spread, bands};
 use super::{Constants, Engine, FoldMode, Tile};
 use crate::Hardware;
 use crate::hardware::soft_max;
 
+/// What it takes a block to find its packed tile: a load from the L2, and a scan. It is estimated, and not fitted.
+const FINDING_MICROS: f64 = 0.6;
+
 impl Tile {
+    /// Of one launch that takes every sequence.
     pub fn cost(&self, problem: &Attention, hardware: &Hardware, c: &Constants) -> Result<Cost, Declined> {
-        let shape = self.shape(problem, hardware)?;
-        let spread = self.spread(problem, hardware, &shape, Positions::FromZero);
+        Pass { tile: *self, shape: self.shape(problem, hardware)?, lengths: Lengths::ANY }
+            .cost(problem, hardware, c)
+    }
+}
+
+impl Pass {
+    /// Packed queries are taken to be the usual mix, and idle blocks to cost nothing.
+    pub fn cost(&self, problem: &Attention, hardware: &Hardware, c: &Constants) -> Result<Cost, Declined> {
+        let (Self { tile, shape, lengths }, spread) =
+            (self, self.spread(problem, hardware, Positions::FromZero));
         require(
-            spread.merges == (self.fold_mode == FoldMode::Merge),
+            spread.merges == (tile.fold_mode == FoldMode::Merge),
             "its partitions do not fit one wave of clusters",
         )?;
-        let Spread { seats, takers, tile_rows, steps, grid, .. } = spread;
-        let (waves, all_steps) =
-            (grid.blocks.div_ceil(hardware.multiprocessors).max(1), (grid.blocks * steps) as f64);
+        let Spread { seats, takers, tile_rows, steps, .. } = spread;
+        let parts = lengths.expected(problem);
+        let blocks_of = |part: &Attention| part.kv_heads * shape.slices * part.most_tiles(tile_rows) * takers;
+        let blocks: usize = parts.clone().map(|part| blocks_of(&part)).sum();
+        // Over all blocks, of something that follows from the rows in a tile.
+        let mean = |of: &dyn Fn(usize) -> f64| {
+            let height =
+                |part: &Attention| tile_rows.min((part.ratio() * part.queries).next_multiple_of(BAND));
+            parts.clone().map(|part| blocks_of(&part) as f64 / blocks as f64 * of(height(&part))).sum::<f64>()
+        };
+        let (waves, all_steps) = (blocks.div_ceil(hardware.multiprocessors).max(1), (blocks * steps) as f64);
 
-        let fill = grid.blocks as f64 / (waves * hardware.multiprocessors) as f64;
+        let fill = blocks as f64 / (waves * hardware.multiprocessors) as f64;
         // In units of 64 rows of 128 columns.
-        let sums = (tile_rows * shape.value) as f64 / 8192.0;
+        let sums = mean(&|rows| (rows * shape.value) as f64 / 8192.0);
         let ending = sums
-            * match self.fold_mode {
+            * match tile.fold_mode {
                 FoldMode::Split => c.leaving * seats.div_ceil(takers) as f64,
                 FoldMode::Merge => c.sending + c.exchanging * fill + c.merging / seats as f64,
                 FoldMode::Walk => c.writing,
             };
-        let stepping = steps as f64 * self.step_micros(problem, hardware, &shape, &spread, c);
+        let stepping = steps as f64 * mean(&|rows| self.step_micros(problem, hardware, &spread, rows, c));
         let loaded = all_steps
             * (shape.block * problem.cache.row_bytes(problem.dtype, shape.head + shape.value)) as f64;
-        let reading = (c.reading * problem.work().bytes + c.loading * loaded) / hardware.bandwidth();
+        let read: f64 = parts.clone().map(|part| part.work().bytes).sum();
+        let reading = (c.reading * read + c.loading * loaded) / hardware.bandwidth();
         let working = soft_max(
             c.corner,
             &[reading, waves as f64 * stepping + (waves - 1) as f64 * (c.restart + ending)],
         );
 
-        let patches = if self.fold_mode == FoldMode::Split { bands(problem) * shape.patches() } else { 0 };
+        let bands: usize = parts.clone().map(|part| bands(&part)).sum();
+        let patches = if tile.fold_mode == FoldMode::Split { bands * shape.patches() } else { 0 };
         let left = (patches * seats * super::spread::PATCH_BYTES) as f64;
         // Blocks of 128 rows leave no registers for those of the fold, which must wait unless there is room elsewhere.
         let crowding =
-            if self.rows > 64 { c.crowding * soft_max(-3.0, &[1.0, patches as f64 / c.crowd]) } else { 0.0 };
+            if tile.rows > 64 { c.crowding * soft_max(-3.0, &[1.0, patches as f64 / c.crowd]) } else { 0.0 };
         let folding = if patches > 0 {
             crowding + c.patch * patches as f64 + c.folding * left / hardware.bandwidth()
         } else {
             0.0
         };
-        let rereading = if spread.tiles > 1 { c.rereading * (steps as f64).min(4.0) } else { 0.0 };
+        let finding = problem.tokens.map_or(0.0, |_| FINDING_MICROS);
+        let rereading = if parts.clone().any(|part| part.most_tiles(tile_rows) > part.batch) {
+            c.rereading * (steps as f64).min(4.0)
+        } else {
+            0.0
+        };
         Ok(Cost {
             bytes: loaded + 2.0 * left,
-            operations: all_steps * (2 * self.rows * shape.block * (shape.head + shape.value)) as f64,
+            operations: all_steps * (2 * tile.rows * shape.block * (shape.head + shape.value)) as f64,
             fill,
-            micros: c.start[self.fold_mode as usize] + rereading + working + ending + folding,
+            micros: c.start[tile.fold_mode as usize] + finding + rereading + working + ending + folding,
         })
     }
 
@@ -67,23 +94,24 @@ impl Tile {
         &self,
         problem: &Attention,
         hardware: &Hardware,
-        shape: &Shape,
         spread: &Spread,
+        rows: usize,
         c: &Constants,
     ) -> f64 {
+        let Self { tile, shape, .. } = self;
         let (keys, width) = (shape.block as f64 / 128.0, (shape.head + shape.value) as f64 / 256.0);
-        let slowdown = match self.engine {
+        let slowdown = match tile.engine {
             Engine::Warpgroups => 1.0,
             Engine::Warps => c.warps * 4096.0 / hardware.tensor_width(),
             // Not fitted: it counts the multiply-adds.
             Engine::Scalars => 25.0,
         };
-        let pair = usize::from(spread.tile_rows > 64);
+        let pair = usize::from(rows > 64);
         let array = if matches!(problem.mask, Mask::Boolean | Mask::Additive) { c.array } else { 0.0 };
         let multiplying = c.softmax[pair] + array + slowdown * c.products[pair] * width;
         let decoding = problem.cache.format.map_or(0.0, |_| c.decoding * width);
         let exposed = if spread.stages < spread.steps.min(2) { 1.5 } else { 1.0 };
-        let spare = if self.rows > 64 && pair == 0 { c.half_empty } else { 1.0 };
+        let spare = if tile.rows > 64 && pair == 0 { c.half_empty } else { 1.0 };
         keys * exposed * spare * soft_max(c.corner, &[multiplying, decoding]) / hardware.megahertz
     }
 }

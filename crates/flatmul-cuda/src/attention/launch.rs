@@ -7,14 +7,24 @@ use flatmul_core::backend::{Context, Launch};
 use flatmul_core::problem::{self, AttentionOperands};
 use flatmul_core::{MAX_EXTENT, Mask, Operand, Result, declare};
 
-use super::Tile;
-use super::cache::{Batch, Divisor, Heads, Planes};
+use super::cache::{Batch, Divisor, Heads, Planes, Starts};
+use super::passes::Pass;
 use super::shape::Shape;
-use super::spread::{BAND_WEIGHT_BYTES, PATCH_BYTES, Positions, Spread, bands};
+use super::spread::{BAND, BAND_WEIGHT_BYTES, PATCH_BYTES, Positions, Spread, bands};
 use crate::machine::{Function, Reporting};
 use crate::settings::Type;
 
 declare! {
+    /// What only the kernels for packed queries read.
+    pub struct Packed {
+        starts: Starts,
+        /// The launch takes the sequences that have from this many queries up to the batch's room.
+        fewest_queries: i32,
+        /// Of one KV head in the scratch, which holds those of all sequences in a row.
+        bands: i32,
+        tile_rows: Divisor,
+    }
+
     /// A row is one query of one head: query by query, the heads of one KV head together.
     pub struct Attention {
         batch: Batch,
@@ -65,6 +75,7 @@ declare! {
         /// The factors before and after a soft cap's tanh. Scores are in units of ln 2.
         scale: f32,
         cap: f32,
+        packed: Packed,
     }
 }
 
@@ -78,30 +89,42 @@ fn in_pieces(array: &Operand, bytes: usize) -> bool {
     Heads::of(array).aligned(bytes) && (array.shape::<4>()[3] * array.dtype.size()).is_multiple_of(bytes)
 }
 
-/// An attention kernel that is loaded, with its fold if it has one.
 pub struct CudaAttentionLaunch {
     pub device: Reporting,
-    pub tile: Tile,
-    pub shape: Shape,
     pub bounds: problem::Attention,
+    pub passes: Vec<LoadedPass>,
+}
+
+/// An attention kernel that is loaded, with its fold if it has one.
+pub struct LoadedPass {
+    pub pass: Pass,
     pub attend: Box<dyn Function>,
     pub fold: Option<Box<dyn Function>>,
 }
 
 impl CudaAttentionLaunch {
+    /// `whole` has the sizes of the operands, which have a batch axis.
     fn parameters(
         &self,
-        problem: &problem::Attention,
+        pass: &Pass,
+        whole: &problem::Attention,
         operands: &AttentionOperands,
         spread: &Spread,
         scratch: usize,
     ) -> Attention {
         let AttentionOperands { q, k, v, out, scale, cap, mask, sinks, log_sum_exp, sequences, .. } =
             operands;
+        let problem = &pass.lengths.narrow(whole);
+        // A packed sequence is found by its first token, so the first axis steps as the tokens do.
+        let rows = |heads @ Heads { strides: [_, head, row], .. }| match whole.tokens {
+            Some(_) => Heads { strides: [row, head, row], ..heads },
+            None => heads,
+        };
         let rows_of_mask = mask.as_ref().map_or(Heads::default(), |array| match problem.mask {
             Mask::Tree => Heads::new(array, [array.broadcast_strides::<2>()[0], 0, 1]),
             _ => Heads::of(array),
         });
+        let fits_a_tile = |part: problem::Attention| part.ratio() * part.queries <= spread.tile_rows;
         let by_key = mask.is_some_and(|array| array.broadcast_strides::<4>()[3] > 0);
         Attention {
             batch: Batch::new(
@@ -111,23 +134,24 @@ impl CudaAttentionLaunch {
                 problem.queries,
                 self.device.status.address(),
             ),
-            q: Heads::of(q),
-            out: Heads::of(out),
-            mask: rows_of_mask,
-            log_sum_exp: log_sum_exp.map_or(Heads::default(), |array| Heads::new(&array, array.strides())),
+            q: rows(Heads::of(q)),
+            out: rows(Heads::of(out)),
+            mask: rows(rows_of_mask),
+            log_sum_exp: log_sum_exp
+                .map_or(Heads::default(), |array| rows(Heads::new(&array, array.strides()))),
             k: Planes::of(k),
             v: Planes::of(v),
             sinks: sinks.map_or(0, |sinks| sinks.address),
             seat_sums: scratch,
-            seat_weights: scratch + seat_bytes(problem, &self.shape, spread.seats)[0],
+            seat_weights: scratch + seat_bytes(problem, &pass.shape, spread.seats)[0],
             seats: spread.seats as i32,
-            patches: self.shape.patches() as i32,
+            patches: pass.shape.patches() as i32,
             tile_rows: spread.tile_rows as i32,
             stages: spread.stages as i32,
             merges: spread.merges.into(),
-            read_once: (spread.tiles * self.shape.slices == 1).into(),
+            read_once: (pass.shape.slices == 1 && pass.lengths.expected(whole).all(fits_a_tile)).into(),
             takers: Divisor::new(spread.takers),
-            slices: Divisor::new(self.shape.slices),
+            slices: Divisor::new(pass.shape.slices),
             tiles: Divisor::new(spread.tiles),
             groups: Divisor::new(problem.batch * problem.kv_heads),
             kv_heads: Divisor::new(problem.kv_heads),
@@ -146,24 +170,36 @@ impl CudaAttentionLaunch {
             zero: 0,
             scale: if problem.capped { scale / cap } else { scale * LOG2_E },
             cap: cap * LOG2_E,
+            packed: Packed {
+                starts: Starts::new(sequences, whole.tokens.unwrap_or(0), whole.queries),
+                fewest_queries: pass.lengths.fewest as i32,
+                bands: problem.most_tiles(BAND) as i32,
+                tile_rows: Divisor::new(spread.tile_rows),
+            },
         }
     }
 }
 
 impl Launch<problem::Attention> for CudaAttentionLaunch {
     unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
-        let (problem, positions) = (self.bounds.sized(operands), Positions::of(&operands.sequences));
-        let hardware = self.device.machine.hardware();
-        let spread = self.tile.spread(&problem, hardware, &self.shape, positions);
-        let parameters = self.parameters(&problem, operands, &spread, context.scratch);
-        let parameters = ptr::from_ref(&parameters).cast();
-        let rows = spread.fold_grid(&problem, hardware, &self.shape);
-        // SAFETY: the parameter is the kernels', the grids cover the operands that the caller vouches for,
-        // and the scratch has room for the seats of the bounds, which these sizes do not exceed.
-        unsafe {
-            self.attend.launch(spread.grid, parameters, context.stream)?;
-            let fold = self.fold.as_ref().filter(|_| !spread.merges);
-            fold.map_or(Ok(()), |fold| fold.launch(rows, parameters, context.stream))
+        let (whole, positions) = (self.bounds.sized(operands), Positions::of(&operands.sequences));
+        let (hardware, operands) = (self.device.machine.hardware(), &operands.with_batch_axis());
+        for LoadedPass { pass, attend, fold } in &self.passes {
+            if pass.lengths.fewest > whole.queries.max(1) {
+                continue;
+            }
+            let spread = pass.spread(&whole, hardware, positions);
+            let parameters = self.parameters(pass, &whole, operands, &spread, context.scratch);
+            let parameters = ptr::from_ref(&parameters).cast();
+            let rows = spread.fold_grid(&pass.lengths.narrow(&whole), hardware, &pass.shape);
+            // SAFETY: the parameter is the kernels', the grids cover the operands that the caller vouches for,
+            // and the scratch has room for the seats of the bounds, which these sizes do not exceed.
+            unsafe {
+                attend.launch(spread.grid, parameters, context.stream)?;
+                let fold = fold.as_ref().filter(|_| !spread.merges && rows.blocks > 0);
+                fold.map_or(Ok(()), |fold| fold.launch(rows, parameters, context.stream))?;
+            }
         }
+        Ok(())
     }
 }

@@ -23,7 +23,7 @@ struct Sight {
       mask = ~u64(0);
       ROLLED for (int node = query; sees && node >= 0;) {
         mask &= ~(u64(++depth < p.window) << node);
-        const int parent = load_global<4>(p.mask.row(sequence.index, 0, node));
+        const int parent = load_global<4>(p.mask.row(PACKED ? group / p.kv_heads : sequence.index, 0, node));
         if (parent < -1 || parent >= node) sees = false, set_bits_global(p.batch.status, BAD_INDEX);
         node = parent;
       }

@@ -4,31 +4,34 @@ pub(crate) mod cache;
 mod constants;
 mod cost;
 mod launch;
+mod passes;
 mod shape;
 mod spread;
 
 use flatmul_core::backend::{Kernel, Launch, Source};
 use flatmul_core::options::PerMask;
-use flatmul_core::planner::{Accepted, Cost, Declined, require};
+use flatmul_core::planner::{Accepted, Cost, Declined};
 use flatmul_core::problem::{Attention, AttentionEdges};
 use flatmul_core::{Result, declare};
 
-use self::cache::CACHE;
+use self::cache::{CACHE, STARTS};
 pub use self::constants::Constants;
-use self::launch::{CudaAttentionLaunch, seat_bytes};
-use self::shape::Shape;
-use self::spread::Positions;
+use self::launch::{CudaAttentionLaunch, LoadedPass};
+use self::passes::{Pass, Passes};
 use crate::Hardware;
 use crate::machine::Reporting;
 use crate::settings::{NUMBERS, PTX, Settings};
 
 const ORDER: &str = include_str!("partitions.cuh");
-static FOLD: [&str; 5] = [PTX, NUMBERS, CACHE, ORDER, include_str!("fold.cu")];
-static ATTEND: [&str; 10] = [
+const PIECES: &str = include_str!("packed.cuh");
+static FOLD: [&str; 7] = [PTX, NUMBERS, CACHE, STARTS, ORDER, PIECES, include_str!("fold.cu")];
+static ATTEND: [&str; 12] = [
     PTX,
     NUMBERS,
     CACHE,
+    STARTS,
     ORDER,
+    PIECES,
     include_str!("tile.cuh"),
     include_str!("hidden.cuh"),
     include_str!("load.cuh"),
@@ -40,7 +43,6 @@ static ATTEND: [&str; 10] = [
 /// As in partitions.cuh.
 const PARTITIONS: usize = 32;
 const RUN: usize = 128;
-const MAX_SCRATCH_BYTES: usize = 128 << 20;
 
 declare! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,12 +131,12 @@ struct Attend {
 
 impl Attend {
     /// For a problem that it accepts.
-    fn shape(&self, problem: &Attention) -> Shape {
-        self.tile.shape(problem, self.device.machine.hardware()).expect("the cost came from the same shape")
+    fn passes(&self, problem: &Attention) -> Passes {
+        self.tile.passes(problem, self.device.machine.hardware()).expect("the cost came from the same passes")
     }
 }
 
-// SAFETY: the kernels check every count, page and parent, and the scratch holds the seats of any call.
+// SAFETY: the kernels check every count, start, page and parent, and the scratch holds the seats of any call.
 unsafe impl Kernel<Attention> for Attend {
     fn name(&self) -> String {
         self.tile.name()
@@ -146,26 +148,36 @@ unsafe impl Kernel<Attention> for Attend {
     }
 
     fn cost(&self, problem: &Attention) -> Result<Cost, Declined> {
-        require(problem.tokens.is_none(), "it takes no packed queries")?;
-        let cost = self.tile.cost(problem, self.device.machine.hardware(), &Constants::H100)?;
-        require(
-            self.scratch_bytes(problem) <= MAX_SCRATCH_BYTES,
-            "its partitions' sums would take over 128 MiB",
-        )?;
-        Ok(cost)
+        Ok(self.tile.passes(problem, self.device.machine.hardware())?.cost)
     }
 
     fn scratch_bytes(&self, problem: &Attention) -> usize {
-        let seats = if self.tile.walks() {
-            0
-        } else {
-            spread::seats(problem, self.tile.rows, Positions::Anywhere).max(2)
-        };
-        seat_bytes(problem, &self.shape(problem), seats).iter().sum()
+        self.passes(problem).first.scratch_bytes(problem)
     }
 
     fn sources(&self, problem: &Attention) -> Vec<Source> {
-        let (Tile { engine, rows, .. }, walks, shape) = (self.tile, self.tile.walks(), self.shape(problem));
+        self.passes(problem).all().flat_map(|pass| pass.sources(problem)).collect()
+    }
+
+    fn load(&self, problem: Accepted<'_, Attention>) -> Result<Box<dyn Launch<Attention>>> {
+        let machine = &self.device.machine;
+        let load = |pass: Pass| {
+            let sources = pass.sources(&problem);
+            Ok(LoadedPass {
+                pass,
+                attend: machine.function(&sources[0], c"attend")?,
+                fold: sources.get(1).map(|source| machine.function(source, c"fold")).transpose()?,
+            })
+        };
+        let passes = self.passes(&problem).all().map(load).collect::<Result<_>>()?;
+        Ok(Box::new(CudaAttentionLaunch { device: self.device.clone(), bounds: *problem, passes }))
+    }
+}
+
+impl Pass {
+    /// Those of attend.cu and, unless it walks, of fold.cu.
+    fn sources(&self, problem: &Attention) -> Vec<Source> {
+        let (Tile { engine, rows, .. }, walks, shape) = (self.tile, self.tile.walks(), self.shape);
         let ((bits, group), (borrowed, kept)) =
             (problem.cache.bits_and_group().unwrap_or((0, 0)), shape.registers.unwrap_or((0, 0)));
         let arrays = PerMask {
@@ -176,7 +188,11 @@ unsafe impl Kernel<Attention> for Attend {
             tree: MaskArray::Tree,
         };
         let order = || {
-            Settings::default().declare::<launch::Attention>().set_type("TYPE", problem.dtype).set("RUN", RUN)
+            Settings::default()
+                .declare::<launch::Attention>()
+                .set_type("TYPE", problem.dtype)
+                .set("RUN", RUN)
+                .set("PACKED", problem.tokens.is_some())
         };
         let mut attend = order()
             .set_variant("ENGINE", engine)
@@ -202,17 +218,5 @@ unsafe impl Kernel<Attention> for Attend {
             );
         }
         std::iter::once(attend.over(&ATTEND)).chain((!walks).then(|| order().over(&FOLD))).collect()
-    }
-
-    fn load(&self, problem: Accepted<'_, Attention>) -> Result<Box<dyn Launch<Attention>>> {
-        let (sources, machine) = (self.sources(&problem), &self.device.machine);
-        Ok(Box::new(CudaAttentionLaunch {
-            device: self.device.clone(),
-            tile: self.tile,
-            shape: self.shape(&problem),
-            bounds: *problem,
-            attend: machine.function(&sources[0], c"attend")?,
-            fold: sources.get(1).map(|source| machine.function(source, c"fold")).transpose()?,
-        }))
     }
 }

@@ -6,7 +6,7 @@
 // Each partition takes its keys in order through an online softmax, and the partitions are folded in order by one rule.
 // A sink comes last. This is split-KV (flash-decoding), with a split that depends on no batch and no length.
 //
-// Settings: TYPE, RUN.
+// Settings: TYPE, RUN, and PACKED for packed queries.
 
 constexpr int PARTITIONS = 32, ROUND = PARTITIONS / 2, PERIOD = 2 * PARTITIONS;  // the last two count runs
 
@@ -29,12 +29,13 @@ DEVICE u32 first_run_of(u32 partition, u32 run) {
 DEVICE u32 runs_to_next(u32 run) { return run & ROUND ? PERIOD - ROUND : ROUND; }
 
 // launch.rs explains the fields.
+struct Packed { FIELDS_OF_Packed; };
 struct Attention {
   FIELDS_OF_Attention;
 
   DEVICE int rows() const { return ratio * batch.queries; }
-  DEVICE int bands() const { return (rows() + 7) / 8u; }
-  // `group` counts the KV heads of all sequences.
+  DEVICE int bands() const { return PACKED ? packed.bands : (rows() + 7) / 8u; }
+  // `group` counts the KV heads of all sequences, or with packed queries those of all tokens.
   DEVICE int head_of(int group, int row) const { return group % kv_heads * ratio + row % ratio; }
   DEVICE u64 row_of(const Heads& array, int group, int row) const {
     return array.row(group / kv_heads, head_of(group, row), row / ratio);

@@ -2,15 +2,16 @@
 
 use flatmul_core::problem::{Attention, Sequences};
 
+use super::passes::Pass;
 use super::shape::Shape;
-use super::{FoldMode, PARTITIONS, RUN, Tile};
+use super::{FoldMode, PARTITIONS, RUN};
 use crate::Hardware;
 use crate::machine::Grid;
 
 /// As in partitions.cuh and tile.cuh.
 const ROUND: usize = PARTITIONS / 2;
 const MOST_STAGES: usize = 4;
-const BAND: usize = 8;
+pub const BAND: usize = 8;
 pub const PATCH_BYTES: usize = 512;
 pub const BAND_WEIGHT_BYTES: usize = 64;
 /// Starting and ending a block takes about as long as this many steps.
@@ -21,6 +22,7 @@ pub struct Spread {
     pub seats: usize,
     /// The blocks that share out a tile's seats.
     pub takers: usize,
+    /// Of the longest sequence.
     pub tiles: usize,
     pub tile_rows: usize,
     /// The most steps of keys that a block takes.
@@ -32,7 +34,7 @@ pub struct Spread {
 
 /// Of all sequences and KV heads.
 pub fn bands(problem: &Attention) -> usize {
-    problem.batch * problem.kv_heads * (problem.ratio() * problem.queries).div_ceil(BAND)
+    problem.kv_heads * problem.most_tiles(BAND)
 }
 
 /// What the host knows of where the keys lie.
@@ -47,7 +49,10 @@ pub enum Positions {
 
 impl Positions {
     pub fn of(sequences: &Sequences) -> Self {
-        match (sequences.first_positions, sequences.key_counts.or(sequences.query_counts)) {
+        match (
+            sequences.first_positions,
+            sequences.key_counts.or(sequences.query_counts).or(sequences.query_starts),
+        ) {
             (Some(_), _) => Self::Anywhere,
             (None, Some(_)) => Self::FromZero,
             (None, None) => Self::Known,
@@ -77,56 +82,54 @@ pub fn seats(problem: &Attention, tile_rows: usize, positions: Positions) -> usi
     runs(problem, tile_rows, positions).min(opened)
 }
 
-impl Tile {
-    pub(super) fn spread(
-        &self,
-        problem: &Attention,
-        hardware: &Hardware,
-        shape: &Shape,
-        positions: Positions,
-    ) -> Spread {
-        let (rows, runs) = (problem.ratio() * problem.queries, runs(problem, self.rows, positions));
-        let (seats, own_runs) = match self.fold_mode {
+impl Pass {
+    pub(super) fn spread(&self, whole: &Attention, hardware: &Hardware, positions: Positions) -> Spread {
+        let (Self { tile, shape, lengths }, problem) = (self, &self.lengths.narrow(whole));
+        let (rows, runs) = (problem.ratio() * problem.queries, runs(problem, tile.rows, positions));
+        let (seats, own_runs) = match tile.fold_mode {
             FoldMode::Walk => (1, runs),
             _ => (
-                seats(problem, self.rows, positions),
+                seats(problem, tile.rows, positions),
                 runs / (4 * ROUND) * 2 + (runs % (4 * ROUND)).div_ceil(ROUND).min(2),
             ),
         };
         // A launch of one block is no cluster.
-        let seats = if self.fold_mode == FoldMode::Merge { seats.max(2) } else { seats };
+        let seats = if tile.fold_mode == FoldMode::Merge { seats.max(2) } else { seats };
         // Merging takes as long as a tile is tall, so a tall one is halved if there is room.
         let across = problem.batch * problem.kv_heads * shape.slices;
         let halves =
-            self.fold_mode == FoldMode::Merge && rows > 40 && 2 * across <= hardware.resident_clusters(seats);
+            tile.fold_mode == FoldMode::Merge && rows > 40 && 2 * across <= hardware.resident_clusters(seats);
         // Even tiles keep step, so that the L2 still holds the keys that the first of them read.
         // Tiles that drift apart cost 10% at 65,536 keys on an H100, as if each read them from memory.
-        let even = rows.div_ceil(rows.div_ceil(self.rows).max(1 + usize::from(halves)));
-        let tile_rows = if self.walks() { self.rows.min(rows) } else { even }.max(1).next_multiple_of(BAND);
+        let even = rows.div_ceil(rows.div_ceil(tile.rows).max(1 + usize::from(halves)));
+        let tile_rows = if tile.walks() { tile.rows.min(rows) } else { even }.max(1).next_multiple_of(BAND);
         let tiles = rows.div_ceil(tile_rows);
 
         let room = hardware.shared_limit(1) - shape.fixed_bytes;
         let parcels = (tile_rows / BAND * shape.value / 16).next_multiple_of(seats) * PATCH_BYTES
             + tile_rows.div_ceil(2 * BAND) * seats * 2 * BAND_WEIGHT_BYTES;
-        let columns = across * tiles;
-        let merges = self.fold_mode == FoldMode::Merge
+        // A packed launch has blocks for any mix, and one at least, which clears the rows that nobody owns.
+        let columns = problem.kv_heads * shape.slices * problem.most_tiles(tile_rows).max(1);
+        let busy_tiles: usize = lengths.expected(whole).map(|part| part.most_tiles(tile_rows)).sum();
+        let busy_columns = problem.kv_heads * shape.slices * busy_tiles.max(1);
+        let merges = tile.fold_mode == FoldMode::Merge
             && seats <= hardware.largest_cluster()
             && columns <= hardware.resident_clusters(seats)
             && parcels + shape.stage_bytes <= room;
         let parcels = if merges { parcels } else { 0 };
         let partition_steps = (own_runs * RUN).div_ceil(shape.block);
         let time = |takers: &usize| {
-            (columns * takers).div_ceil(hardware.multiprocessors)
+            (busy_columns * takers).div_ceil(hardware.multiprocessors)
                 * (START_STEPS + seats.div_ceil(*takers) * partition_steps)
         };
         let takers = (1..=seats).min_by_key(time).filter(|_| !merges).unwrap_or(seats);
         let steps = seats.div_ceil(takers) * partition_steps;
         // A split leaves room for the blocks of its fold.
-        let wanted = if self.walks() { 3 } else { (128 << 10) / shape.stage_bytes }.clamp(2, MOST_STAGES);
+        let wanted = if tile.walks() { 3 } else { (128 << 10) / shape.stage_bytes }.clamp(2, MOST_STAGES);
         let stages = wanted.min(steps).min((room - parcels) / shape.stage_bytes);
         let grid = Grid {
             blocks: columns * takers,
-            threads: shape.loaders + 2 * self.rows,
+            threads: shape.loaders + 2 * tile.rows,
             cluster: if merges { seats } else { 1 },
             shared_bytes: shape.fixed_bytes + stages * shape.stage_bytes + parcels,
         };

@@ -52,11 +52,14 @@ struct Shared {
   DEVICE u32 queries_arrived() const { return full(MOST_STAGES, 0); }
   DEVICE u32 loads_ended() const { return full(MOST_STAGES, 1); }
   DEVICE u32 seats_arrived() const { return empty(MOST_STAGES, 0); }
+  DEVICE u32 sequence_index() const { return empty(MOST_STAGES, 1); }
   // A word for each loading warp: whether it met a page outside the pool.
   DEVICE u32 bad_pages() const { return full(MOST_STAGES + 1, 0); }
   DEVICE u32 sequence() const { return bad_pages() + 32; }
   // A word for each multiplying warp: whether its sums are finite.
   DEVICE u32 clean(int warp) const { return sequence() + 16 + 4 * warp; }
+  // Four words, for a packed tile.
+  DEVICE u32 tile() const { return clean(8); }
   // Two words for each row: the range of keys that it sees.
   DEVICE u32 range(int row) const { return full(0, 0) + 256 + 8 * row; }
   // Two words for each row of a walk: the largest score and the denominator of the partitions so far.
@@ -82,13 +85,37 @@ struct Ring {
   }
 };
 
+// What a block's number says under packed queries. A tile's number goes last, so that idle blocks start last.
+struct Post {
+  int seat = 0, first_column, kv_head, tile;
+
+  DEVICE explicit Post(const Attention& p) {
+    u32 rest = afresh(block_index());
+    const auto take = [&](const Divisor& count) {
+      const u32 digit = rest % count;
+      return rest = rest / count, digit;
+    };
+    if (!WALK) seat = take(p.takers);
+    first_column = take(p.slices) * VALUE, kv_head = take(p.kv_heads), tile = rest;
+  }
+};
+
 // Blocks that read the same keys are neighbours, unless a cluster needs its seats to be. A walk takes the last rows
 // of all heads first, as they see the most keys.
 struct Tile {
   int first_column, first_row, rows, group;
   int seat = 0;  // the first that it takes
+  int first_band = 0;  // of a packed tile, in the scratch
 
   DEVICE explicit Tile(const Attention& p) {
+    if constexpr (PACKED) {
+      const Post post(p);
+      u32 words[4];
+      load_shared<4>(words, Shared{p.stages}.tile());
+      seat = post.seat, first_column = post.first_column;
+      group = uniform(words[0]), first_row = uniform(words[1]), rows = uniform(words[2]), first_band = uniform(words[3]);
+      return;
+    }
     // The other engines lack the registers to keep a tile from one pass to the next.
     u32 rest = ENGINE == WARPGROUPS ? block_index() : afresh(block_index());
     const auto take = [&](const Divisor& count) {
@@ -104,11 +131,16 @@ struct Tile {
     rows = least(p.tile_rows, p.rows() - first_row);
   }
 
+  // The band in the scratch that has one of its rows.
+  DEVICE u64 band_of(const Attention& p, u32 row) const {
+    return PACKED ? first_band + row / 8 : u64(group) * p.bands() + (first_row + row) / 8;
+  }
+
   // The threads that multiply. A warpgroup works as a whole. A last tile with fewer would run ahead of the others,
-  // which would then find its keys gone from the L2.
+  // which would then find its keys gone from the L2. Most packed tiles are the only one of their sequence.
   DEVICE int workers(const Attention& p) const {
     constexpr int STEP = ENGINE == WARPGROUPS ? 64 : 16;
-    return divide_up(WALK ? rows : p.tile_rows, STEP) * STEP * 2;
+    return divide_up(WALK || PACKED ? rows : p.tile_rows, STEP) * STEP * 2;
   }
 };
 

@@ -5,11 +5,11 @@ use flatmul_core::problem::AppendOperands;
 use flatmul_core::{DType, declare};
 
 use super::THREADS;
-use crate::attention::cache::{Batch, CACHE, Heads, Planes};
+use crate::attention::cache::{Batch, CACHE, Heads, Planes, STARTS, Starts};
 use crate::settings::{NUMBERS, PTX, Settings};
 use crate::weights::RULES;
 
-static FILES: [&str; 5] = [PTX, NUMBERS, RULES, CACHE, include_str!("append.cu")];
+static FILES: [&str; 6] = [PTX, NUMBERS, RULES, CACHE, STARTS, include_str!("append.cu")];
 
 pub fn source(dtype: DType) -> Source {
     Settings::default().declare::<Append>().set_type("TYPE", dtype).set("THREADS", THREADS).over(&FILES)
@@ -27,11 +27,17 @@ declare! {
         /// 0 for a cache of floats.
         bits: i32,
         group: i32,
+        /// A packed x has these, or else slots, whose stride is in bytes.
+        starts: Starts,
+        slots: usize,
+        slot_stride: usize,
     }
 }
 
 impl Append {
-    pub fn new(AppendOperands { x, cache, planes, sequences, .. }: &AppendOperands, status: usize) -> Self {
+    pub fn new(operands: &AppendOperands, status: usize) -> Self {
+        let (AppendOperands { cache, planes, sequences, slots, .. }, x) =
+            (operands, &operands.x_with_batch_axis());
         let ([batch, heads, rows, width], (bits, group)) =
             (x.shape(), cache.bits_and_group().unwrap_or((0, 0)));
         Self {
@@ -43,6 +49,9 @@ impl Append {
             width: width as i32,
             bits: bits as i32,
             group: group as i32,
+            starts: Starts::new(sequences, rows, rows),
+            slots: slots.map_or(0, |slots| slots.address),
+            slot_stride: slots.map_or(0, |slots| 4 * slots.broadcast_strides::<1>()[0]),
         }
     }
 }

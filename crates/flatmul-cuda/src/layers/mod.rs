@@ -60,6 +60,7 @@ struct ByHand {
     argmax: Box<dyn Function>,
     top_k: Box<dyn Function>,
     append: Box<dyn Function>,
+    append_packed: Box<dyn Function>,
     requantize: Box<dyn Function>,
 }
 
@@ -74,6 +75,7 @@ impl ByHand {
             argmax: machine.function(top, c"argmax")?,
             top_k: machine.function(top, c"top_k")?,
             append: machine.function(append, c"append")?,
+            append_packed: machine.function(append, c"append_packed")?,
             requantize: machine.function(requantize, c"requantize")?,
         })
     }
@@ -118,10 +120,10 @@ impl Launch<Layers> for LoadedLayers {
                     launch(&*by_hand().top_k, top::top_k(operands, hardware), context)
                 }
                 LayerOperands::Append(operands) => {
-                    let packed = operands.slots.or(operands.sequences.query_starts).is_some();
-                    flatmul_core::ensure!(!packed, Unsupported, "append: CUDA takes no packed x");
                     let parameter = Append::new(operands, status);
-                    launch(&*by_hand().append, (covering(parameter.pieces), parameter), context)
+                    let packed = operands.slots.or(operands.sequences.query_starts).is_some();
+                    let kernel = if packed { &by_hand().append_packed } else { &by_hand().append };
+                    launch(&**kernel, (covering(parameter.pieces), parameter), context)
                 }
             }
         }

@@ -64,7 +64,7 @@ const FAULTS: [(&str, u32, &str, [&str; 2]); 13] = [
         "edges attend-mma-q64-split",
         ["key >= deal.start && key < end", "key >= deal.start"],
     ),
-    ("pages_are_trusted", 80, "indices attend-mma-q64-walk", ["page < u32(batch.pages)", "true"]),
+    ("pages_are_trusted", 80, "indices attend-mma-q16-walk", ["page < u32(batch.pages)", "true"]),
     (
         "unawaited_values",
         90,

@@ -105,6 +105,11 @@ impl Guarded {
         Ok(bytes)
     }
 
+    /// Takes the contents of another of the same shape and spacing, and stays at its address.
+    pub fn overwrite(&mut self, other: &Self) -> Result<()> {
+        Ok(self.buffer.view_mut().write_bytes(&other.buffer.view().bytes()?)?)
+    }
+
     pub fn view(&self) -> Result<View<'_>> {
         Ok(self.buffer.view().strided(self.offset, self.layout.shape(), self.layout.strides())?)
     }

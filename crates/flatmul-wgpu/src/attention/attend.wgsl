@@ -37,9 +37,19 @@ fn largest_among(count: u32, own: f32) -> f32 {
   return all;
 }
 
-fn hull(tile: u32) -> vec2u {
-  let first = select(i32(row_of(tile, 0u).query), 0, p.mask == TREE);
-  let last = min(i32(row_of(tile, p.height - 1).query), sequence.queries - 1);
+// A row of the workgroup's tile. `listed` is a packed tile's entry of tiles.wgsl.
+fn row_of(group: vec3u, listed: vec4u, nth: u32) -> Row {
+  if !is_packed() { return padded_row(group.y, nth); }
+  let query = (listed.w + nth) / p.ratio;
+  let head = group.z * p.ratio + (listed.w + nth) % p.ratio;
+  let token = listed.y + query;
+  let exists = nth < p.height && query < listed.z && token < p.pass_tokens.y;
+  return Row(exists, listed.x, group.z, head, query, 0, token, packed_number(token, head));
+}
+
+fn hull(group: vec3u, listed: vec4u) -> vec2u {
+  let first = select(i32(row_of(group, listed, 0u).query), 0, p.mask == TREE);
+  let last = min(i32(row_of(group, listed, p.height - 1).query), sequence.queries - 1);
   let keys = keys_seen(first, last);
   return select(vec2(0u), vec2u(keys + sequence.first), first <= last && keys.x < keys.y);
 }
@@ -118,12 +128,19 @@ fn main(thread: Thread) {
   index = thread.index;
   in_tile = index / PARTS;
   part = index % PARTS;
-  row = row_of(thread.group.y, in_tile);
-  open_sequence(row.sequence);
+  var listed = vec4(0u);
+  if is_packed() {
+    listed = from_list(partials[1 + thread.group.y]);
+    if listed.z == 0 { return; }
+  }
+  row = row_of(thread.group, listed, in_tile);
+  var queries = listed.z;
+  if !is_packed() { queries = padded_queries(row.sequence); }
+  open_sequence(row.sequence, queries);
   sight = sight_of(row);
-  span = hull(thread.group.y);
+  span = hull(thread.group, listed);
   let first_run = span.x / RUN + thread.group.x;
-  let own_entry = entry(thread.group.y, in_tile, thread.group.x);
+  let own_entry = entry(row, thread.group.x);
   let first_partition = f32(span.x / RUN % PARTITIONS);
   if first_run * RUN >= span.y {
     if row.exists && part == 0 { partials[own_entry] = vec4(LOWEST, 0, first_partition, 0); }

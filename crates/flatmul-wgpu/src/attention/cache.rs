@@ -18,11 +18,19 @@ declare! {
         slots: u32,
         ring: u32,
         group: u32,
+        /// Of packed rows. Padded attention has no tokens.
+        tokens: u32,
+        sequences: u32,
     }
 }
 
 impl Cache {
-    pub fn new(cache: problem::Cache, sequences: &Sequences, planes: &Planes, queries: usize) -> Self {
+    pub fn new(
+        cache: problem::Cache,
+        sequences: &Sequences,
+        planes: &Planes,
+        [queries, tokens]: [usize; 2],
+    ) -> Self {
         let ([pages, _, slots, _], (_, group)) =
             (planes.elements.shape(), cache.bits_and_group().unwrap_or((0, 1)));
         Self {
@@ -32,6 +40,8 @@ impl Cache {
             slots: slots as u32,
             ring: (cache.layout == CacheLayout::Ring).into(),
             group: group as u32,
+            tokens: tokens as u32,
+            sequences: sequences.query_starts.map_or(0, |starts| starts.layout.count() - 1) as u32,
         }
     }
 }
@@ -39,7 +49,7 @@ impl Cache {
 pub fn cache_bindings(gpu: &Gpu, sequences: &Sequences) -> Result<[Binding; 5]> {
     Ok([
         gpu.optional_input("the key counts", sequences.key_counts)?,
-        gpu.optional_input("the query counts", sequences.query_counts)?,
+        gpu.optional_input("the query counts or starts", sequences.query_counts.or(sequences.query_starts))?,
         gpu.optional_input("the first positions", sequences.first_positions)?,
         gpu.optional_input("the page table", sequences.page_table)?,
         gpu.status.clone(),

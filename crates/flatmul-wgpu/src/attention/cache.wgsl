@@ -4,6 +4,7 @@
 const MAX_EXTENT = 0x40000000i;
 
 #input key_counts
+// For packed rows this has their starts, or their slots. A program has no binding to spare.
 #input query_counts
 #input first_positions
 #input page_table
@@ -25,12 +26,26 @@ struct Place {
 
 var<private> sequence: Sequence;
 
+fn query_number(index: u32) -> u32 { return query_counts_word(query_counts_row(0, 0, 0) + index * query_counts_step()); }
+
+// Of a sequence whose rows are not packed.
+fn padded_queries(index: u32) -> u32 {
+  if query_counts_kind() == 0 { return p.cache.queries; }
+  return query_number(index);
+}
+
+// Whether a packed sequence may own the rows between these two starts. If not, it is reported.
+fn are_good_starts(start: u32, end: u32) -> bool {
+  let good = start <= end && end <= p.cache.tokens && end - start <= p.cache.queries;
+  if !good { atomicOr(&status, BAD_INDEX); }
+  return good;
+}
+
 // One whose numbers are out of range is reported, and has neither keys nor queries.
-fn open_sequence(index: u32) {
-  var counts = vec2(p.cache.keys, p.cache.queries);
+fn open_sequence(index: u32, queries: u32) {
+  var counts = vec2(p.cache.keys, queries);
   var first = 0;
   if key_counts_kind() != 0 { counts.x = key_counts_word(key_counts_row(0, 0, 0) + index); }
-  if query_counts_kind() != 0 { counts.y = query_counts_word(query_counts_row(0, 0, 0) + index); }
   if first_positions_kind() != 0 { first = bitcast<i32>(first_positions_word(first_positions_row(0, 0, 0) + index)); }
   sequence = Sequence(index, i32(counts.x), i32(counts.y), first);
   if counts.x > p.cache.keys || counts.y > p.cache.queries || first < -MAX_EXTENT || first > MAX_EXTENT {

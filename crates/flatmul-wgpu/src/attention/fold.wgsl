@@ -13,13 +13,21 @@ var<workgroup> factors: array<f32, PARTITIONS>;
 
 @compute @workgroup_size(PARTITIONS)
 fn main(thread: Thread) {
-  let row = row_of(thread.group.y, thread.group.x);
+  var row = padded_row(thread.group.y, thread.group.x);
+  // A packed row that no sequence owns has nothing in the scratch, and gives zeros.
+  var owned = true;
+  if is_packed() {
+    let token = p.pass_tokens.x + thread.group.y;
+    let range = from_list(partials[0]);
+    row = Row(true, 0, 0, thread.group.x, 0, 0, token, packed_number(token, thread.group.x));
+    owned = range.x <= token && token < range.y;
+  }
   if !row.exists { return; }
-  let first = entry(thread.group.y, thread.group.x, 0u);
+  let first = entry(row, 0u);
   let first_partition = u32(partials[first].z);
   let turn = (thread.index - first_partition) % PARTITIONS;
   var own = vec2(LOWEST, 0);
-  if turn < p.turns { own = partials[first + turn * (1 + quads())].xy; }
+  if owned && turn < p.turns { own = partials[first + turn * (1 + quads())].xy; }
   states[thread.index] = own;
   workgroupBarrier();
 
@@ -38,7 +46,7 @@ fn main(thread: Thread) {
   workgroupBarrier();
   var total = times(sink.y, share(sink.x, top));
   for (var nth = 0u; nth < PARTITIONS; nth++) { total = fma(states[nth].y, factors[nth], total); }
-  let empty = lost || magnitude(total) == 0;
+  let empty = lost || !owned || magnitude(total) == 0;
 
   for (var quad = thread.index; quad < quads(); quad += PARTITIONS) {
     var sums = vec4(0.0);
@@ -54,12 +62,12 @@ fn main(thread: Thread) {
     let means = select(sums / total, vec4(0.0), empty);
     for (var i = 0u; i < 4 && 4 * quad + i < p.widths.y; i += 2) {
       let column = 4 * quad + i;
-      let at = out_row(row.sequence, row.head, row.query) + column;
+      let at = out_row(row.outer, row.head, row.line) + column;
       out_store_pair(at, vec2(means[i], means[i + 1]), column + 1 < p.widths.y);
     }
   }
   if thread.index == 0 && log_sum_exp_kind() != 0 {
-    let at = log_sum_exp_row(0, row.sequence, row.head) + row.query * log_sum_exp_step();
+    let at = log_sum_exp_row(0, row.outer, row.head) + row.line * log_sum_exp_step();
     log_sum_exp_store_word(at, select(bitcast<u32>(fma(log2(total), LN_2, top)), SIGN | INFINITY, empty));
   }
 }

@@ -34,7 +34,7 @@ fn floats_of(eight: Eight) -> mat2x4f {
 // Of the thread's own row.
 fn queries_at(column: u32) -> Eight {
   var eight: Eight;
-  let start = q_row(row.sequence, row.head, row.query) + column;
+  let start = q_row(row.outer, row.head, row.line) + column;
   if row.exists && (start & HALVES) == 0 && column + 8 <= p.widths.x {
 #for i 4
     eight.words[$i] = q_word((start >> HALVES) + $i);

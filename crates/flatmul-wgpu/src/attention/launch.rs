@@ -7,8 +7,9 @@ use flatmul_core::options::PerMask;
 use flatmul_core::problem::{Attention, AttentionOperands};
 use flatmul_core::{MAX_EXTENT, Operand, Result, declare};
 
-use super::{Cache, PARTITIONS, RUN, cache_bindings, plane_bindings};
-use crate::gpu::{Dispatch, Gpu, Grid, MAX_GRID, Program};
+use super::tiling::Tiling;
+use super::{Cache, cache_bindings, plane_bindings};
+use crate::gpu::{Dispatch, Gpu, Grid, Program};
 
 declare! {
     #[derive(Clone, Copy)]
@@ -20,11 +21,13 @@ declare! {
         Tree,
     }
 
-    /// The parameters of both programs.
+    /// The parameters of all its programs.
     pub struct Attending {
         cache: Cache,
         /// Of keys and of values.
         widths: [u32; 2],
+        /// The first and the end of a pass over packed queries.
+        pass_tokens: [u32; 2],
         kv_heads: u32,
         ratio: u32,
         height: u32,
@@ -32,6 +35,8 @@ declare! {
         tiles: u32,
         /// Of this pass.
         first_tile: u32,
+        /// The entries of the scratch that tiles.wgsl fills, if queries are packed.
+        list: u32,
         turns: u32,
         mask: MaskKind,
         window: i32,
@@ -40,30 +45,6 @@ declare! {
         cap: f32,
         /// Whether keys and values can be loaded 16 bytes at a time.
         aligned: u32,
-    }
-}
-
-/// How a problem is cut, in the terms of partitions.wgsl.
-pub struct Tiling {
-    height: usize,
-    /// For each KV head.
-    pub tiles: usize,
-    /// The most keys that a tile sees.
-    pub span: usize,
-    pub turns: usize,
-    /// A tile's scratch.
-    pub tile_bytes: usize,
-}
-
-impl Tiling {
-    pub fn new(problem: &Attention, rows: usize) -> Self {
-        let all = problem.queries.max(1) * problem.ratio();
-        // Tiles are as even as whole strips of 16 rows allow.
-        let even = all.div_ceil(all.div_ceil(rows)).next_multiple_of(16);
-        let (height, span) = (even.min(all), problem.span(problem.queries.min(rows / problem.ratio() + 2)));
-        let turns = (span.saturating_sub(1).div_ceil(RUN) + 1).min(PARTITIONS);
-        let tile_bytes = height * turns * 16 * (1 + problem.value_size.div_ceil(4));
-        Self { height, tiles: all.div_ceil(height), span, turns, tile_bytes }
     }
 }
 
@@ -79,6 +60,8 @@ pub struct WgpuAttentionLaunch {
     pub gpu: Arc<Gpu>,
     pub attend: Arc<Program>,
     pub fold: Arc<Program>,
+    /// For packed queries.
+    pub list: Option<Arc<Program>>,
     pub problem: Attention,
     pub rows: usize,
     pub has_matrices: bool,
@@ -88,9 +71,11 @@ pub struct WgpuAttentionLaunch {
 impl Launch<Attention> for WgpuAttentionLaunch {
     unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
         let (gpu, problem, sequences) = (&self.gpu, self.problem.sized(operands), &operands.sequences);
-        let Tiling { height, tiles, turns, tile_bytes, .. } = Tiling::new(&problem, self.rows);
+        let (operands, tiling) = (&operands.with_batch_axis(), Tiling::new(&problem, self.rows));
+        let Tiling { height, tiles, turns, .. } = tiling;
         let partials = gpu.region(context.scratch, self.scratch_bytes)?;
-        let mut inputs = Vec::from(cache_bindings(gpu, sequences)?);
+        let numbers = cache_bindings(gpu, sequences)?;
+        let mut inputs = numbers.to_vec();
         inputs.extend([
             gpu.optional_input("attention: the mask", operands.mask)?,
             gpu.array("attention: q", &operands.q)?,
@@ -103,7 +88,7 @@ impl Launch<Attention> for WgpuAttentionLaunch {
         }
         inputs.extend([partials.clone()].into_iter().chain(self.has_matrices.then(|| gpu.zeros.clone())));
         let outputs = [
-            partials,
+            partials.clone(),
             gpu.optional_input("attention: the sinks", operands.sinks)?,
             gpu.array("attention: out", &operands.out)?,
             gpu.optional_output("attention: the log-sum-exp", operands.log_sum_exp)?,
@@ -117,18 +102,25 @@ impl Launch<Attention> for WgpuAttentionLaunch {
         };
         let mask = kinds.choose(problem.mask);
 
-        let (all, step) =
-            (problem.batch * problem.kv_heads * tiles, (self.scratch_bytes / tile_bytes).min(MAX_GRID));
         let mut dispatches = Vec::new();
-        for (first, count) in (0..all).step_by(step).map(|first| (first, step.min(all - first))) {
+        for pass in tiling.passes(self.scratch_bytes) {
+            let (first, count) = (pass.start, pass.len());
+            let list = problem.tokens.map_or(0, |_| 1 + tiling.packed_tiles(count));
             let parameters = Attending {
-                cache: Cache::new(problem.cache, sequences, &operands.k, problem.queries),
+                cache: Cache::new(
+                    problem.cache,
+                    sequences,
+                    &operands.k,
+                    [problem.queries, problem.tokens.unwrap_or(0)],
+                ),
                 widths: [problem.head_size as u32, problem.value_size as u32],
+                pass_tokens: [pass.start as u32, pass.end as u32],
                 kv_heads: problem.kv_heads as u32,
                 ratio: problem.ratio() as u32,
                 height: height as u32,
                 tiles: tiles as u32,
                 first_tile: first as u32,
+                list: list as u32,
                 turns: turns as u32,
                 mask,
                 window: problem.window.unwrap_or(MAX_EXTENT) as i32,
@@ -136,9 +128,15 @@ impl Launch<Attention> for WgpuAttentionLaunch {
                 cap: if problem.capped { operands.cap } else { 0.0 },
                 aligned: aligned.into(),
             };
+            let mut grids = [[turns, count, 1], [height, count, 1]];
+            if let Some(program) = &self.list {
+                let bindings = numbers.iter().chain([&partials]).cloned();
+                dispatches.push(Dispatch::new(program, bindings, &parameters, Grid::of_threads(list))?);
+                grids = [[turns, list - 1, problem.kv_heads], [problem.heads, count, 1]];
+            }
             dispatches.extend([
-                Dispatch::new(&self.attend, inputs.clone(), &parameters, Grid::Sized([turns, count, 1]))?,
-                Dispatch::new(&self.fold, outputs.clone(), &parameters, Grid::Sized([height, count, 1]))?,
+                Dispatch::new(&self.attend, inputs.clone(), &parameters, Grid::Sized(grids[0]))?,
+                Dispatch::new(&self.fold, outputs.clone(), &parameters, Grid::Sized(grids[1]))?,
             ]);
         }
         gpu.enqueue(dispatches, context)

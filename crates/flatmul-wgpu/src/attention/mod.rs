@@ -2,6 +2,7 @@
 
 mod cache;
 mod launch;
+mod tiling;
 
 use flatmul_core::backend::{Kernel, Launch, Source};
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
@@ -9,8 +10,10 @@ use flatmul_core::problem::{Attention, AttentionEdges};
 use flatmul_core::{CacheLayout, Mask, Precision, Result};
 
 pub use self::cache::{CACHE, Cache, cache_bindings, plane_bindings};
-use self::launch::{Attending, Tiling, WgpuAttentionLaunch};
+use self::launch::{Attending, WgpuAttentionLaunch};
+use self::tiling::Tiling;
 use crate::backend::Target;
+use crate::gpu::MAX_GRID;
 use crate::shader::{MATRICES, NUMBERS, Settings, kind};
 use crate::{Class, Matrices};
 
@@ -34,6 +37,7 @@ static MATRIX: [&str; 10] = [
 ];
 static PLAIN: [&str; 8] = [NUMBERS, SHARED, CACHE, SIGHT, HEADS, ATTEND, SPOILED, include_str!("plain.wgsl")];
 static FOLD: [&str; 3] = [NUMBERS, SHARED, include_str!("fold.wgsl")];
+static LIST: [&str; 4] = [NUMBERS, SHARED, CACHE, include_str!("tiles.wgsl")];
 
 /// As in partitions.wgsl and attend.wgsl.
 const PARTITIONS: usize = 64;
@@ -108,7 +112,7 @@ fn describe(settings: Settings, problem: &Attention, matrices: Matrices, rows: u
     counts.into_iter().fold(settings, |settings, (name, count)| settings.set(name, count))
 }
 
-// SAFETY: the shaders check every count, page and parent, and the scratch holds the partitions of any call.
+// SAFETY: the shaders check every count, start, page and parent, and the scratch holds the partitions of any call.
 unsafe impl Kernel<Attention> for Attend {
     fn name(&self) -> String {
         format!("attend-{}-q{}", if self.matrices.is_some() { "matrix" } else { "plain" }, self.rows)
@@ -119,7 +123,6 @@ unsafe impl Kernel<Attention> for Attend {
     }
 
     fn cost(&self, problem: &Attention) -> Result<Cost, Declined> {
-        require(problem.tokens.is_none(), "it takes no packed queries")?;
         // The arithmetic follows from the heads and the precision, and never from the counts.
         let (hardware, rounds) = (&self.target.hardware, problem.precision != Precision::Exact);
         let fits = |rows| shared_bytes(problem, rows) <= hardware.shared_bytes;
@@ -134,39 +137,50 @@ unsafe impl Kernel<Attention> for Attend {
         }
         let (rates, tiling, width) =
             (hardware.rates(), Tiling::new(problem, self.rows), widths(problem).iter().sum::<usize>());
-        let (planes, keys) =
-            ((problem.batch * problem.kv_heads).max(1) as f64, tiling.span.next_multiple_of(BLOCK) as f64);
-        let visits = planes * tiling.tiles as f64 * keys;
+        let is_addressed = problem.heads <= MAX_GRID && tiling.scratch_bytes(0) <= hardware.binding_bytes;
+        require(problem.tokens.is_none() || is_addressed, "a packed token's heads exceed one dispatch")?;
+        let (mut tiles, mut left_bytes) = (0, 0.0);
+        for part in problem.usual_mix() {
+            let own = part.kv_heads * part.most_tiles(tiling.height);
+            let height = tiling.height.min(part.queries * part.ratio());
+            (tiles, left_bytes) = (tiles + own, left_bytes + own as f64 * (height * tiling.row_bytes) as f64);
+        }
+        let (tiles, keys) = (tiles.max(1) as f64, tiling.span.next_multiple_of(BLOCK) as f64);
+        let visits = tiles * keys;
         let products = visits * (self.rows * width) as f64;
         // For each key: loading and converting it, and a share for each row.
         let instructions = visits * (6 * width + 20 * self.rows) as f64;
         let multiplying = if self.matrices.is_some() { rates.products } else { rates.instructions / 2.0 };
         let arithmetic = instructions / rates.instructions + products / multiplying;
-        let bytes = problem.work().bytes + 2.0 * planes * (tiling.tiles * tiling.tile_bytes) as f64;
+        let bytes = problem.work().bytes + 2.0 * left_bytes;
         // Few workgroups run at once, for want of registers, so the waits within a block of keys show.
         let resident = (rates.workgroups / if self.rows == FEWEST_ROWS { 4 } else { 8 }) as f64;
-        let workgroups = planes * (tiling.tiles * tiling.turns) as f64;
+        let workgroups = tiles * tiling.turns as f64;
         let (waves, blocks) = ((workgroups / resident).ceil(), (keys / (tiling.turns * BLOCK) as f64).ceil());
         let (fill, waiting) = (workgroups / (waves * resident), waves * blocks * rates.block_micros);
-        let micros = 2.0 * rates.dispatch_micros + (bytes / rates.bytes).max(waiting + arithmetic / fill);
+        let dispatches = if problem.tokens.is_some() { 3.0 } else { 2.0 };
+        let micros =
+            dispatches * rates.dispatch_micros + (bytes / rates.bytes).max(waiting + arithmetic / fill);
         Ok(Cost { bytes, operations: 2.0 * products, fill, micros })
     }
 
     fn scratch_bytes(&self, problem: &Attention) -> usize {
-        let Tiling { tiles, tile_bytes, .. } = Tiling::new(problem, self.rows);
-        let all = (problem.batch * problem.kv_heads * tiles).saturating_mul(tile_bytes);
-        all.min(self.target.hardware.pass_bytes()).max(tile_bytes)
+        Tiling::new(problem, self.rows).scratch_bytes(self.target.hardware.pass_bytes())
     }
 
     fn sources(&self, problem: &Attention) -> Vec<Source> {
-        let (settings, rows) = (Settings::on(&self.target.hardware), self.rows);
+        // One program serves every layout and both kinds of queries on a software driver, which takes seconds to
+        // compile each.
+        let (hardware, is_packed, rows) = (&self.target.hardware, problem.tokens.is_some(), self.rows);
+        let software = hardware.class == Class::Software;
+        let shared =
+            || Settings::on(hardware).set("PACKED", (is_packed || software).into()).parameters::<Attending>();
+        let settings = shared();
         let (settings, parts, files) = match self.matrices {
             Some(matrices) => (describe(settings, problem, matrices, rows), PARTS, &MATRIX[..]),
             None => (settings.set("SLICES", problem.value_size.div_ceil(64)), crew(rows) / rows, &PLAIN[..]),
         };
-        // One program serves every layout on a software driver, which takes seconds to compile each.
-        let scattered =
-            problem.cache.layout != CacheLayout::Contiguous || self.target.hardware.class == Class::Software;
+        let scattered = problem.cache.layout != CacheLayout::Contiguous || software;
         let (bits, _) = problem.cache.bits_and_group().unwrap_or_default();
         let settings = (settings.set("ROWS", rows).set("CREW", crew(rows)).set("PARTS", parts))
             .set("OWN", BLOCK / parts)
@@ -175,8 +189,8 @@ unsafe impl Kernel<Attention> for Attend {
             .set("INTRICATE", (problem.capped || !matches!(problem.mask, Mask::None | Mask::Causal)).into())
             .set("SCATTERED", scattered.into())
             .set("BITS", bits);
-        let fold = Settings::on(&self.target.hardware).parameters::<Attending>();
-        vec![settings.parameters::<Attending>().over(files), fold.over(&FOLD)]
+        let list = is_packed.then(|| shared().over(&LIST));
+        [settings.over(files), shared().over(&FOLD)].into_iter().chain(list).collect()
     }
 
     fn load(&self, problem: Accepted<'_, Attention>) -> Result<Box<dyn Launch<Attention>>> {
@@ -185,6 +199,7 @@ unsafe impl Kernel<Attention> for Attend {
             gpu: gpu.clone(),
             attend: gpu.program(&sources[0])?,
             fold: gpu.program(&sources[1])?,
+            list: sources.get(2).map(|source| gpu.program(source)).transpose()?,
             problem: *problem,
             rows: self.rows,
             has_matrices: self.matrices.is_some(),

@@ -20,7 +20,7 @@ fn keys_seen(first: i32, last: i32) -> vec2i {
 
 fn sight_of(row: Row) -> Sight {
   let query = i32(row.query);
-  var sight = Sight(0, 0, vec2(0u), mask_row(row.sequence, row.head, row.query));
+  var sight = Sight(0, 0, vec2(0u), mask_row(row.outer, row.head, row.line));
   if !row.exists || query >= sequence.queries { return sight; }
   var depth = query;
   if INTRICATE == 1 && p.mask == TREE {
@@ -28,7 +28,7 @@ fn sight_of(row: Row) -> Sight {
     for (var node = query; node >= 0;) {
       depth++;
       sight.path[node / 32] |= u32(depth < p.window) << u32(node % 32);
-      let parent = bitcast<i32>(mask_word(mask_row(0, 0, row.sequence) + u32(node)));
+      let parent = bitcast<i32>(mask_word(mask_row(0, 0, row.outer) + row.line - row.query + u32(node)));
       if parent < -1 || parent >= node {
         atomicOr(&status, BAD_INDEX);
         return sight;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use flatmul_core::backend::Source;
-use flatmul_core::problem::AppendOperands;
+use flatmul_core::problem::{AppendOperands, Sequences};
 use flatmul_core::{Result, declare, ensure};
 
 use crate::Hardware;
@@ -14,6 +14,14 @@ use crate::shader::{EXACT, NUMBERS, Settings};
 static FILES: [&str; 4] = [NUMBERS, EXACT, CACHE, include_str!("append.wgsl")];
 
 declare! {
+    /// What says where a row of x goes.
+    #[derive(Clone, Copy)]
+    enum Placing {
+        ByCounts,
+        ByStarts,
+        BySlots,
+    }
+
     struct Append {
         cache: Cache,
         batch: u32,
@@ -21,6 +29,7 @@ declare! {
         width: u32,
         /// 0 for a cache of floats.
         bits: u32,
+        placing: Placing,
     }
 }
 
@@ -29,21 +38,27 @@ pub fn source(hardware: &Hardware) -> Source {
 }
 
 pub fn dispatch(gpu: &Gpu, program: &Arc<Program>, operands: &AppendOperands) -> Result<Dispatch> {
-    let AppendOperands { x, cache, planes, sequences, slots } = operands;
-    ensure!(slots.or(sequences.query_starts).is_none(), Unsupported, "append: wgpu takes no packed x");
+    let (AppendOperands { cache, planes, sequences, slots, .. }, x) =
+        (operands, &operands.x_with_batch_axis());
     let [batch, heads, rows, width] = x.shape();
     let (threads, (bits, _)) =
         (batch * heads * rows * width.div_ceil(8), cache.bits_and_group().unwrap_or_default());
     // Only an x that is broadcast can have so many.
     ensure!(threads < 1 << 31, Unsupported, "append: x has {} elements, which is too many", x.layout.count());
     let own = plane_bindings(gpu, "append: the cache", planes, &gpu.nowhere)?;
-    let bindings = [&cache_bindings(gpu, sequences)?[..], &[gpu.array("append: x", x)?], &own].concat();
+    let (placing, numbers) = match (slots, sequences.query_starts) {
+        (Some(_), _) => (Placing::BySlots, Sequences { query_counts: *slots, ..*sequences }),
+        (None, Some(_)) => (Placing::ByStarts, *sequences),
+        (None, None) => (Placing::ByCounts, *sequences),
+    };
+    let bindings = [&cache_bindings(gpu, &numbers)?[..], &[gpu.array("append: x", x)?], &own].concat();
     let parameters = Append {
-        cache: Cache::new(*cache, sequences, planes, rows),
+        cache: Cache::new(*cache, sequences, planes, [rows, rows]),
         batch: batch as u32,
         heads: heads as u32,
         width: width as u32,
         bits: bits as u32,
+        placing,
     };
     Dispatch::new(program, bindings, &parameters, Grid::of_threads(threads))
 }

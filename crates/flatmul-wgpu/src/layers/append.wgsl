@@ -38,6 +38,49 @@ fn store_scale(at: u32, scale: f32) {
   atomicXor(&scales_words[at / 2], (narrow(scales_kind(), scale) ^ wanted) << (at % 2 * 16));
 }
 
+const NOWHERE = Place(0, 0, false);
+
+fn reported_unless_found(place: Place) -> Place {
+  if !place.found { atomicOr(&status, BAD_INDEX); }
+  return place;
+}
+
+// The sequence that owns a packed row, its first row, and its count of rows, which is 0 if there is none.
+fn owner_of(token: u32) -> vec3u {
+  var owner = vec3(0u);
+  var start = query_number(0u);
+  for (var index = 0u; index < p.cache.sequences; index++) {
+    let end = query_number(index + 1);
+    if !are_good_starts(start, end) { break; }
+    if start <= token && token < end { owner = vec3(index, start, end - start); }
+    start = end;
+  }
+  return owner;
+}
+
+// By the first and the third index of x. A row that is left out is not found.
+fn place_of_row(index: u32, row: u32) -> Place {
+  if p.placing == BY_SLOTS {
+    let slot = query_number(row);
+    if slot == 0xFFFFFFFFu { return NOWHERE; }
+    let size = max(p.cache.slots, 1u);
+    return reported_unless_found(Place(slot / size, slot % size, slot < SIGN && p.cache.slots > 0 && slot / size < p.cache.pages));
+  }
+  var owner = vec3(index, 0u, 0u);
+  if p.placing == BY_STARTS {
+    owner = owner_of(row);
+    if owner.z == 0 { return NOWHERE; }
+  } else {
+    owner.z = padded_queries(index);
+  }
+  open_sequence(owner.x, owner.z);
+  let query = i32(row - owner.y);
+  let key = key_of(query);
+  if query >= sequence.queries || (key >= 0 && key < first_key()) { return NOWHERE; }
+  if key < 0 { return reported_unless_found(NOWHERE); }
+  return reported_unless_found(place_of(key));
+}
+
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread) {
   let column = thread_number(thread) % ((p.width + 7) / 8) * 8;
@@ -46,15 +89,8 @@ fn main(thread: Thread) {
   let head = line / p.cache.queries % p.heads;
   let index = line / p.cache.queries / p.heads;
   if index >= p.batch { return; }
-  open_sequence(index);
-  let key = key_of(i32(query));
-  if i32(query) >= sequence.queries || (key >= 0 && key < first_key()) { return; }
-  var place = Place(0, 0, false);
-  if key >= 0 { place = place_of(key); }
-  if !place.found {
-    atomicOr(&status, BAD_INDEX);
-    return;
-  }
+  let place = place_of_row(index, query);
+  if !place.found { return; }
 
   let source = x_row(index, head, query);
   let start = elements_row(place.outer, head, place.slot);

@@ -1,12 +1,13 @@
 //! The suite `append`: new rows land in every storage as the bytes that `quantize` gives, and nothing else changes.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use flatmul::{Append, DType, Device, Format, View, quantize};
-use flatmul_core::dtype::{FLOATS, to_bytes};
+use flatmul_core::dtype::{FLOATS, bytes_of, to_bytes};
 use flatmul_core::problem::{Attention, Cache};
 use flatmul_core::random::Random;
 
 use super::causal;
+use super::packing::{Margins, Packing};
 use super::runs::RunConfig;
 use super::scene::{ORIGINS, Scene, Twists};
 use super::storage::Placement;
@@ -15,12 +16,26 @@ use crate::check::cases::Cases;
 use crate::check::guarded::run_in;
 use crate::data::non_finite_rows;
 
+/// How a call is given its rows.
+#[derive(Clone, Copy)]
+pub enum Rows<'a> {
+    Padded,
+    ByStarts(&'a Packing),
+    BySlots(&'a Packing, &'a [i32]),
+}
+
+/// The slot of each packed token.
+pub fn slots(placement: &Placement, packing: &Packing) -> Vec<i32> {
+    packing.tokens.iter().map(|token| token.map_or(-1, |[own, query]| placement.slot(own, query))).collect()
+}
+
 /// Appends each sequence's last keys to a cache that has the others, and returns its planes.
 pub fn run(
     scene: &Scene,
     config: RunConfig<'_>,
     placement: &Placement,
     before: &[Vec<u8>],
+    given: Rows<'_>,
 ) -> Result<Vec<Vec<u8>>> {
     let (Attention { batch, queries, keys, kv_heads, head_size, dtype, cache, .. }, operands) =
         (scene.problem, config.operands);
@@ -33,11 +48,29 @@ pub fn run(
     let operation = Append::new(dtype).cache_layout(config.storage.layout());
     let plan =
         operands.device.plan(cache.format.map_or(operation, |format| operation.cache_format(format)))?;
-    let (x, arrays) =
-        (operands.bytes(dtype, &[batch, kv_heads, queries, head_size], &rows)?, placement.arrays(operands)?);
+    let x = match given {
+        Rows::Padded => operands.bytes(dtype, &[batch, kv_heads, queries, head_size], &rows)?,
+        Rows::ByStarts(packing) | Rows::BySlots(packing, _) => {
+            let rows = packing.gather(&rows, [kv_heads, queries], &vec![0; bytes]);
+            operands.bytes(dtype, &[packing.tokens.len(), kv_heads, head_size], &rows)?
+        }
+    };
+    // Slots are a column of a matrix, so the spacing gives them a stride.
+    let (arrays, slots) = match given {
+        Rows::BySlots(_, slots) => {
+            (None, Some(operands.bytes(DType::I32, &[slots.len(), 1], bytes_of(slots))?))
+        }
+        _ => (Some(placement.arrays(operands)?), None),
+    };
     let mut planes = placement.upload(operands, &scene.problem, &scene.k, before)?;
     let (elements, groups) = planes.split_at_mut(1);
-    let mut call = plan.call(x.view()?, elements[0].view_mut()?).sequences(arrays.sequences()?);
+    let mut call = plan.call(x.view()?, elements[0].view_mut()?);
+    if let Some(arrays) = &arrays {
+        call = call.sequences(arrays.sequences()?);
+    }
+    if let Some(slots) = &slots {
+        call = call.slots(slots.view()?.reshape(&x.view()?.shape()[..1])?);
+    }
     if let [scales, biases] = groups {
         call = call.groups(scales.view_mut()?, biases.view_mut()?);
     }
@@ -45,14 +78,22 @@ pub fn run(
     planes.iter().map(|plane| plane.read()).collect()
 }
 
+/// With padded rows, and with packed ones by their starts and by their slots.
 fn check(scene: &Scene, config: RunConfig<'_>) -> Result<()> {
-    let placement = Placement::new(scene, &scene.whole(), config.storage);
+    let [placement, mut packed] = [(); 2].map(|()| Placement::new(scene, &scene.whole(), config.storage));
+    let packing = Packing::new(scene, &mut packed, Margins { unowned: [1, 2], idle: 50 });
     let before = placement.images(&scene.problem, &scene.k, |sequence| scene.counts(sequence)[1]);
-    let (got, wanted) =
-        (run(scene, config, &placement, &before)?, placement.images(&scene.problem, &scene.k, |_| 0));
-    for ((got, wanted), name) in got.iter().zip(&wanted).zip(["elements", "scales", "biases"]) {
-        let equal = got.iter().zip(wanted).take_while(|(a, b)| a == b).count();
-        ensure!(equal == wanted.len(), "the {name} differ at byte {equal}");
+    let (wanted, slots) = (placement.images(&scene.problem, &scene.k, |_| 0), slots(&placement, &packing));
+    for (way, placement, rows) in [
+        ("padded", &placement, Rows::Padded),
+        ("by starts", &packed, Rows::ByStarts(&packing)),
+        ("by slots", &placement, Rows::BySlots(&packing, &slots)),
+    ] {
+        let got = run(scene, config, placement, &before, rows).context(way)?;
+        for ((got, wanted), name) in got.iter().zip(&wanted).zip(["elements", "scales", "biases"]) {
+            let equal = got.iter().zip(wanted).take_while(|(a, b)| a == b).count();
+            ensure!(equal == wanted.len(), "{way}, the {name} differ at byte {equal}");
+        }
     }
     Ok(())
 }

@@ -6,10 +6,13 @@ use flatmul::{DType, Device, Mask};
 use flatmul_core::backend::Kernel;
 use flatmul_core::problem::Attention;
 
+use super::append::Rows;
+use super::packing::{Margins, Packing};
 use super::runs::{RunConfig, bounded, launch};
 use super::scene::{Scene, Twists};
 use super::storage::{Numbers, Placement, Storage};
 use super::{append, causal};
+use crate::check::Depth;
 use crate::check::cases::Cases;
 
 const SUITE: &str = "attention-indices";
@@ -56,31 +59,69 @@ fn attend(device: &Device, kernel: &dyn Kernel<Attention>, problem: Attention) -
 
 fn store(device: &Device, problem: Attention) -> Result<()> {
     let config = RunConfig { storage: Storage::Paged(16), ..RunConfig::number(device, None, 0) };
-    for (name, spoil) in &SPOILS[..4] {
-        let (mut scene, mut placement) = scene(problem)?;
-        let before = placement.images(&problem, &scene.k, |_| problem.queries);
-        let wanted = placement.images(&problem, &scene.k, |sequence| problem.queries * (sequence % 2));
-        spoil(&mut placement.told, &mut scene.parents);
-        let got = append::run(&scene, config, &placement, &before)?;
+    let (scene, placement) = scene(problem)?;
+    let before = placement.images(&problem, &scene.k, |_| problem.queries);
+    let leaves_out = |name: &str, lost: &[usize], placement: &Placement, rows: Rows| {
+        let got = append::run(&scene, config, placement, &before, rows)?;
+        let wanted =
+            placement.images(&problem, &scene.k, |own| if lost.contains(&own) { problem.queries } else { 0 });
         ensure!(device.take_status()?.bad_index(), "{name} does not set the status word");
-        ensure!(got == wanted, "{name} must leave out its sequence's rows, and no others");
+        ensure!(got == wanted, "{name} must leave out the rows of sequences {lost:?}, and no others");
+        Ok(())
+    };
+    let fresh = || Placement::new(&scene, &scene.whole(), config.storage);
+    for (name, spoil) in &SPOILS[..4] {
+        let mut placement = fresh();
+        spoil(&mut placement.told, &mut []);
+        leaves_out(name, &[1], &placement, Rows::Padded)?;
+    }
+    for (name, start) in [("a start before the one ahead of it", 3), ("a start past the last row", 13)] {
+        let mut placement = fresh();
+        let packing = Packing::new(&scene, &mut placement, Margins::default());
+        placement.told.query_starts[2] = start;
+        leaves_out(name, &[1, 2], &placement, Rows::ByStarts(&packing))?;
+    }
+    let packing = Packing::new(&scene, &mut fresh(), Margins::default());
+    for (name, slot) in [("the slot just past the pool", placement.slots() as i32), ("a slot below -1", -2)] {
+        let mut slots = append::slots(&placement, &packing);
+        slots[4..8].copy_from_slice(&[-1, slot, -1, -1]);
+        leaves_out(name, &[1], &placement, Rows::BySlots(&packing, &slots))?;
     }
     Ok(())
 }
 
+/// The kinds of queries with which a kernel meets bad numbers.
+pub struct Kinds {
+    pub padded: bool,
+    pub packed: bool,
+}
+
+/// Each kind takes a program of its own, so in a light run the kernels take one, two by two.
+pub fn kinds(depth: Depth, kernel: usize) -> Kinds {
+    let (both, packed) = (depth != Depth::Light, (kernel / 2).is_multiple_of(2));
+    Kinds { padded: both || !packed, packed: both || packed }
+}
+
+/// A kernel accepts one of these. The four queries' own keys lie in the ninth page, of which each also sees an
+/// earlier key.
+pub fn problems() -> [Attention; 2] {
+    [DType::BF16, DType::F32].map(|dtype| Attention {
+        batch: 3,
+        mask: Mask::Tree,
+        ..causal(dtype, [2, 1], 32, 4, 135)
+    })
+}
+
 pub fn add(cases: &mut Cases<'_>) {
-    let device = cases.device;
-    // The four queries' own keys lie in the ninth page, of which each also sees an earlier key.
-    let problem = |dtype| Attention { batch: 3, mask: Mask::Tree, ..causal(dtype, [2, 1], 32, 4, 135) };
-    for kernel in cases.kernels::<Attention>() {
-        if let Some(problem) =
-            [DType::BF16, DType::F32].map(problem).into_iter().find(|p| kernel.cost(&bounded(*p)).is_ok())
-        {
+    let (device, depth) = (cases.device, cases.depth);
+    for (index, kernel) in cases.kernels::<Attention>().into_iter().enumerate() {
+        let problem = problems().into_iter().find(|problem| kernel.cost(&bounded(*problem)).is_ok());
+        if let Some(problem) = problem.filter(|_| kinds(depth, index).padded) {
             let sources = kernel.sources(&bounded(problem));
             cases.add_alone(SUITE, Some(kernel.name()), problem, sources, move || {
                 attend(device, kernel, problem)
             });
         }
     }
-    cases.add_alone(SUITE, None, "append", Vec::new(), move || store(device, problem(DType::BF16)));
+    cases.add_alone(SUITE, None, "append", Vec::new(), move || store(device, problems()[0]));
 }

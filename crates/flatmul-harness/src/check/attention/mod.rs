@@ -3,6 +3,8 @@
 mod append;
 mod hidden;
 mod indices;
+mod packed;
+mod packing;
 pub mod runs;
 pub mod scene;
 mod storage;
@@ -81,6 +83,7 @@ fn edge_case(
         sinks: free[6] == 1,
         uneven: false,
         ragged: free[7] == 1,
+        mix: &[],
         origin: ORIGINS[free[8]],
         broadcast: [0b0000, 0b0011, 0b0110, 0b0101, 0b0111, 0b1000]
             .map(|axes| [0, 1, 2, 3].map(|axis| axes >> axis & 1 == 1))[free[9]],
@@ -204,7 +207,8 @@ fn add_edges(cases: &mut Cases<'_>) {
     };
     let cover = Cover::new(kernels.len(), &variants, cases.depth, |pick| probe(pick).is_some());
     hidden::add(cases, &cover, probe);
-    let list = cover.cases(&FREE, [8, (100 * kernels.len()).clamp(500, 1000)], |pick, free| {
+    packed::add(cases, &cover.picks, probe);
+    let list = cover.cases(&FREE, [8, (100 * kernels.len()).clamp(450, 950)], |pick, free| {
         let (kernel, base) = (kernels[pick.kernel], probe(pick)?);
         let (problem, twists) = edge_case(base, kernel.edges(&base), free, light)?;
         let (operands, storage) =

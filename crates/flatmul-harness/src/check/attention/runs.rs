@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use flatmul::{DType, Device, Mask};
+use flatmul::{Call, DType, Device, Mask, Plan};
 use flatmul_core::backend::Kernel;
 use flatmul_core::dtype::bytes_of;
 use flatmul_core::problem::{Attention, Cache};
 use flatmul_runtime::inspect;
 
 use super::scene::{Cached, Part, Scene, Twists, place};
-use super::storage::{Placement, SLACK, Storage};
+use super::storage::{Arrays, Placement, SLACK, Storage};
 use crate::check::cases::Named;
 use crate::check::guarded::{Guarded, Operands, Spacing, run_in};
 use crate::judge::same_bits;
@@ -77,6 +77,11 @@ impl Runs {
         Ok(())
     }
 
+    /// What the first run gave.
+    pub fn outputs(&self) -> &Outputs {
+        &self.seen.as_ref().expect("the scene has run").0
+    }
+
     /// Runs the whole scene and then `parts` of its last sequence, through the planner and in changing configurations.
     pub fn run_planned(&mut self, device: &Device, parts: &[Range<usize>]) -> Result<()> {
         self.run(RunConfig::number(device, None, 0), &self.scene.whole())?;
@@ -87,14 +92,14 @@ impl Runs {
     }
 }
 
-/// The parents, or the mask's array without its leading axes of one element.
+/// The parents, or the mask's array.
 fn mask_array(
     scene: &Scene,
     operands: Operands<'_>,
     part: &Part,
     placement: &Placement,
 ) -> Result<Option<Guarded>> {
-    let (Attention { heads, queries, dtype, mask, .. }, batch) = (scene.problem, part.sequences.len());
+    let (Attention { heads, queries, mask, .. }, batch) = (scene.problem, part.sequences.len());
     if mask == Mask::Tree {
         let rows =
             part.sequences.clone().map(|sequence| &scene.parents[sequence * queries..][part.queries.clone()]);
@@ -115,59 +120,121 @@ fn mask_array(
         scene.array([part.sequences.start + own, head, part.queries.start + query, key])
     };
     let values: Vec<_> = (0..shape.iter().product()).map(element).collect();
+    upload_mask(&scene.problem, operands, &shape, &values).map(Some)
+}
+
+/// A boolean or additive mask that adds `values` to the scores, without its leading axes of one element.
+pub fn upload_mask(
+    problem: &Attention,
+    operands: Operands<'_>,
+    shape: &[usize],
+    values: &[f32],
+) -> Result<Guarded> {
     let shape = &shape[shape.iter().take_while(|&&size| size == 1).count()..];
-    Ok(Some(match mask {
+    match problem.mask {
         Mask::Boolean => {
             let bytes = values.iter().enumerate().map(|(i, bias)| u8::from(bias.is_finite()) << (i % 8));
-            operands.bytes(DType::U8, shape, &bytes.collect::<Vec<_>>())?
+            operands.bytes(DType::U8, shape, &bytes.collect::<Vec<_>>())
         }
-        _ if dtype == DType::F32 => {
-            operands.input(flatmul_core::dtype::FLOATS[operands.spacing as usize % 3], shape, &values)?
+        _ if problem.dtype == DType::F32 => {
+            operands.input(flatmul_core::dtype::FLOATS[operands.spacing as usize % 3], shape, values)
         }
-        _ => operands.input(dtype, shape, &values)?,
-    }))
+        _ => operands.input(problem.dtype, shape, values),
+    }
+}
+
+/// The operands of one call, on the device.
+pub struct Staged {
+    q: Guarded,
+    mask: Option<Guarded>,
+    k: Vec<Guarded>,
+    v: Vec<Guarded>,
+    arrays: Arrays,
+    sinks: Option<Guarded>,
+    outputs: [Guarded; 2],
+    scale: f32,
+    settled: usize,
+}
+
+impl Staged {
+    /// `shapes` are those of the outputs.
+    pub fn new(
+        scene: &Scene,
+        RunConfig { operands, settled, .. }: RunConfig<'_>,
+        placement: &Placement,
+        (q, mask): (Guarded, Option<Guarded>),
+        shapes: [&[usize]; 2],
+    ) -> Result<Self> {
+        let problem @ Attention { dtype, heads, .. } = &scene.problem;
+        let planes = |cached: &Cached| {
+            placement.upload(operands, problem, cached, &placement.images(problem, cached, |_| 0))
+        };
+        Ok(Self {
+            q,
+            mask,
+            k: planes(&scene.k)?,
+            v: planes(&scene.v)?,
+            arrays: placement.arrays(operands)?,
+            sinks: scene.twists.sinks.then(|| operands.input(*dtype, &[*heads], &scene.sinks)).transpose()?,
+            outputs: [operands.output(*dtype, shapes[0])?, operands.output(DType::F32, shapes[1])?],
+            scale: scene.scale,
+            settled: placement.held.iter().map(Range::len).max().unwrap_or(0) * settled / 2,
+        })
+    }
+
+    pub fn call<'a>(
+        &'a mut self,
+        plan: &'a Plan<flatmul::Attention>,
+    ) -> Result<Call<'a, flatmul::Attention>> {
+        let Self { q, mask, k, v, arrays, sinks, outputs: [out, log_sum_exp], scale, settled } = self;
+        let mut call =
+            plan.call(q.view()?, k[0].view()?, v[0].view()?, out.view_mut()?).sequences(arrays.sequences()?);
+        if let ([_, k_scales, k_biases], [_, v_scales, v_biases]) = (&k[..], &v[..]) {
+            call = call
+                .key_groups(k_scales.view()?, k_biases.view()?)
+                .value_groups(v_scales.view()?, v_biases.view()?);
+        }
+        if let Some(mask) = mask {
+            call = call.mask(mask.view()?);
+        }
+        if let Some(sinks) = sinks {
+            call = call.sinks(sinks.view()?);
+        }
+        Ok(call.log_sum_exp(log_sum_exp.view_mut()?).scale(*scale).settled_keys(*settled))
+    }
+
+    pub fn read(&self) -> Result<Outputs> {
+        Ok([self.outputs[0].read()?, self.outputs[1].read()?])
+    }
+
+    /// Takes the queries, the mask, the numbers and the unwritten outputs of another with the same shapes and cache.
+    pub fn overwrite(&mut self, mut other: Self) -> Result<()> {
+        fn changing(own: &mut Staged) -> impl Iterator<Item = &mut Guarded> {
+            [&mut own.q].into_iter().chain(&mut own.mask).chain(own.arrays.each()).chain(&mut own.outputs)
+        }
+        changing(self).zip(changing(&mut other)).try_for_each(|(own, other)| own.overwrite(other))
+    }
+}
+
+impl RunConfig<'_> {
+    pub fn plan(&self, problem: Attention) -> Result<Plan<flatmul::Attention>> {
+        let cache = Cache { layout: self.storage.layout(), ..problem.cache };
+        let operation = inspect::attention(Attention { cache, ..bounded(problem) });
+        Ok(Named::new(self.operands.device, operation, self.kernel)?.plan)
+    }
 }
 
 pub fn launch(scene: &Scene, config: RunConfig<'_>, part: &Part, placement: &Placement) -> Result<Outputs> {
-    let (RunConfig { operands, kernel, storage, settled }, problem) = (config, &scene.problem);
-    let Attention { heads, head_size, value_size, dtype, .. } = *problem;
-    let cache = Cache { layout: storage.layout(), ..problem.cache };
-    let plan =
-        Named::new(operands.device, inspect::attention(Attention { cache, ..bounded(*problem) }), kernel)?
-            .plan;
-
-    let (batch, queries) = (part.sequences.len(), part.queries.len());
+    let (problem @ Attention { heads, head_size, value_size, dtype, .. }, operands) =
+        (scene.problem, config.operands);
+    let (plan, batch, queries) = (config.plan(problem)?, part.sequences.len(), part.queries.len());
     let q = operands.input(
         dtype,
         &[batch, heads, queries, head_size],
-        &part.cut(&scene.q, problem, head_size),
+        &part.cut(&scene.q, &problem, head_size),
     )?;
-    let planes = |cached: &Cached| {
-        placement.upload(operands, problem, cached, &placement.images(problem, cached, |_| 0))
-    };
-    let (k, v, arrays) = (planes(&scene.k)?, planes(&scene.v)?, placement.arrays(operands)?);
-    let (mask, sinks) = (
-        mask_array(scene, operands, part, placement)?,
-        operands.input(dtype, &[scene.sinks.len()], &scene.sinks)?,
-    );
-    let mut out = operands.output(dtype, &[batch, heads, queries, value_size])?;
-    let mut log_sum_exp = operands.output(DType::F32, &[batch, heads, queries])?;
-
-    let mut call =
-        plan.call(q.view()?, k[0].view()?, v[0].view()?, out.view_mut()?).sequences(arrays.sequences()?);
-    if let ([_, k_scales, k_biases], [_, v_scales, v_biases]) = (&k[..], &v[..]) {
-        call = call
-            .key_groups(k_scales.view()?, k_biases.view()?)
-            .value_groups(v_scales.view()?, v_biases.view()?);
-    }
-    if let Some(mask) = &mask {
-        call = call.mask(mask.view()?);
-    }
-    if scene.twists.sinks {
-        call = call.sinks(sinks.view()?);
-    }
-    let settled = placement.held.iter().map(Range::len).max().unwrap_or(0) * settled / 2;
-    let call = call.log_sum_exp(log_sum_exp.view_mut()?).scale(scene.scale).settled_keys(settled);
-    run_in(call, &mut operands.scratch(&plan)?)?;
-    Ok([out.read()?, log_sum_exp.read()?])
+    let (mask, shape) = (mask_array(scene, operands, part, placement)?, [batch, heads, queries, value_size]);
+    let mut staged = Staged::new(scene, config, placement, (q, mask), [&shape, &shape[..3]])?;
+    run_in(staged.call(&plan)?, &mut operands.scratch(&plan)?)?;
+    staged.read()
 }

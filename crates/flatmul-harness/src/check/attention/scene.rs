@@ -48,6 +48,8 @@ pub struct Twists {
     pub uneven: bool,
     /// Whether the sequences before the last have fewer keys and queries.
     pub ragged: bool,
+    /// The queries of each sequence, if they follow no rule.
+    pub mix: &'static [usize],
     /// The position of each sequence's key 0.
     pub origin: usize,
     /// The axes of `[B, H, Lq, Lk]` along which a mask's array has one element.
@@ -153,7 +155,8 @@ impl Scene {
     pub fn counts(&self, sequence: usize) -> [usize; 2] {
         let Attention { batch, queries, keys, .. } = self.problem;
         let shorter = if self.twists.ragged { (batch - 1 - sequence) % 3 } else { 0 };
-        [[keys, keys * 2 / 3, keys / 7][shorter], [queries, queries, queries / 2][shorter]]
+        let own = self.twists.mix.get(sequence).copied().unwrap_or([queries, queries, queries / 2][shorter]);
+        [[keys, keys * 2 / 3, keys / 7][shorter], own]
     }
 
     /// The element of the mask's array at `[sequence, head, query, key]`, as what it adds to the score.

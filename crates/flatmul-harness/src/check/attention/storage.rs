@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use flatmul::{CacheLayout, DType, Mask, Sequences};
+use flatmul::{CacheLayout, DType, Mask, Sequences, View};
 use flatmul_core::dtype::bytes_of;
 use flatmul_core::problem::Attention;
 use flatmul_core::random::Random;
@@ -55,6 +55,8 @@ impl Storage {
 pub struct Numbers {
     pub key_counts: Vec<i32>,
     pub query_counts: Vec<i32>,
+    /// For packed rows, in place of the query counts.
+    pub query_starts: Vec<i32>,
     pub first_positions: Vec<i32>,
     pub page_table: Vec<i32>,
 }
@@ -69,7 +71,7 @@ pub struct Placement {
     /// The same, unless a case spoils them.
     pub told: Numbers,
     /// Whether the call needs none of the numbers.
-    plain: bool,
+    pub plain: bool,
     /// The sequences or pages, and their slots.
     shape: [usize; 2],
     pub capacity: usize,
@@ -98,7 +100,8 @@ impl Placement {
             held.push(start..end);
         }
         let (batch, longest) = (held.len(), held.iter().map(Range::len).max().unwrap_or(0));
-        let plain = storage == Storage::Plain && origin == 0 && !scene.twists.ragged;
+        let plain =
+            storage == Storage::Plain && origin == 0 && !scene.twists.ragged && scene.twists.mix.is_empty();
         let capacity = match storage {
             Storage::Plain | Storage::Ring => longest,
             Storage::Paged(slots) => (longest + 1).next_multiple_of(slots),
@@ -140,14 +143,7 @@ impl Placement {
                 for (index, key) in
                     (held.start..held.end - missing(own) as isize).enumerate().filter(|&(_, key)| key >= 0)
                 {
-                    let (outer, slot) = match self.storage {
-                        Storage::Ring => (own, (self.numbers.first_positions[own] as usize + index) % slots),
-                        Storage::Paged(_) => (
-                            self.numbers.page_table[(own * self.capacity + index) / slots] as usize,
-                            index % slots,
-                        ),
-                        _ => (own, index),
-                    };
+                    let [outer, slot] = self.place(own, index);
                     for head in 0..kv_heads {
                         let from =
                             &rows[((sequence * kv_heads + head) * keys + key as usize) * bytes..][..*bytes];
@@ -179,38 +175,62 @@ impl Placement {
         cached.planes.iter().zip(images).map(plane).collect()
     }
 
+    /// The sequence or page of key `index` of one of its sequences, and the slot there.
+    fn place(&self, own: usize, index: usize) -> [usize; 2] {
+        let slots = self.shape[1];
+        match self.storage {
+            Storage::Ring => [own, (self.numbers.first_positions[own] as usize + index) % slots],
+            Storage::Paged(_) => {
+                [self.numbers.page_table[(own * self.capacity + index) / slots] as usize, index % slots]
+            }
+            _ => [own, index],
+        }
+    }
+
+    /// The slot in the whole cache of the key at which a query stands.
+    pub fn slot(&self, own: usize, query: usize) -> i32 {
+        let index = self.held[own].len() + query - self.numbers.query_counts[own] as usize;
+        let [outer, slot] = self.place(own, index);
+        (outer * self.shape[1] + slot) as i32
+    }
+
+    /// The slots in the whole cache.
+    pub fn slots(&self) -> usize {
+        self.shape[0] * self.shape[1]
+    }
+
     /// Puts the numbers on the device.
     pub fn arrays(&self, operands: Operands<'_>) -> Result<Arrays> {
-        let (Numbers { key_counts, query_counts, first_positions, page_table }, batch) =
-            (&self.told, self.held.len());
-        let mut arrays = Vec::new();
-        for values in [key_counts, query_counts, first_positions].into_iter().filter(|_| !self.plain) {
-            arrays.push(operands.bytes(DType::I32, &[batch], bytes_of(values))?);
+        let Numbers { key_counts, query_counts, query_starts, first_positions, page_table } = &self.told;
+        let (mut arrays, batch) = (Vec::new(), key_counts.len());
+        let lists: [(_, Setter); 4] = [
+            (key_counts, |all, array| all.key_counts(array)),
+            (query_counts, |all, array| all.query_counts(array)),
+            (query_starts, |all, array| all.query_starts(array)),
+            (first_positions, |all, array| all.first_positions(array)),
+        ];
+        for (values, set) in lists.into_iter().filter(|(values, _)| !self.plain && !values.is_empty()) {
+            arrays.push((operands.bytes(DType::I32, &[values.len()], bytes_of(values))?, set));
         }
         if !page_table.is_empty() {
-            arrays.push(operands.bytes(
-                DType::U32,
-                &[batch, page_table.len() / batch],
-                bytes_of(page_table),
-            )?);
+            let table =
+                operands.bytes(DType::U32, &[batch, page_table.len() / batch], bytes_of(page_table))?;
+            arrays.push((table, |all, array| all.page_table(array)));
         }
         Ok(Arrays(arrays))
     }
 }
 
-pub struct Arrays(Vec<Guarded>);
+type Setter = for<'a> fn(Sequences<'a>, View<'a>) -> Sequences<'a>;
+
+pub struct Arrays(Vec<(Guarded, Setter)>);
 
 impl Arrays {
     pub fn sequences(&self) -> Result<Sequences<'_>> {
-        let setters = [
-            Sequences::key_counts,
-            Sequences::query_counts,
-            Sequences::first_positions,
-            Sequences::page_table,
-        ];
-        self.0
-            .iter()
-            .zip(setters)
-            .try_fold(Sequences::new(), |sequences, (array, set)| Ok(set(sequences, array.view()?)))
+        self.0.iter().try_fold(Sequences::new(), |sequences, (array, set)| Ok(set(sequences, array.view()?)))
+    }
+
+    pub fn each(&mut self) -> impl Iterator<Item = &mut Guarded> {
+        self.0.iter_mut().map(|(array, _)| array)
     }
 }
