@@ -109,6 +109,10 @@ def parse_cell(line: str) -> Cell | None:
     fields = json.loads(line)
     if "ql" in fields:
         name, rows = f"mask {fields['mask']}, {int(fields['kl'])} keys", fields["ql"]
+        if fields.get("sequences", 1) != 1:
+            name += f", {int(fields['sequences'])} sequences"
+        if "tokens" in fields:
+            name += f", packed with a prompt of {int(fields['prompt'])}" if "prompt" in fields else ", packed"
     else:
         name, rows = f"{fields['format']} {int(fields['k'])}x{int(fields['n'])}", fields["m"]
     cell = Cell(

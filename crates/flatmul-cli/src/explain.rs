@@ -35,7 +35,7 @@ enum Subject {
         #[arg(long, value_name = "LIST", default_value = "1")]
         rows: List,
     },
-    /// Explain attention over one sequence
+    /// Explain attention over a batch of sequences
     Attention {
         #[command(flatten)]
         heads: Heads,
@@ -100,9 +100,11 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
         }
         Subject::Attention { heads, keys, queries } => {
             for (&kl, &ql) in keys.0.iter().flat_map(|kl| queries.0.iter().map(move |ql| (kl, ql))) {
-                let problem = heads.problem(ql, kl, dtype, common)?;
-                problem.validate()?;
-                explainer.explain(problem, Some(problem.work()), None)?;
+                for &batch in &heads.sequences.0 {
+                    let (each, staging) = (heads.problem([batch, ql, kl], dtype, common)?, heads.staging());
+                    staging.problem(each).validate()?;
+                    explainer.explain(staging.problem(each), Some(staging.work(each)), None)?;
+                }
             }
         }
         Subject::Kernel { name } => explainer.explain(kernel_named(name, dtype)?, None, None)?,

@@ -3,10 +3,10 @@
 use flatmul::{CacheLayout, DType, Format, Mask};
 use flatmul_core::options::default_precision;
 use flatmul_core::problem::{Attention, Cache, Layers};
-use flatmul_harness::time::MatmulShape;
+use flatmul_harness::time::{MatmulShape, Staging};
 use flatmul_runtime::inspect;
 
-use crate::common::Common;
+use crate::common::{Common, List};
 
 #[derive(clap::Args)]
 pub struct Products {
@@ -56,21 +56,38 @@ pub struct Heads {
     window: Option<usize>,
     /// Hold the cache in scattered pages of this many keys
     #[arg(long, value_name = "KEYS")]
-    pub page_size: Option<usize>,
+    page_size: Option<usize>,
     /// Quantize the cache to 4 or 8 bits
     #[arg(long, value_name = "BITS", value_parser = crate::common::kv_bits)]
     kv_bits: Option<u32>,
+    /// Counts of sequences in a call, like 1,16,64
+    #[arg(long, value_name = "LIST", default_value = "1")]
+    pub sequences: List,
+    /// Pass the queries of all sequences end to end
+    #[arg(long)]
+    packed: bool,
+    /// Give the first sequence this many queries, and pack them with those of the others
+    #[arg(long, value_name = "QUERIES", value_parser = clap::value_parser!(u32).range(1..))]
+    prompt: Option<u32>,
 }
 
 impl Heads {
+    pub fn staging(&self) -> Staging {
+        Staging {
+            page_size: self.page_size,
+            packed: self.packed,
+            prompt: self.prompt.map(|queries| queries as usize),
+        }
+    }
+
+    /// With padded queries, and no prompt.
     pub fn problem(
         &self,
-        queries: usize,
-        keys: usize,
+        [batch, queries, keys]: [usize; 3],
         dtype: DType,
         common: &Common,
     ) -> anyhow::Result<Attention> {
-        let Self { heads: [heads, kv_heads], head_dim, mask, window, page_size, kv_bits } = *self;
+        let Self { heads: [heads, kv_heads], head_dim, mask, window, page_size, kv_bits, .. } = *self;
         let precision = common.precision.unwrap_or(default_precision(dtype));
         let layout = page_size.map_or(CacheLayout::Contiguous, |_| CacheLayout::Paged);
         let cache = Cache {
@@ -78,6 +95,7 @@ impl Heads {
             format: kv_bits.map(|bits| flatmul_llm::cache_format(bits, head_dim)).transpose()?,
         };
         Ok(Attention {
+            batch,
             queries,
             keys,
             mask,

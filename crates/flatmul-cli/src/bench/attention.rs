@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use flatmul::{DType, Device};
+use flatmul_core::problem::Attention;
 use flatmul_harness::time::AttentionBench;
 use serde_json::json;
 
@@ -25,9 +26,10 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, device: &Device, dtype: DType, common: &Common) -> Result<()> {
     let Arguments { heads, keys, queries, all_kernels } = arguments;
-    let problem = |keys| heads.problem(queries.largest(), keys, dtype, common);
-    let largest = problem(keys.largest())?;
-    keys.0.iter().try_for_each(|&keys| AttentionBench::check(&problem(keys)?, heads.page_size))?;
+    let problem = |[batch, keys]: [usize; 2]| heads.problem([batch, queries.largest(), keys], dtype, common);
+    let (largest, staging) = (problem([heads.sequences.largest(), keys.largest()])?, heads.staging());
+    let shapes = keys.0.iter().flat_map(|&keys| heads.sequences.0.iter().map(move |&batch| [batch, keys]));
+    shapes.clone().try_for_each(|shape| AttentionBench::check(&problem(shape)?, staging))?;
     let (mask, size, precision) = (largest.mask, largest.head_size, largest.precision);
     let cache = largest.cache.format.map_or(String::new(), |format| format!(", {format} cache"));
     note(format_args!(
@@ -36,13 +38,25 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: DType, common: &Common
         largest.kv_heads,
         device.name()
     ));
-    for &kl in &keys.0 {
-        let mut bench = AttentionBench::new(device, problem(kl)?, heads.page_size)?;
-        for entry in super::entries(device, queries.0.iter().map(|&ql| bench.problem(ql)), *all_kernels)? {
-            let (ql, timing) = (entry.choice.problem().queries, bench.time(&entry.choice)?);
-            let object =
-                json!({ "device": device.id().to_string(), "mask": mask.to_string(), "kl": kl, "ql": ql });
-            let text = format!("{mask:<8} keys={kl:<7} queries={ql:<5}");
+    for [batch, kl] in shapes {
+        let mut bench = AttentionBench::new(device, problem([batch, kl])?, staging)?;
+        let problems = Vec::from_iter(queries.0.iter().map(|&ql| (ql, bench.problem(ql))));
+        for entry in super::entries(device, problems.iter().map(|cell| cell.1), *all_kernels)? {
+            let (ql, Attention { tokens, .. }) = problems[entry.index];
+            let timing = bench.time(ql, &entry.choice)?;
+            let mut object = json!({
+                "device": device.id().to_string(), "mask": mask.to_string(), "kl": kl, "ql": ql, "sequences": batch,
+            });
+            let mut text = format!("{mask:<8} keys={kl:<7} queries={ql:<5}");
+            if batch > 1 {
+                text += &format!(" sequences={batch:<4}");
+            }
+            for (name, count) in [("prompt", staging.prompt), ("tokens", tokens)] {
+                if let Some(count) = count {
+                    object[name] = json!(count);
+                    text += &format!(" {name}={count:<5}");
+                }
+            }
             super::print(common, object, &text, &timing, all_kernels.then_some(entry.picked))?;
         }
     }

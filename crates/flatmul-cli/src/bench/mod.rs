@@ -30,7 +30,7 @@ pub struct Arguments {
 enum Subject {
     /// Time products of M rows with K x N weights
     Matmul(matmul::Arguments),
-    /// Time attention over one sequence
+    /// Time attention over a batch of sequences
     Attention(attention::Arguments),
     /// Time one forward step of a model, with logits for every row
     Model(model::Arguments),
@@ -50,6 +50,8 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
 struct Entry<'d, P: Problem> {
     choice: Choice<'d, P>,
     picked: bool,
+    /// Of its problem, among those that were asked for.
+    index: usize,
 }
 
 /// The planner's kernel for each problem, or with `all` each kernel that accepts it, compiled in one batch.
@@ -59,13 +61,15 @@ fn entries<P: Problem>(
     all: bool,
 ) -> Result<Vec<Entry<'_, P>>> {
     let mut entries = Vec::new();
-    for problem in problems {
+    for (index, problem) in problems.enumerate() {
         let planned = time::planned(device, problem)?;
         let name = planned.kernel().name();
         let choices = if all { time::choices(device, problem) } else { vec![planned] };
-        entries.extend(
-            choices.into_iter().map(|choice| Entry { picked: choice.kernel().name() == name, choice }),
-        );
+        entries.extend(choices.into_iter().map(|choice| Entry {
+            picked: choice.kernel().name() == name,
+            choice,
+            index,
+        }));
     }
     time::compile(device, entries.iter().map(|entry| &entry.choice))?;
     Ok(entries)

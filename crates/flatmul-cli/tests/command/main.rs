@@ -132,11 +132,15 @@ fn benchmarks_print_a_line_for_each_cell() {
     let cells = shell.objects(matmul, "device format k n m kernel us floor_us");
     assert_eq!(cells.iter().map(|cell| &cell["m"]).collect::<Vec<_>>(), [1, 2, 9]);
     assert!(fs::read_to_string(shell.0.path().join("plot.svg")).unwrap().contains("</svg>"));
-    let attention = "bench attention --heads 4/2 --head-dim 64 --keys 512 --queries 1,3 --mask causal";
-    assert_eq!(shell.objects(attention, "device mask kl ql kernel us floor_us").len(), 2);
-    let paged =
-        "bench attention --keys 512 --queries 3 --mask additive --window 200 --page-size 16 --kv-bits 8";
-    assert_eq!(shell.objects(paged, "device mask kl ql kernel us floor_us").len(), 1);
+    let attention =
+        "bench attention --heads 4/2 --head-dim 64 --keys 512 --sequences 1,3 --queries 3 --mask causal";
+    assert_eq!(shell.objects(attention, "device mask kl ql sequences kernel us floor_us").len(), 2);
+    let paged = "bench attention --keys 512 --queries 3 --mask additive --window 200 --page-size 16 --kv-bits 8 \
+                 --sequences 2 --prompt 5";
+    assert_eq!(
+        shell.objects(paged, "device mask kl ql sequences prompt tokens kernel us floor_us")[0]["tokens"],
+        8
+    );
     let model = "bench model --model random:tiny --context 16 --rows 1,4";
     assert_eq!(shell.objects(model, "device context m us").len(), 2);
 }

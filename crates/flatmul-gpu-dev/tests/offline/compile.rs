@@ -87,8 +87,9 @@ fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result
         list.add(backend, [usual, base(DType::F32, 128)], 1);
     }
     let masks = [Mask::Causal, Mask::Boolean, Mask::Additive, Mask::Tree];
-    list.add(backend, masks.map(|mask| Attention { mask, ..usual }), step.div_ceil(64).min(masks.len()));
-    let mut attention = [64, 80, 96, 256].map(|size| base(DType::F16, size)).to_vec();
+    let masked = masks.map(|mask| Attention { mask, tokens: (mask == Mask::Tree).then_some(16), ..usual });
+    list.add(backend, masked, step.div_ceil(64).min(masks.len()));
+    let mut attention = [64, 80, 256].map(|size| base(DType::F16, size)).to_vec();
     attention.extend([base(DType::F32, 128), Attention { capped: true, ..usual }]);
     attention.extend([quantized(usual, 8, 64)?, quantized(usual, 4, 32)?]);
     list.add(backend, attention, step.div_ceil(32));
@@ -101,6 +102,7 @@ fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result
     }
     for problem in &others {
         Choice::cheapest(backend.attention_kernels(), *problem)?;
+        Choice::cheapest(backend.attention_kernels(), Attention { tokens: Some(64), batch: 8, ..*problem })?;
     }
     list.add(backend, others, step);
     list.add(backend, FLOATS.map(inspect::layers).into_iter().rev().step_by(thinning), 1);

@@ -27,7 +27,7 @@ const DISASSEMBLED: [u32; 5] = [80, 89, 90, 100, 120];
 const TUNED_FOR: (i32, i32) = (13, 0);
 
 /// Faults to plant: a name, the GPU, the cases to run, a text of the kernels, and what replaces it.
-const FAULTS: [(&str, u32, &str, [&str; 2]); 13] = [
+const FAULTS: [(&str, u32, &str, [&str; 2]); 14] = [
     ("wait_count", 80, "edges mma-m8-", ["wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"]),
     ("missing_barrier", 80, "edges mma-m8-", ["sync_block();  // the stage has arrived", ""]),
     (
@@ -65,6 +65,7 @@ const FAULTS: [(&str, u32, &str, [&str; 2]); 13] = [
         ["key >= deal.start && key < end", "key >= deal.start"],
     ),
     ("pages_are_trusted", 80, "indices attend-mma-q16-walk", ["page < u32(batch.pages)", "true"]),
+    ("starts_are_trusted", 80, "packed attend-mma-q64-walk", ["starts[i + 1] <= tokens &&", ""]),
     (
         "unawaited_values",
         90,
@@ -74,8 +75,8 @@ const FAULTS: [(&str, u32, &str, [&str; 2]); 13] = [
 ];
 
 /// They take long to compile, and so run only under `--ignored`.
-const SLOW_FAULTS: [&str; 4] =
-    ["tile_past_the_end", "unguarded_columns", "early_release", "unawaited_values"];
+const SLOW_FAULTS: [&str; 5] =
+    ["tile_past_the_end", "unguarded_columns", "early_release", "starts_are_trusted", "unawaited_values"];
 
 /// A GPU of this generation, with few multiprocessors, so that small problems take several waves.
 fn twin(capability: u32, edit: Option<[&'static str; 2]>) -> Result<Twin, Failed> {
@@ -131,15 +132,15 @@ fn disassemblies() -> Vec<Trial> {
     trials
 }
 
-/// The failures of the harness's light run.
-fn failures(backend: Arc<dyn Backend>, filter: &str) -> Result<Vec<String>, Failed> {
-    let options = Options { filter: filter.into(), depth: Depth::Light };
+/// The failures of a run of the harness.
+fn failures(backend: Arc<dyn Backend>, filter: &str, depth: Depth) -> Result<Vec<String>, Failed> {
+    let options = Options { filter: filter.into(), depth };
     let report = check::run(&inspect::device(DeviceId::Cuda(0), backend), &options, &|_, _| ())?;
     Ok(report.failures().cloned().collect())
 }
 
 fn catches(capability: u32, filter: &str, edit: [&'static str; 2]) -> Result<(), Failed> {
-    let failures = failures(backend(capability, Some(edit))?, filter)?;
+    let failures = failures(backend(capability, Some(edit))?, filter, Depth::Light)?;
     let caught = !failures.is_empty() && !failures.iter().any(|failure| failure.starts_with("compile"));
     if caught { Ok(()) } else { Err(format!("the fault went unseen: {failures:?}").into()) }
 }
@@ -162,9 +163,79 @@ fn main() {
     // Hopper's matmul is one source for all heights of tile, and two of the sixteen keep this to a minute.
     let hopper = "wgmma-m8-,wgmma-m128-,attend-wgmma,chain";
     for (capability, filter) in [(120, ""), (90, hopper)] {
-        let run = move || none_of(failures(backend(capability, None)?, filter)?);
+        let run = move || none_of(failures(backend(capability, None)?, filter, Depth::Light)?);
         trials.push(Trial::test(format!("twin_sm_{capability}"), run).with_ignored_flag(no_twin));
     }
+    // Packed queries with every mask and cache take minutes, and so run only under `--ignored`.
+    let run = || none_of(failures(backend(90, None)?, "attention-packed", Depth::Pairwise)?);
+    trials.push(Trial::test("twin_packed_pairwise", run).with_ignored_flag(true));
+    // TEMP
+    if let Ok(filter) = std::env::var("TF") {
+        let capability = std::env::var("TC").unwrap().parse().unwrap();
+        let depth = if std::env::var("TD").is_ok() { Depth::Pairwise } else { Depth::Light };
+        let device = if capability == 0 {
+            flatmul::Device::open(DeviceId::Wgpu).unwrap()
+        } else {
+            inspect::device(DeviceId::Cuda(0), backend(capability, None).unwrap())
+        };
+        let report = check::run(&device, &Options { filter, depth }, &|_, _| ()).unwrap();
+        report.lines.iter().for_each(|l| println!("{} {} {}", l.kernel, l.cases, l.failures.len()));
+        report.failures().take(12).for_each(|f| println!("{f}"));
+        println!("{} sources", report.sources);
+        return;
+    }
+    if std::env::var("DUMP").is_ok() {
+        use flatmul_core::{
+            DType, Format, Mask,
+            problem::{Attention, Cache},
+        };
+        for cap in [80, 90, 120] {
+            let b = backend(cap, None).unwrap();
+            for (v, dtype, size, mask, bits, capped) in [
+                ("usual", DType::BF16, 128, Mask::Causal, 0, false),
+                ("d64", DType::BF16, 64, Mask::Causal, 0, false),
+                ("d256", DType::F16, 256, Mask::Causal, 0, false),
+                ("tree", DType::BF16, 128, Mask::Tree, 0, false),
+                ("add", DType::BF16, 128, Mask::Additive, 0, false),
+                ("bool", DType::BF16, 128, Mask::Boolean, 0, true),
+                ("cap", DType::BF16, 128, Mask::Causal, 0, true),
+                ("q8", DType::BF16, 128, Mask::Causal, 8, false),
+                ("q4", DType::BF16, 128, Mask::Tree, 4, false),
+                ("f32", DType::F32, 128, Mask::Causal, 0, false),
+                ("d576", DType::BF16, 576, Mask::Causal, 0, false),
+            ] {
+                for tokens in [None, Some(16)] {
+                    let p = Attention {
+                        tokens,
+                        queries: 16,
+                        keys: 1024,
+                        mask,
+                        capped,
+                        cache: Cache { format: Format::affine(bits, 64).ok(), ..Cache::default() },
+                        ..Attention::plain(dtype, 24, 4, size)
+                    };
+                    for k in b
+                        .attention_kernels()
+                        .iter()
+                        .filter(|k| k.cost(&p).is_ok() && !k.name().ends_with("merge"))
+                    {
+                        let all = k.sources(&p);
+                        let name = format!(
+                            "/tmp/packed_src/{cap}_{v}_{}_{}",
+                            if tokens.is_some() { "packed" } else { "padded" },
+                            k.name()
+                        );
+                        std::fs::write(format!("{name}.set"), &all[0].settings).unwrap();
+                        if all.len() > 1 {
+                            std::fs::write(format!("{name}.fold"), &all[1].settings).unwrap();
+                        }
+                    }
+                }
+            }
+        }
+        return;
+    }
+    // END
     let run = || {
         Ok(runner::recorded_steps_give_the_bits_of_a_prompt(&inspect::device(
             DeviceId::Cuda(0),

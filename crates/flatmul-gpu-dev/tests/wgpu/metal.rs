@@ -90,7 +90,8 @@ pub fn every_source(hardware: &Hardware) -> HashSet<Source> {
         sources.extend(all(backend, inspect::layers(DType::BF16)));
         for (dtype, bits) in FLOATS.into_iter().zip([8, 4, 0]) {
             let cache = Cache { format: Format::affine(bits, 32).ok(), ..Cache::default() };
-            sources.extend(all(backend, Attention { cache, ..Attention::plain(dtype, 4, 1, 64) }));
+            let tokens = (bits == 4).then_some(1);
+            sources.extend(all(backend, Attention { cache, tokens, ..Attention::plain(dtype, 4, 1, 64) }));
         }
     }
     let novel = Encoding::all().into_iter().filter(|own| {

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use anyhow::{Context, Result, ensure};
 use flatmul::{Buffer, CacheLayout, DType, Device, Mask, Sequences, View, quantize};
+use flatmul_core::backend::Work;
 use flatmul_core::dtype::{narrow, round, to_floats};
 use flatmul_core::options::error_ceiling;
 use flatmul_core::planner::Choice;
@@ -16,22 +17,62 @@ use rayon::prelude::*;
 use super::{Rotation, Timing, check_size, copies_needed, default_budget};
 use crate::judge::Tolerance;
 
-/// The operands of one sequence with one key count, with enough copies of K and V to outrun the caches.
+/// How a bench passes its sequences.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Staging {
+    /// For a paged cache.
+    pub page_size: Option<usize>,
+    pub packed: bool,
+    /// The queries of the first sequence, if they are not those of the others. The call is then packed.
+    pub prompt: Option<usize>,
+}
+
+impl Staging {
+    /// The first sequence and the others, as padded problems, where `each` is the problem without a prompt.
+    fn parts(&self, each: Attention) -> [Attention; 2] {
+        let first = Attention { batch: 1, queries: self.prompt.unwrap_or(each.queries), ..each };
+        [first, Attention { batch: each.batch.saturating_sub(1), ..each }]
+    }
+
+    /// The queries of all sequences.
+    fn tokens(&self, each: Attention) -> usize {
+        let [first, others] = self.parts(each);
+        first.queries.saturating_add(others.batch.saturating_mul(others.queries))
+    }
+
+    /// What is planned for. A packed plan knows no more of the mix than an engine's would.
+    pub fn problem(&self, each: Attention) -> Attention {
+        match self.packed || self.prompt.is_some() {
+            true => Attention { tokens: Some(self.tokens(each)), queries: self.tokens(each), ..each },
+            false => each,
+        }
+    }
+
+    /// That of the real mix.
+    pub fn work(&self, each: Attention) -> Work {
+        let [first, others] = self.parts(each).map(|part| part.work());
+        Work { bytes: first.bytes + others.bytes, operations: first.operations + others.operations, ..first }
+    }
+}
+
+/// The operands of some sequences with one key count, with enough copies of K and V to outrun the caches.
 pub struct AttentionBench {
     /// About how long a cell is timed for. Lower it to trade steadiness for time.
     pub budget_micros: f64,
     device: Device,
     largest: Attention,
+    staging: Staging,
     rotation: Rotation,
     q: Buffer,
     out: Buffer,
-    /// `[Lq, Lk]`, for all heads.
+    /// `[Lq, Lk]`, or packed `[T, Lk]`, for all heads.
     mask: Option<Buffer>,
-    /// The pages in a scattered order, for a paged cache.
+    /// A sequence's pages in a scattered order, for a paged cache.
     table: Vec<u32>,
-    /// The elements, and then any scales and biases, each `[2 * copies * pages, Hkv, slots, ..]`: keys and values in turn.
+    /// The elements, and then any scales and biases, each `[copies * 2 * B * pages, Hkv, slots, ..]`: keys and values
+    /// in turn.
     planes: Vec<Buffer>,
-    /// What one copy of keys and values stands for.
+    /// What the keys and values stand for. They are the same in each sequence of each copy.
     floats: Vec<f32>,
 }
 
@@ -46,29 +87,37 @@ fn normal_bytes(dtype: DType, count: usize, seed: u64) -> Vec<u8> {
 
 impl AttentionBench {
     /// Refuses what [`Self::new`] would refuse, at once.
-    pub fn check(largest: &Attention, page_size: Option<usize>) -> Result<()> {
+    pub fn check(largest: &Attention, staging: Staging) -> Result<()> {
+        let (page_size, tokens) = (staging.page_size, staging.tokens(*largest));
         let Attention { batch, queries, keys, heads, kv_heads, head_size, value_size, dtype, mask, .. } =
             *largest;
-        largest.validate()?;
-        ensure!(batch == 1 && value_size == head_size, "a bench has one sequence and one head size");
-        ensure!(queries > 0 && keys > 0, "there is nothing to time in empty attention");
+        staging.problem(*largest).validate()?;
+        ensure!(value_size == head_size, "a bench has one head size");
+        ensure!(
+            batch > 0 && queries > 0 && keys > 0 && staging.prompt != Some(0),
+            "there is nothing to time in empty attention"
+        );
         ensure!(!matches!(mask, Mask::Boolean | Mask::Tree), "a bench's mask is none, causal or additive");
         ensure!(
             page_size.is_some() == (largest.cache.layout == CacheLayout::Paged),
             "only a paged cache has a page size"
         );
         ensure!(page_size.is_none_or(|size| keys.is_multiple_of(size)), "{keys} keys are not whole pages");
-        check_size("the queries", &[heads, queries, head_size, dtype.size()])?;
-        check_size("the mask", &[usize::from(mask == Mask::Additive), queries, keys, dtype.size()])?;
-        check_size("the keys and values", &[2, kv_heads, keys, head_size, dtype.size()])
+        check_size("the queries", &[heads, tokens, head_size, dtype.size()])?;
+        check_size(
+            "the mask",
+            &[usize::from(mask == Mask::Additive), staging.problem(*largest).queries, keys, dtype.size()],
+        )?;
+        check_size("the keys and values", &[2, batch, kv_heads, keys, head_size, dtype.size()])
     }
 
-    /// Makes operands for exactly the keys of `largest`, and for up to its queries.
-    pub fn new(device: &Device, largest: Attention, page_size: Option<usize>) -> Result<Self> {
-        Self::check(&largest, page_size)?;
-        let Attention { queries, keys, heads, kv_heads, head_size, dtype, .. } = largest;
+    /// Makes operands for exactly the sequences and keys of the padded problem `largest`, and for up to its queries.
+    pub fn new(device: &Device, largest: Attention, staging: Staging) -> Result<Self> {
+        Self::check(&largest, staging)?;
+        let (page_size, queries) = (staging.page_size, staging.problem(largest).queries);
+        let Attention { batch, keys, heads, kv_heads, head_size, dtype, .. } = largest;
         let (backend, count, rows) =
-            (inspect::backend(device), heads * queries * head_size, 2 * kv_heads * keys);
+            (inspect::backend(device), heads * staging.tokens(largest) * head_size, 2 * kv_heads * keys);
         let (slots, cache) = (page_size.unwrap_or(keys), normal_bytes(dtype, rows * head_size, 1));
         let dense = View::from_bytes(&cache, dtype, &[rows, head_size])?;
         let stored = largest.cache.format.map(|format| quantize(dense, format)).transpose()?;
@@ -85,12 +134,15 @@ impl AttentionBench {
         // A window is read from a cache of which the rest stays cold, so the copies are counted by what is read.
         let read = Attention { queries: 1, ..largest }.work().bytes as usize;
         let (copies, pages) =
-            (copies_needed(backend, read).min((16 << 30) / cache.len()).max(2), 2 * keys / slots);
+            (copies_needed(backend, read).min((16 << 30) / (batch * cache.len())).max(2), keys / slots);
         let plane = |view: View<'_>| -> Result<Buffer> {
-            let mut plane =
-                device.zeros(view.dtype(), &[copies * pages, kv_heads, slots, view.shape()[1]])?;
-            for copy in 0..copies {
-                plane.view_mut().narrow(0, copy * pages..(copy + 1) * pages)?.write_bytes(&view.bytes()?)?;
+            let mut plane = device
+                .zeros(view.dtype(), &[copies * 2 * batch * pages, kv_heads, slots, view.shape()[1]])?;
+            let bytes = view.bytes()?;
+            let (k, v) = bytes.split_at(bytes.len() / 2);
+            for index in 0..copies * 2 * batch {
+                let mut own = plane.view_mut().narrow(0, index * pages..(index + 1) * pages)?;
+                own.write_bytes([k, v][index / batch % 2])?;
             }
             Ok(plane)
         };
@@ -103,6 +155,7 @@ impl AttentionBench {
             budget_micros: default_budget(backend),
             device: device.clone(),
             largest,
+            staging,
             rotation: Rotation { copies, next: 0 },
             q: upload(&[count], 2)?,
             out: device.zeros(dtype, &[count])?,
@@ -113,59 +166,81 @@ impl AttentionBench {
         })
     }
 
-    /// The problem of `queries` queries.
+    /// The problem of `queries` queries in each sequence, a prompt aside.
     pub fn problem(&self, queries: usize) -> Attention {
-        Attention { queries, ..self.largest }
+        self.staging.problem(Attention { queries, ..self.largest })
     }
 
-    /// Times a kernel on one of [`Self::problem`]'s problems, and checks the first and the last row. All keys but
-    /// the queries' own are declared settled, as in a decoding loop.
-    pub fn time(&mut self, choice: &Choice<'_, Attention>) -> Result<Timing> {
+    /// Times a kernel on [`Self::problem`] of `queries`, and checks the first and the last row. All keys but the
+    /// queries' own are declared settled, as in a decoding loop.
+    pub fn time(&mut self, queries: usize, choice: &Choice<'_, Attention>) -> Result<Timing> {
         let (problem, kernel, backend) = (*choice.problem(), choice.kernel(), inspect::backend(&self.device));
-        let Attention { queries, keys, heads, head_size, dtype, .. } = problem;
+        let each @ Attention { batch, keys, heads, head_size, dtype, .. } =
+            Attention { queries, ..self.largest };
         ensure!(problem == self.problem(queries), "{problem} is not of this bench's shape");
         let plan = inspect::plan_with(&self.device, inspect::attention(problem), kernel)?;
-        let (shape, count) = ([1, heads, queries, head_size], heads * queries * head_size);
-        let q = self.q.view().narrow(0, 0..count)?.reshape(&shape)?;
-        let mut out = self.out.view_mut().narrow(0, 0..count)?.reshape(&shape)?;
+        let (tokens, first) = (self.staging.tokens(each), self.staging.prompt.unwrap_or(queries));
+        let (count, is_packed) = (tokens * heads * head_size, problem.tokens.is_some());
+        let shape: &[usize] =
+            if is_packed { &[tokens, heads, head_size] } else { &[batch, heads, queries, head_size] };
+        let q = self.q.view().narrow(0, 0..count)?.reshape(shape)?;
+        let mut out = self.out.view_mut().narrow(0, 0..count)?.reshape(shape)?;
         out.write_bytes(&vec![0xFF; count * dtype.size()])?;
-        let (table, pages) = (
-            self.device.upload(View::from_slice(&self.table, &[1, self.table.len()])?)?,
-            self.table.len().max(1),
-        );
 
-        let (floor_micros, predicted_micros) = (backend.floor_micros(problem.work()), choice.cost().micros);
+        let (length, pages) = (self.table.len(), batch * self.table.len().max(1));
+        let table =
+            Vec::from_iter((0..batch * length).map(|i| (i - i % length) as u32 + self.table[i % length]));
+        let table = self.device.upload(View::from_slice(&table, &[batch, length])?)?;
+        let starts =
+            Vec::from_iter([0].into_iter().chain((0..batch).map(|others| (first + others * queries) as u32)));
+        let starts = self.device.upload(View::from_slice(&starts, &[batch + 1])?)?;
+        let mut sequences = Sequences::new();
+        if length > 0 {
+            sequences = sequences.page_table(table.view());
+        }
+        if is_packed {
+            sequences = sequences.query_starts(starts.view());
+        }
+
+        let (floor_micros, predicted_micros) =
+            (backend.floor_micros(self.staging.work(each)), choice.cost().micros);
         let call = |copy: usize| {
             let [k, v] = [2 * copy, 2 * copy + 1].map(|side| {
                 let planes = &self.planes;
                 move |plane: usize| planes[plane].view().narrow(0, side * pages..(side + 1) * pages)
             });
-            let mut call = plan.call(q, k(0)?, v(0)?, out.view_mut());
+            let mut call = plan.call(q, k(0)?, v(0)?, out.view_mut()).sequences(sequences);
             if problem.cache.format.is_some() {
                 call = call.key_groups(k(1)?, k(2)?).value_groups(v(1)?, v(2)?);
             }
-            if !self.table.is_empty() {
-                call = call.sequences(Sequences::new().page_table(table.view()));
-            }
             if let Some(mask) = &self.mask {
-                call = call.mask(mask.view().narrow(0, 0..queries)?);
+                call = call.mask(mask.view().narrow(0, 0..problem.queries)?);
             }
-            call.settled_keys(keys.saturating_sub(queries)).run()
+            call.settled_keys(keys.saturating_sub(queries.max(first))).run()
         };
         let estimate = floor_micros.max(predicted_micros);
         let micros = self.rotation.median(backend, estimate, self.budget_micros, call)?;
 
-        [[0, 0], [heads - 1, queries - 1]].into_par_iter().try_for_each(|[head, query]| {
-            let first = (head * queries + query) * head_size;
+        // Each is where it starts, its sequence's queries, and its head, its query and its row of the mask.
+        let last = if batch > 1 { queries } else { first };
+        let rows =
+            [(0, first, [0; 3]), (count - head_size, last, [heads - 1, last - 1, problem.queries - 1])];
+        rows.into_par_iter().try_for_each(|(first, queries, row)| {
             let [q, out] =
                 [&self.q, &self.out].map(|buffer| buffer.view().narrow(0, first..first + head_size)?.bytes());
-            self.judge(&problem, [head, query], &q?, &out?)
+            self.judge(&Attention { queries, ..each }, row, &q?, &out?)
                 .with_context(|| format!("{} gave a wrong result for {problem}", kernel.name()))
         })?;
         Ok(Timing { kernel: kernel.name(), micros, floor_micros, predicted_micros })
     }
 
-    fn judge(&self, problem: &Attention, [head, query]: [usize; 2], q: &[u8], out: &[u8]) -> Result<()> {
+    fn judge(
+        &self,
+        problem: &Attention,
+        [head, query, of_mask]: [usize; 3],
+        q: &[u8],
+        out: &[u8],
+    ) -> Result<()> {
         let Attention { queries, keys, kv_heads, head_size, dtype, mask, window, capped, precision, .. } =
             *problem;
         let (pages, own) =
@@ -180,7 +255,7 @@ impl AttentionBench {
             }
         });
         let mut biases = match &self.mask {
-            Some(mask) => to_floats(dtype, &mask.view().narrow(0, query..query + 1)?.bytes()?),
+            Some(mask) => to_floats(dtype, &mask.view().narrow(0, of_mask..of_mask + 1)?.bytes()?),
             None => vec![0.0; keys],
         };
         for (key, bias) in biases.iter_mut().enumerate() {
@@ -198,6 +273,8 @@ impl AttentionBench {
             ceiling: error_ceiling(precision, dtype),
             samples: problem.span(1).min(head_size) / 2,
         };
-        tolerance.judge(dtype, out, &wanted, |element| format!("out[0, {head}, {query}, {element}]"))
+        tolerance.judge(dtype, out, &wanted, |element| {
+            format!("element {element} of query {query} of head {head}")
+        })
     }
 }

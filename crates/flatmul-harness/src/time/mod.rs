@@ -30,7 +30,7 @@ use flatmul_core::planner::{Choice, ladders};
 use flatmul_core::problem::Problem;
 use flatmul_runtime::inspect;
 
-pub use attention::AttentionBench;
+pub use attention::{AttentionBench, Staging};
 pub use matmul::{MatmulBench, MatmulShape};
 
 /// The most bytes in one operand of a benchmark.

@@ -7,7 +7,7 @@ mod kernels;
 use flatmul::{DType, ErrorKind, Mask, Matmul, Stored, View};
 use flatmul_core::problem::Attention;
 use flatmul_harness::check::{self, Depth, Options, Report};
-use flatmul_harness::time::{self, AttentionBench, MatmulBench, MatmulShape};
+use flatmul_harness::time::{self, AttentionBench, MatmulBench, MatmulShape, Staging};
 
 /// Names each fault, with a filter under which a light run must fail, and words from that failure.
 macro_rules! faults {
@@ -114,7 +114,8 @@ fn a_bench_gives_no_time_for_wrong_attention() {
     let time = |fault| {
         let (device, plain) = (device::open(fault), Attention::plain(DType::F32, 2, 1, 64));
         let problem = Attention { queries: 2, keys: 400, mask: Mask::Causal, ..plain };
-        AttentionBench::new(&device, problem, None)?.time(&time::named(&device, problem, "attend16")?)
+        AttentionBench::new(&device, problem, Staging::default())?
+            .time(2, &time::named(&device, problem, "attend16")?)
     };
     assert_eq!(time(None).unwrap().kernel, "attend16");
     assert!(time(Some(Fault::LastPartitionIsDropped)).unwrap_err().to_string().contains("wrong result"));
