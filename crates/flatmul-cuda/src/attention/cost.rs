@@ -25,48 +25,63 @@ impl Tile {
     }
 }
 
+/// Two pieces of work, one after the other.
+pub fn in_turn(a: Cost, b: Cost) -> Cost {
+    let micros = a.micros + b.micros;
+    let fill = (a.fill * a.micros + b.fill * b.micros) / micros;
+    Cost { bytes: a.bytes + b.bytes, operations: a.operations + b.operations, fill, micros }
+}
+
 impl Pass {
-    /// Packed queries are taken to be the usual mix, and idle blocks to cost nothing.
+    /// Packed queries are taken to be the usual mix, and idle blocks to cost nothing. Its parts count one after the
+    /// other: the host does not know their key counts, so it cannot rely on a prompt to hide the single tokens' time.
     pub fn cost(&self, problem: &Attention, hardware: &Hardware, c: &Constants) -> Result<Cost, Declined> {
-        let (Self { tile, shape, lengths }, spread) =
-            (self, self.spread(problem, hardware, Positions::FromZero));
+        let spread = self.spread(problem, hardware, Positions::FromZero);
         require(
-            spread.merges == (tile.fold_mode == FoldMode::Merge),
+            spread.merges == (self.tile.fold_mode == FoldMode::Merge),
             "its partitions do not fit one wave of clusters",
         )?;
-        let Spread { seats, takers, tile_rows, steps, .. } = spread;
-        let parts = lengths.expected(problem);
-        let blocks_of = |part: &Attention| part.kv_heads * shape.slices * part.most_tiles(tile_rows) * takers;
-        let blocks: usize = parts.clone().map(|part| blocks_of(&part)).sum();
-        // Over all blocks, of something that follows from the rows in a tile.
-        let mean = |of: &dyn Fn(usize) -> f64| {
-            let height =
-                |part: &Attention| tile_rows.min((part.ratio() * part.queries).next_multiple_of(BAND));
-            parts.clone().map(|part| blocks_of(&part) as f64 / blocks as f64 * of(height(&part))).sum::<f64>()
-        };
+        let start = c.start[self.tile.fold_mode as usize] + problem.tokens.map_or(0.0, |_| FINDING_MICROS);
+        let parts =
+            self.lengths.expected(problem).map(|part| self.cost_once_started(&part, hardware, &spread, c));
+        let all =
+            parts.reduce(in_turn).unwrap_or(Cost { bytes: 0.0, operations: 0.0, fill: 0.0, micros: 0.0 });
+        Ok(Cost { micros: start + all.micros, ..all })
+    }
+
+    /// Of the padded `problem`, whose rows are spread as `spread` says.
+    fn cost_once_started(
+        &self,
+        problem: &Attention,
+        hardware: &Hardware,
+        spread: &Spread,
+        c: &Constants,
+    ) -> Cost {
+        let (Self { tile, shape, .. }, &Spread { seats, takers, steps, .. }) = (self, spread);
+        let tile_rows = spread.tile_rows.min((problem.ratio() * problem.queries).next_multiple_of(BAND));
+        let tiles = problem.most_tiles(tile_rows);
+        let blocks = problem.kv_heads * shape.slices * tiles * takers;
         let (waves, all_steps) = (blocks.div_ceil(hardware.multiprocessors).max(1), (blocks * steps) as f64);
 
         let fill = blocks as f64 / (waves * hardware.multiprocessors) as f64;
         // In units of 64 rows of 128 columns.
-        let sums = mean(&|rows| (rows * shape.value) as f64 / 8192.0);
+        let sums = (tile_rows * shape.value) as f64 / 8192.0;
         let ending = sums
             * match tile.fold_mode {
                 FoldMode::Split => c.leaving * seats.div_ceil(takers) as f64,
                 FoldMode::Merge => c.sending + c.exchanging * fill + c.merging / seats as f64,
                 FoldMode::Walk => c.writing,
             };
-        let stepping = steps as f64 * mean(&|rows| self.step_micros(problem, hardware, &spread, rows, c));
+        let stepping = steps as f64 * self.step_micros(problem, hardware, spread, tile_rows, c);
         let loaded = all_steps
             * (shape.block * problem.cache.row_bytes(problem.dtype, shape.head + shape.value)) as f64;
-        let read: f64 = parts.clone().map(|part| part.work().bytes).sum();
-        let reading = (c.reading * read + c.loading * loaded) / hardware.bandwidth();
+        let reading = (c.reading * problem.work().bytes + c.loading * loaded) / hardware.bandwidth();
         let working = soft_max(
             c.corner,
             &[reading, waves as f64 * stepping + (waves - 1) as f64 * (c.restart + ending)],
         );
 
-        let bands: usize = parts.clone().map(|part| bands(&part)).sum();
-        let patches = if tile.fold_mode == FoldMode::Split { bands * shape.patches() } else { 0 };
+        let patches = if tile.fold_mode == FoldMode::Split { bands(problem) * shape.patches() } else { 0 };
         let left = (patches * seats * super::spread::PATCH_BYTES) as f64;
         // Blocks of 128 rows leave no registers for those of the fold, which must wait unless there is room elsewhere.
         let crowding =
@@ -76,18 +91,13 @@ impl Pass {
         } else {
             0.0
         };
-        let finding = problem.tokens.map_or(0.0, |_| FINDING_MICROS);
-        let rereading = if parts.clone().any(|part| part.most_tiles(tile_rows) > part.batch) {
-            c.rereading * (steps as f64).min(4.0)
-        } else {
-            0.0
-        };
-        Ok(Cost {
+        let rereading = if tiles > problem.batch { c.rereading * (steps as f64).min(4.0) } else { 0.0 };
+        Cost {
             bytes: loaded + 2.0 * left,
             operations: all_steps * (2 * tile.rows * shape.block * (shape.head + shape.value)) as f64,
             fill,
-            micros: c.start[tile.fold_mode as usize] + finding + rereading + working + ending + folding,
-        })
+            micros: rereading + working + ending + folding,
+        }
     }
 
     fn step_micros(

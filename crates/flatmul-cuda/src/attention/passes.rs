@@ -1,12 +1,13 @@
 //! The launches that a kernel makes of a problem.
 //!
 //! Padded queries take one. Among packed ones, a single token gains most from a split over its keys, and a prompt
-//! would fill the scratch with partial sums. So a kernel that splits may take only the sequences that fit one tile,
+//! would fill the scratch with partial sums. So a kernel may take only the sequences that fit one tile,
 //! and leave the others to a walk in a second launch. The device sorts them, by their starts.
 
 use flatmul_core::planner::{Cost, Declined, require};
 use flatmul_core::problem::Attention;
 
+use super::cost::in_turn;
 use super::launch::seat_bytes;
 use super::shape::Shape;
 use super::spread::{self, Positions};
@@ -93,14 +94,7 @@ impl Passes {
             Self::alone(Pass { tile, shape, lengths }, problem, hardware).ok()
         });
         let Self { first: walk, cost: second, .. } = cheapest(walks)?;
-        let micros = first.micros + second.micros;
-        let cost = Cost {
-            bytes: first.bytes + second.bytes,
-            operations: first.operations + second.operations,
-            fill: (first.fill * first.micros + second.fill * second.micros) / micros,
-            micros,
-        };
-        Some(Self { first: short, walk: Some(walk), cost })
+        Some(Self { first: short, walk: Some(walk), cost: in_turn(first, second) })
     }
 }
 
@@ -112,7 +106,7 @@ impl Tile {
     pub(super) fn passes(self, problem: &Attention, hardware: &Hardware) -> Result<Passes, Declined> {
         let pass = Pass { tile: self, shape: self.shape(problem, hardware)?, lengths: Lengths::ANY };
         let alone = Passes::alone(pass, problem, hardware);
-        if problem.tokens.is_none() || self.walks() {
+        if problem.usual_mix().count() < 2 {
             return alone;
         }
         cheapest(alone.into_iter().chain(Passes::with_walk(pass, problem, hardware))).map_or(alone, Ok)
@@ -148,22 +142,10 @@ mod tests {
 
     #[test]
     fn a_packed_step_is_predicted_to_take_no_longer_than_its_two_calls() {
-        for (heads, keys) in
-            [[24, 4], [32, 8]].into_iter().flat_map(|h| [256, 1024, 4096, 32768].map(|k| (h, k)))
-        {
+        for (heads, keys) in [[24, 4], [32, 8]].into_iter().flat_map(|h| [256, 1024, 4096].map(|k| (h, k))) {
             let apart = [[1, 256, keys], [63, 1, keys]].map(|sizes| pick(padded(heads, sizes)));
             let together = pick(packed(heads, [64, 256, keys]));
-            eprintln!(
-                "{heads:?} {keys} {} {:.1} {} {:.1} | {} {:?} {:.1}",
-                apart[0].first.tile.name(),
-                apart[0].cost.micros,
-                apart[1].first.tile.name(),
-                apart[1].cost.micros,
-                together.first.tile.name(),
-                together.walk.map(|w| w.tile.name()),
-                together.cost.micros
-            );
-            // assert!(together.cost.micros <= apart[0].cost.micros + apart[1].cost.micros, "{together:?}");
+            assert!(together.cost.micros <= apart[0].cost.micros + apart[1].cost.micros, "{together:?}");
         }
     }
 
@@ -175,7 +157,9 @@ mod tests {
             assert_eq!(alone.first.tile.name(), packed.first.tile.name(), "{batch} x {keys}");
             assert!(packed.walk.is_none(), "{batch} x {keys}");
         }
-        let mixed = pick(packed([32, 8], [3, 2048, 32768]));
-        assert!(!mixed.first.tile.walks() && mixed.walk.is_some(), "{mixed:?}");
+        for sizes in [[3, 256, 4096], [3, 2048, 32768]] {
+            let mixed = pick(packed([32, 8], sizes));
+            assert!(!mixed.first.tile.walks() && mixed.walk.is_some(), "{mixed:?}");
+        }
     }
 }

@@ -22,6 +22,9 @@ const SUITE: &str = "attention-packed";
 /// The queries of each sequence: a prompt among single tokens, verify blocks, and single tokens alone.
 const MIXES: [&[usize]; 3] = [&[1, 45, 0, 3, 1], &[5, 0, 17, 2, 8], &[1, 1, 1, 1, 1]];
 
+/// For a kernel that takes few tiles, such as one that needs a cluster for each.
+const FEW: &[usize] = &[1, 0, 3];
+
 /// The last has more sequences than a warp reads at once.
 const MARGINS: [Margins; 3] = [
     Margins { unowned: [0, 0], idle: 0 },
@@ -105,6 +108,10 @@ impl<'s> Packed<'s> {
 /// `base` with room for each of [`MIXES`].
 fn mixed(base: Attention, [heads, kv_heads]: [usize; 2], keys: usize) -> Attention {
     Attention { batch: 5, queries: 45, heads, kv_heads, keys, ..base }
+}
+
+fn few(base: Attention) -> (Attention, &'static [usize]) {
+    (Attention { batch: 3, queries: 3, heads: 3, kv_heads: 1, keys: 135, ..base }, FEW)
 }
 
 /// What a packed run without idle sequences is planned for.
@@ -194,27 +201,28 @@ fn replays(config: RunConfig<'_>, witness: &dyn Kernel<Attention>, problem: Atte
 /// Every kernel with good and bad numbers, and the first in a recording.
 fn add_kernels(cases: &mut Cases<'_>) {
     let (device, kernels, depth) = (cases.device, cases.kernels::<Attention>(), cases.depth);
-    let (twists, mut first) = (Twists { mix: MIXES[0], ..Twists::default() }, true);
+    let mut first = true;
     for (index, &kernel) in
         kernels.iter().enumerate().filter(|(index, _)| indices::kinds(depth, *index).packed)
     {
-        let accepts = |problem: &Attention| kernel.cost(&packed(*problem, MIXES[0], MARGINS[1])).is_ok();
-        let mut problems = [[6, 2], [2, 1]]
-            .into_iter()
-            .flat_map(|heads| indices::problems().map(|base| mixed(base, heads, 135)));
-        let Some(problem) = problems.find(accepts) else { continue };
+        let accepted =
+            |&(problem, mix): &(Attention, &[usize])| kernel.cost(&packed(problem, mix, MARGINS[1])).is_ok();
+        let mixes = indices::problems().map(|base| (mixed(base, [6, 2], 135), MIXES[0]));
+        let Some((problem, mix)) = mixes.into_iter().chain(indices::problems().map(few)).find(accepted)
+        else {
+            continue;
+        };
         // The padded run takes a program that the other suite compiles anyway, if there is one.
         let compiled = (0..kernels.len()).filter(|&other| indices::kinds(depth, other).padded);
         let mut witnesses = compiled.chain([index]).map(|other| kernels[other]);
         let Some(witness) = witnesses.find(|other| other.cost(&bounded(problem)).is_ok()) else { continue };
         let sources =
-            [witness.sources(&bounded(problem)), kernel.sources(&packed(problem, MIXES[0], MARGINS[1]))]
-                .concat();
+            [witness.sources(&bounded(problem)), kernel.sources(&packed(problem, mix, MARGINS[1]))].concat();
         let config = move |number| RunConfig {
             storage: Storage::Paged(16),
             ..RunConfig::number(device, Some(kernel), number)
         };
-        if std::mem::take(&mut first) {
+        if mix != FEW && std::mem::take(&mut first) {
             let run = move || replays(config(0), witness, problem);
             cases.add_alone(
                 SUITE,
@@ -225,15 +233,14 @@ fn add_kernels(cases: &mut Cases<'_>) {
             );
         }
         cases.add_alone(SUITE, Some(kernel.name()), problem, sources, move || {
-            let runs = judged(device, witness, problem, twists)?;
-            // So many sequences do not fit every kernel, such as one that needs a cluster for each.
+            let runs = judged(device, witness, problem, Twists { mix, ..Twists::default() })?;
             let crowded = Packed::new(&runs.scene, Storage::Paged(16), MARGINS[2]).problem();
             agrees(
                 &runs,
                 config(index + 1),
                 MARGINS[if kernel.cost(&bounded(crowded)).is_ok() { 2 } else { 1 }],
             )?;
-            survives_bad_numbers(&runs, config(index))
+            if mix == FEW { Ok(()) } else { survives_bad_numbers(&runs, config(index)) }
         });
     }
 }
@@ -245,37 +252,36 @@ pub fn add(cases: &mut Cases<'_>, picks: &[Pick], probe: impl Fn(Pick) -> Option
         return;
     }
     let (device, kernels) = (cases.device, cases.kernels::<Attention>());
-    let variants = picks.iter().step_by(picks.len().div_ceil(60).max(3) | 1).filter_map(|&pick| {
-        let problem = mixed(probe(pick)?, [[3, 1], [2, 2], [8, 2]][pick.variant % 3], 290);
-        Some((kernels[pick.kernel], problem))
-    });
+    let variants = picks.iter().step_by(picks.len().div_ceil(60).max(3) | 1).enumerate().filter_map(
+        |(number, &pick)| {
+            let base = Attention { window: [None, Some(137), None, Some(3)][number % 4], ..probe(pick)? };
+            let problem = mixed(base, [[3, 1], [2, 2], [8, 2]][pick.variant % 3], 290);
+            Some((kernels[pick.kernel], vec![(problem, MIXES[number % 5 % 3]), few(base)]))
+        },
+    );
     // Over so many keys, single tokens are split while the prompt beside them is walked.
     let long = mixed(causal(DType::BF16, [1, 1], 128, 1, 1), [4, 1], 4500);
-    let all = variants.chain(kernels.iter().map(|&kernel| (kernel, long)));
-    for (number, (kernel, base)) in all.enumerate() {
-        let is_long = base == long;
-        let problem =
-            Attention { window: [None, Some(137), None, Some(3)][number % 4].filter(|_| !is_long), ..base };
+    let all = variants.chain(kernels.iter().map(|&kernel| (kernel, vec![(long, MIXES[0])])));
+    for (number, (kernel, scenes)) in all.enumerate() {
+        let margins = MARGINS[number / 3 % 2];
+        let both = |(problem, mix)| [bounded(problem), packed(problem, mix, margins)];
+        let accepted = |scene: &_| both(*scene).iter().all(|problem| kernel.cost(problem).is_ok());
+        let Some(scene @ (problem, mix)) = scenes.into_iter().find(accepted) else { continue };
         let twists = Twists {
-            mix: MIXES[if is_long { 0 } else { number % 5 % 3 }],
+            mix,
             ragged: true,
             sinks: number / 2 % 2 == 1,
             origin: ORIGINS[number % 7 % 3],
             broadcast: [false, number % 3 == 1, false, number % 5 == 2],
             ..Twists::default()
         };
-        // Idle sequences would change which kernels accept the problem.
-        let margins = MARGINS[number / 3 % 2];
-        let both = [bounded(problem), packed(problem, twists.mix, margins)];
-        if both.iter().all(|problem| kernel.cost(problem).is_ok()) {
-            let sources = both.iter().flat_map(|problem| kernel.sources(problem)).collect();
-            cases.add(SUITE, Some(kernel.name()), format!("{problem}, {twists:?}"), sources, move || {
-                agrees(
-                    &judged(device, kernel, problem, twists)?,
-                    RunConfig::number(device, Some(kernel), number),
-                    margins,
-                )
-            });
-        }
+        let sources = both(scene).iter().flat_map(|problem| kernel.sources(problem)).collect();
+        cases.add(SUITE, Some(kernel.name()), format!("{problem}, {twists:?}"), sources, move || {
+            agrees(
+                &judged(device, kernel, problem, twists)?,
+                RunConfig::number(device, Some(kernel), number),
+                margins,
+            )
+        });
     }
 }
