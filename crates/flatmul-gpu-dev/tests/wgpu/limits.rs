@@ -1,8 +1,8 @@
 //! An adapter's limits and failures.
 
 use flatmul::{
-    Attention, Buffer, CacheLayout, DType, Device, DeviceId, ErrorKind, Layers, Lookup, Matmul, Sequences,
-    View, quantize,
+    Attention, Buffer, CacheLayout, DType, Device, DeviceId, ErrorKind, Layers, Lookup, Mask, Matmul,
+    Sequences, View, quantize,
 };
 use flatmul_core::random::Random;
 use flatmul_runtime::inspect;
@@ -54,8 +54,36 @@ pub fn weights_and_rows_may_exceed_a_binding() -> Outcome {
     Ok(())
 }
 
-pub fn a_page_pool_past_a_binding_is_refused() -> Outcome {
+/// Both parts take the same programs.
+pub fn attention_takes_several_passes_but_no_pool_past_a_binding() -> Outcome {
     let device = small()?;
+    passes_may_end_within_a_packed_sequence(&device)?;
+    a_page_pool_past_a_binding_is_refused(device)
+}
+
+fn passes_may_end_within_a_packed_sequence(device: &Device) -> Outcome {
+    let (starts, tokens) = ([1u32, 2, 90, 90, 95], 100);
+    let operation = Attention::new(DType::F32, 4, 2, 64).mask(Mask::Causal).max_keys(120);
+    let (packed, padded) =
+        (device.plan(operation.max_batch(4).packed(tokens))?, device.plan(operation.max_queries(88))?);
+    assert!(packed.scratch_bytes() < tokens * 4 * 2 * 64 * size_of::<f32>(), "one pass would do");
+    let (q, cache) = (floats(device, &[tokens, 4, 64])?, floats(device, &[4, 2, 120, 64])?);
+    let (mut got, mut wanted) = (floats(device, q.shape())?, device.zeros(DType::F32, q.shape())?);
+    let on_device = device.upload(View::from_slice(&starts, &[5])?)?;
+    let call = packed.call(q.view(), cache.view(), cache.view(), got.view_mut());
+    call.sequences(Sequences::new().query_starts(on_device.view())).run()?;
+    for (sequence, ends) in starts.windows(2).enumerate() {
+        let (rows, own) =
+            (ends[0] as usize..ends[1] as usize, cache.view().narrow(0, sequence..sequence + 1)?);
+        let shape = [1, rows.len(), 4, 64];
+        let q = q.view().narrow(0, rows.clone())?.reshape(&shape)?.transpose(1, 2)?;
+        padded.run(q, own, own, wanted.view_mut().narrow(0, rows)?.reshape(&shape)?.transpose(1, 2)?)?;
+    }
+    assert!(got.view().bytes()? == wanted.view().bytes()?, "packed rows differ from padded ones");
+    Ok(())
+}
+
+fn a_page_pool_past_a_binding_is_refused(device: Device) -> Outcome {
     let plan =
         device.plan(Attention::new(DType::F32, 1, 1, 64).cache_layout(CacheLayout::Paged).max_keys(16))?;
     let (q, pool, table) = (

@@ -39,7 +39,7 @@ fn main() -> std::process::ExitCode {
         adapter::a_passed_self_check_is_remembered,
         adapter::timing_runs_the_calls_once_to_warm_up_and_once_for_each_replay,
         limits::weights_and_rows_may_exceed_a_binding,
-        limits::a_page_pool_past_a_binding_is_refused,
+        limits::attention_takes_several_passes_but_no_pool_past_a_binding,
         limits::a_failed_allocation_is_an_error,
         limits::a_lost_device_is_an_error,
         limits::foreign_streams_and_addresses_are_refused,
