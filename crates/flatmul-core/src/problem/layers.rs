@@ -23,6 +23,7 @@ pub struct Layers {
 
 /// One layer operation. Arrays have the problem's type unless another is given.
 #[derive(Clone, Copy, Debug)]
+#[allow(clippy::large_enum_variant, reason = "a call may not allocate, so nothing can be boxed")]
 pub enum LayerOperands {
     Function(FunctionOperands),
     Requantize(RequantizeOperands),

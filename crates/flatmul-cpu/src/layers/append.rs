@@ -57,8 +57,8 @@ pub unsafe fn append(operands: &AppendOperands, status: &AtomicU32) {
                 store([0, row], slot.map(|slot| [slot / size, slot % size]));
             }
         }
-        // SAFETY: the starts are an input.
         (None, Some(starts)) => {
+            // SAFETY: the starts are an input.
             unsafe { Room::packed(starts, [rows, rows], status) }.for_each(store_sequence)
         }
         (None, None) => (0..batch).map(|index| Room::padded(index, rows)).for_each(store_sequence),

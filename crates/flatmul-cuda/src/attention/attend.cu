@@ -145,8 +145,11 @@ DEVICE void share_packed_tile(const Attention& p, const Shared& shared) {
   const Post post(p);
   const Piece piece(p, post.tile, p.packed.tile_rows, !WALK);
   if (thread_index() == 0) {
+    // Only starts that change while they are read can have more bands than the scratch.
+    const bool fits = WALK || piece.first_band + (piece.rows(p) + 7) / 8 <= u32(p.bands());
+    const int rows = fits ? piece.rows(p) : 0;
     // A sequence's last rows go first, as they see the most keys.
-    const int rows = piece.rows(p), first_row = ((most(rows, 1) - 1) / p.packed.tile_rows - piece.index) * p.tile_rows;
+    const int first_row = rows > 0 ? ((rows - 1) / p.packed.tile_rows - piece.index) * p.tile_rows : 0;
     const int tile[4] = {piece.group(p, post.kv_head), first_row, least(p.tile_rows, rows - first_row),
                          post.kv_head * p.bands() + int(piece.first_band) + first_row / 8};
     UNROLL for (int i = 0; i < 4; i++) store_shared<4>(shared.tile() + 4 * i, tile[i]);
@@ -303,7 +306,8 @@ KERNEL(attend, Attention, THREADS, 1) {
   admit_next_launch();
   const Shared shared = {p.stages};
   if constexpr (PACKED) {
-    if (p.settled_keys == 0) wait_for_previous_launch();
+    // Were the starts falsely declared settled, the blocks of a cluster could disagree on their tile, and hang.
+    if (p.settled_keys == 0 || p.merges) wait_for_previous_launch();
     if (thread_index() < 32) share_packed_tile(p, shared);
     sync_block();
   }

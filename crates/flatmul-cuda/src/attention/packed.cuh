@@ -51,8 +51,8 @@ struct Piece {
   DEVICE int group(const Attention& p, int kv_head) const { return first_token * int(p.kv_heads) + kv_head; }
 };
 
-// For one warp of every block. Reports bad starts, and gives the rows that no sequence owns zeros, with a log-sum-exp of
-// minus infinity. The last blocks go first, since they are the ones to have no tile.
+// For one warp of every block. Reports bad starts, and gives the rows that no sequence owns zeros, with a log-sum-exp
+// of minus infinity. The last blocks go first, since they are the ones to have no tile.
 DEVICE void clear_unowned(const Attention& p, const Owners& owners) {
   const u32 lane = thread_index() % 32u, owned = owners.end_token - owners.first_token;
   const u32 rows = (p.packed.starts.tokens - owned) * int(p.kv_heads) * int(p.ratio);

@@ -113,7 +113,8 @@ struct Tile {
       u32 words[4];
       load_shared<4>(words, Shared{p.stages}.tile());
       seat = post.seat, first_column = post.first_column;
-      group = uniform(words[0]), first_row = uniform(words[1]), rows = uniform(words[2]), first_band = uniform(words[3]);
+      group = uniform(words[0]), first_row = uniform(words[1]);
+      rows = uniform(words[2]), first_band = uniform(words[3]);
       return;
     }
     // The other engines lack the registers to keep a tile from one pass to the next.

@@ -17,9 +17,9 @@ declare! {
     /// What says where a row of x goes.
     #[derive(Clone, Copy)]
     enum Placing {
-        ByCounts,
-        ByStarts,
-        BySlots,
+        Counts,
+        Starts,
+        Slots,
     }
 
     struct Append {
@@ -47,9 +47,9 @@ pub fn dispatch(gpu: &Gpu, program: &Arc<Program>, operands: &AppendOperands) ->
     ensure!(threads < 1 << 31, Unsupported, "append: x has {} elements, which is too many", x.layout.count());
     let own = plane_bindings(gpu, "append: the cache", planes, &gpu.nowhere)?;
     let (placing, numbers) = match (slots, sequences.query_starts) {
-        (Some(_), _) => (Placing::BySlots, Sequences { query_counts: *slots, ..*sequences }),
-        (None, Some(_)) => (Placing::ByStarts, *sequences),
-        (None, None) => (Placing::ByCounts, *sequences),
+        (Some(_), _) => (Placing::Slots, Sequences { query_counts: *slots, ..*sequences }),
+        (None, Some(_)) => (Placing::Starts, *sequences),
+        (None, None) => (Placing::Counts, *sequences),
     };
     let bindings = [&cache_bindings(gpu, &numbers)?[..], &[gpu.array("append: x", x)?], &own].concat();
     let parameters = Append {

@@ -60,14 +60,15 @@ fn owner_of(token: u32) -> vec3u {
 
 // By the first and the third index of x. A row that is left out is not found.
 fn place_of_row(index: u32, row: u32) -> Place {
-  if p.placing == BY_SLOTS {
+  if p.placing == SLOTS {
     let slot = query_number(row);
     if slot == 0xFFFFFFFFu { return NOWHERE; }
     let size = max(p.cache.slots, 1u);
-    return reported_unless_found(Place(slot / size, slot % size, slot < SIGN && p.cache.slots > 0 && slot / size < p.cache.pages));
+    let found = slot < SIGN && p.cache.slots > 0 && slot / size < p.cache.pages;
+    return reported_unless_found(Place(slot / size, slot % size, found));
   }
   var owner = vec3(index, 0u, 0u);
-  if p.placing == BY_STARTS {
+  if p.placing == STARTS {
     owner = owner_of(row);
     if owner.z == 0 { return NOWHERE; }
   } else {
