@@ -259,7 +259,7 @@ pub fn add(cases: &mut Cases<'_>, picks: &[Pick], probe: impl Fn(Pick) -> Option
             Some((kernels[pick.kernel], vec![(problem, MIXES[number % 5 % 3]), few(base)]))
         },
     );
-    // Over so many keys, single tokens are split while the prompt beside them is walked.
+    // Over so many keys, one call splits some sequences and walks others.
     let long = mixed(causal(DType::BF16, [1, 1], 128, 1, 1), [4, 1], 4500);
     let all = variants.chain(kernels.iter().map(|&kernel| (kernel, vec![(long, MIXES[0])])));
     for (number, (kernel, scenes)) in all.enumerate() {
