@@ -1,16 +1,16 @@
 //! What the user says: typed with line editing, or piped with a line for each turn.
 
-use std::io::{IsTerminal, StdinLock, stdin};
+use std::io::{ErrorKind, IsTerminal, StdinLock, stdin};
 
 use anyhow::{Context, Result};
 use rustyline::error::ReadlineError;
-use rustyline::{Config, Editor, OutputStreamType};
+use rustyline::{Behavior, Config, DefaultEditor};
 
 use crate::common::note;
 use crate::lines::Lines;
 
 pub enum Input {
-    Typed(Box<Editor<()>>),
+    Typed(Box<DefaultEditor>),
     Piped(Lines<StdinLock<'static>>),
 }
 
@@ -21,13 +21,13 @@ pub struct Said {
 }
 
 impl Input {
-    pub fn new() -> Self {
+    pub fn new() -> Result<Self> {
         if !stdin().is_terminal() {
-            return Self::Piped(Lines::new(stdin().lock()));
+            return Ok(Self::Piped(Lines::new(stdin().lock())));
         }
-        // Standard output gets the answers alone.
-        let config = Config::builder().auto_add_history(true).output_stream(OutputStreamType::Stderr);
-        Self::Typed(Box::new(Editor::with_config(config.build())))
+        // The editor draws on the terminal itself, so standard output gets the answers alone.
+        let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm);
+        Ok(Self::Typed(Box::new(DefaultEditor::with_config(config.build())?)))
     }
 
     pub fn is_typed(&self) -> bool {
@@ -46,15 +46,16 @@ impl Input {
     }
 }
 
-fn typed(editor: &mut Editor<()>) -> Result<Option<String>> {
+fn typed(editor: &mut DefaultEditor) -> Result<Option<String>> {
     loop {
         match editor.readline("> ") {
             Ok(text) if text.trim().is_empty() => {}
             Ok(text) => return Ok(Some(text.trim_end_matches(['\r', '\n']).to_owned())),
             Err(ReadlineError::Eof) => return Ok(None),
             Err(ReadlineError::Interrupted) => note("Ctrl-D or /exit ends the chat"),
-            #[cfg(unix)]
-            Err(ReadlineError::Utf8Error) => note("the terminal sent text that is not UTF-8; type it again"),
+            Err(ReadlineError::Io(error)) if error.kind() == ErrorKind::InvalidData => {
+                note("the terminal sent text that is not UTF-8; type it again")
+            }
             Err(error) => return Err(error.into()),
         }
     }

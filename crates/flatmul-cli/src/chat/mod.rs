@@ -49,7 +49,7 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
     encoder.room = loaded.open_ended_room();
     let mut engine = loaded.engine(&tokenizer, 1, encoder.room.tokens, usize::MAX)?;
 
-    let mut input = Input::new();
+    let mut input = Input::new()?;
     let interrupt = Interrupt::catch(input.is_typed())?;
     if input.is_typed() {
         note(HELP);

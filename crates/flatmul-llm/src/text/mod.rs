@@ -7,7 +7,6 @@ mod options;
 mod sentence_piece;
 mod stop;
 mod stream;
-mod template;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
@@ -111,7 +110,7 @@ impl Tokenizer {
         // rest is tokenized.
         let texts = messages.iter().map(|message| message.content.as_str());
         let used: HashSet<char> = texts.chain([source]).flat_map(str::chars).collect();
-        let mut marks = template::MARKS.chain('\u{F0000}'..=char::MAX);
+        let mut marks = flatmul_jinja::MARKS.chain('\u{F0000}'..=char::MAX);
         let mark = marks.find(|mark| !used.contains(mark)).context("the prompt is not text")?;
         let added = self.inner.get_added_tokens_decoder();
         let hide = |text: &str| {
@@ -125,8 +124,8 @@ impl Tokenizer {
             }
             hidden
         };
-        let hidden = messages.iter().map(|message| Message::new(message.role, hide(&message.content)));
-        let chat = template::render(source, &Vec::from_iter(hidden), &self.named);
+        let hidden = messages.iter().map(|message| (message.role.name(), hide(&message.content)));
+        let chat = flatmul_jinja::render(source, &Vec::from_iter(hidden), &self.named);
         let chat = chat.context("the model's chat template failed")?;
         Ok(self.frame(self.encode(&chat, Some(mark)).map_err(Error::msg)?.get_ids()))
     }

@@ -1,9 +1,11 @@
 //! Chat templates, in the Jinja dialect of transformers.
 //!
 //! A template is written against Python: it sees Python's values, operators and methods, and a prompt that differs
-//! by a space is another prompt. Rust's Jinja crates have their own rules for values, so this module interprets
+//! by a space is another prompt. Rust's Jinja crates have their own rules for values, so this crate interprets
 //! templates itself. `lexer` and `parser` turn the source into the tree of `syntax`, `statement` and `expression` walk
 //! that tree, and `library` holds what a template can call.
+//!
+//! This crate is internal to the `flatmul` command and may change in any release.
 
 mod budget;
 mod expression;
@@ -21,7 +23,6 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
 
-use super::Message;
 use budget::Budget;
 use statement::Renderer;
 use value::Value;
@@ -30,12 +31,12 @@ use value::Value;
 /// Unicode sets these noncharacters aside for such use.
 pub const MARKS: RangeInclusive<char> = '\u{FDD0}'..='\u{FDEF}';
 
-/// The chat of `messages`, up to where the answer starts. `named` holds the special tokens.
-pub fn render(source: &str, messages: &[Message], named: &BTreeMap<String, String>) -> Result<String> {
+/// The chat of `messages`, each a role and a text, up to where the answer starts. `named` holds the special tokens.
+pub fn render(source: &str, messages: &[(&str, String)], named: &BTreeMap<String, String>) -> Result<String> {
     let template = parser::parse(lexer::tokens(source)?)?;
-    let budget = Budget::for_prompt(messages.iter().map(|message| message.content.len()).sum());
-    let messages = messages.iter().map(|Message { role, content }| {
-        let entries = [("role", role.name()), ("content", content)];
+    let budget = Budget::for_prompt(messages.iter().map(|(_, content)| content.len()).sum());
+    let messages = messages.iter().map(|(role, content)| {
+        let entries = [("role", *role), ("content", content)];
         Value::dict(Vec::from(entries.map(|(key, text)| (key.into(), text.into()))), &budget)
     });
     let variables = [
@@ -52,19 +53,18 @@ pub fn render(source: &str, messages: &[Message], named: &BTreeMap<String, Strin
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::text::Role;
 
     fn rendered(source: &str, text: &str) -> String {
         let named =
             [("bos_token", "<s>"), ("eos_token", "</s>")].map(|(name, text)| (name.into(), text.into()));
-        render(source, &[Message::new(Role::User, text)], &named.into())
+        render(source, &[("user", text.into())], &named.into())
             .unwrap_or_else(|error| format!("error: {error:#}"))
     }
 
     /// Each line holds a template, and what transformers 5.27 renders from it when the user says `hi`.
     #[test]
     fn templates_render_as_in_transformers() {
-        for line in include_str!("../../../tests/templates.jsonl").lines() {
+        for line in include_str!("../tests/templates.jsonl").lines() {
             let (source, expected): (String, String) = serde_json::from_str(line).unwrap();
             assert_eq!(rendered(&source, "hi"), expected, "{source}");
         }

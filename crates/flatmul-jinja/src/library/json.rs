@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::collections::by_key;
 use super::{Arguments, Budget, Kind, Value};
-use crate::text::template::{MARKS, print};
+use crate::{MARKS, print};
 
 struct Writer<'a> {
     is_ascii: bool,

@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Arguments, Budget, Kind, Renderer, Value, characters, format};
-use crate::text::template::operator;
-use crate::text::template::print::part_of;
-use crate::text::template::value::is_space;
+use crate::operator;
+use crate::print::part_of;
+use crate::value::is_space;
 
 pub const METHODS: &str = "capitalize casefold center count encode endswith expandtabs find format format_map index \
     isalnum isalpha isascii isdecimal isdigit isidentifier islower isnumeric isprintable isspace istitle isupper join \

@@ -4,9 +4,9 @@ use anyhow::Result;
 
 use super::characters::regex;
 use super::{Arguments, Budget, Value, strings};
-use crate::text::template::MARKS;
-use crate::text::template::print::escape;
-use crate::text::template::value::is_space;
+use crate::MARKS;
+use crate::print::escape;
+use crate::value::is_space;
 
 pub fn strip_tags(html: &str) -> String {
     let without_comments = regex!(r"(?s)<!--.*?-->").replace_all(html, "");

@@ -1,6 +1,6 @@
 //! Python's classes of characters, and its changes of case.
 
-use crate::text::template::value::is_space;
+use crate::value::is_space;
 
 /// A regular expression that is compiled once, when it is first used.
 macro_rules! regex {

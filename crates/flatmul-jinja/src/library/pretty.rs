@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::collections::by_key;
 use super::{Budget, Kind, Value, strings};
-use crate::text::template::print::repr;
-use crate::text::template::value::is_space;
+use crate::print::repr;
+use crate::value::is_space;
 
 const WIDTH: usize = 80;
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use anyhow::{Result, bail};
 
 use super::{Arguments, Budget, Kind, Value, characters, filters};
-use crate::text::template::operator::{binary, compare};
+use crate::operator::{binary, compare};
 
 const TESTS: &str = "!= < <= == > >= boolean callable defined divisibleby eq equalto escaped even false filter float ge \
     greaterthan gt in integer iterable le lessthan lower lt mapping ne none number odd sameas sequence string test \

@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::Parser;
-use crate::text::template::lexer::Token;
-use crate::text::template::syntax::{Argument, Expression, Suffix};
-use crate::text::template::value::Value;
+use crate::lexer::Token;
+use crate::syntax::{Argument, Expression, Suffix};
+use crate::value::Value;
 
 type Rule = fn(&mut Parser) -> Result<Expression>;
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 
 use super::Value;
-use crate::text::template::syntax::Name;
+use crate::syntax::Name;
 
 #[derive(Clone, Default)]
 pub struct Arguments {

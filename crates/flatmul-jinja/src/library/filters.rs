@@ -6,7 +6,7 @@ use super::characters::{self, regex};
 use super::{
     Arguments, Budget, Renderer, Value, collections, json, numbers, pretty, printf, strings, web, wrap,
 };
-use crate::text::template::print::{escape, part_of};
+use crate::print::{escape, part_of};
 
 pub const FILTERS: &str = "abs attr batch capitalize center count d default dictsort e escape filesizeformat first float \
     forceescape format groupby indent int items join last length list lower map max min pprint random reject \

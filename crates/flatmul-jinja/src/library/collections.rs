@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::arguments::Parameter;
 use super::{Arguments, Budget, Kind, Renderer, Value, filters, test};
-use crate::text::template::operator::{binary, order};
-use crate::text::template::print::{escape, part_of};
-use crate::text::template::value::ITEM;
+use crate::operator::{binary, order};
+use crate::print::{escape, part_of};
+use crate::value::ITEM;
 
 pub fn filter(renderer: &mut Renderer, name: &str, value: &Value, arguments: Arguments) -> Result<Value> {
     let budget = renderer.budget;

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use anyhow::{Result, bail, ensure};
 
 use super::Parser;
-use crate::text::template::lexer::Token;
-use crate::text::template::syntax::{Body, Expression, For, Macro, Name, Statement, Suffix, Target};
+use crate::lexer::Token;
+use crate::syntax::{Body, Expression, For, Macro, Name, Statement, Suffix, Target};
 
 type Parameters = Vec<(Name, Option<Expression>)>;
 

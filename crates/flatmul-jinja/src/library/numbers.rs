@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 
 use super::{Arguments, Value};
-use crate::text::template::operator::OVERFLOW;
+use crate::operator::OVERFLOW;
 
 pub fn filter(name: &str, value: &Value, arguments: Arguments) -> Result<Value> {
     Ok(match (name, value.defined()?) {

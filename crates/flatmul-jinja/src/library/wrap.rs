@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::{Arguments, Budget, strings};
-use crate::text::template::value::is_space;
+use crate::value::is_space;
 
 pub fn wrap(text: &str, arguments: Arguments, budget: &Budget) -> Result<String> {
     let [width, cuts_words, line_end, cuts_at_hyphens] =

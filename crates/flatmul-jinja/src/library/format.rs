@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::characters::regex;
 use super::{Budget, Kind, Renderer, Value, numbers, strings};
-use crate::text::template::budget::STEP;
-use crate::text::template::print::{self, part_of, with_signed_exponent};
+use crate::budget::STEP;
+use crate::print::{self, part_of, with_signed_exponent};
 
 /// No float has more digits after its point.
 const MAX_PLACES: usize = 1100;

@@ -6,9 +6,9 @@ use jiff::fmt::strtime::{BrokenDownTime, Config};
 
 use super::characters::{capitalize, regex};
 use super::{Arguments, Budget, Kind, Renderer, Value};
-use crate::text::template::budget::STEP;
-use crate::text::template::operator::steps;
-use crate::text::template::value::Cursor;
+use crate::budget::STEP;
+use crate::operator::steps;
+use crate::value::Cursor;
 
 pub const FUNCTIONS: [&str; 8] =
     ["cycler", "dict", "joiner", "lipsum", "namespace", "raise_exception", "range", "strftime_now"];
