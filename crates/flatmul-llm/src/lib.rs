@@ -13,10 +13,8 @@ mod files;
 mod gguf;
 pub mod hub;
 mod model;
-mod noise;
 mod pages;
 mod pool;
-pub mod sampling;
 mod session;
 mod staging;
 pub mod text;
@@ -27,7 +25,7 @@ pub use engine::{
     Draft, Engine, Finish, Limits, MAX_DRAFT_TOKENS, MAX_SEQUENCES, NotFinite, Request, Settings, Update,
 };
 pub use files::read_text;
+pub use flatmul_numerics::Sampling;
 pub use model::{LoadOptions, Model, PAGE_TOKENS, Work, cache_format};
-pub use sampling::Sampling;
 pub use session::{Bounds, PROMPT_ROWS, Session};
 pub use text::{TextStream, Tokenizer};

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use flatmul::{Format, View, bf16};
+use flatmul_numerics::Noise;
 use serde_json::{Value, json};
 
 use super::{Checkpoint, Config, Layer, Recipe, Tensor, Tensors};
-use crate::noise::Noise;
 
 /// The `config.json` of a size: `tiny` and `small` are for tests, and `1b` and `8b` have Llama 3's shapes.
 pub fn preset(size: &str) -> Result<Value> {

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
 use flatmul::{DType, Format, Stored, View, bf16, f16};
+use flatmul_numerics::magnitude::{largest_16, largest_32};
 use rayon::prelude::*;
 
 use super::target::Target;
@@ -30,15 +31,11 @@ pub fn largest_by_row(name: &str, floats: View<'_>) -> Result<Vec<f32>> {
     Ok(largest)
 }
 
-/// Without their signs, floats are ordered as their bits are, with infinity and then NaN above all others.
 fn largest(dtype: DType, bytes: &[u8]) -> f32 {
-    let short = || bytes.as_chunks().0.iter().fold(0, |most, &x| most.max(u16::from_le_bytes(x) & 0x7FFF));
     match dtype {
-        DType::F16 => f16::from_bits(short()).into(),
-        DType::BF16 => bf16::from_bits(short()).into(),
-        _ => f32::from_bits(
-            bytes.as_chunks().0.iter().fold(0, |most, &x| most.max(u32::from_le_bytes(x) & 0x7FFF_FFFF)),
-        ),
+        DType::F16 => f16::from_bits(largest_16(bytes)).into(),
+        DType::BF16 => bf16::from_bits(largest_16(bytes)).into(),
+        _ => f32::from_bits(largest_32(bytes)),
     }
 }
 

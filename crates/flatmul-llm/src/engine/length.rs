@@ -256,7 +256,7 @@ fn class(confidence: f64) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::noise::Noise;
+    use flatmul_numerics::Noise;
 
     /// A drafter and a machine, with costs in plain steps.
     #[derive(Clone, Copy, Debug)]

@@ -3,8 +3,7 @@
 use std::fmt;
 
 use flatmul::DType;
-
-use crate::sampling::Sampling;
+use flatmul_numerics::Sampling;
 
 #[derive(Clone, Debug)]
 pub struct Request {

@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use flatmul::DType;
+use flatmul_numerics::{Choice, Sampling};
 
 use super::request::{Finish, NotFinite, Request, Update};
 use crate::Session;
-use crate::sampling::{Choice, Sampling};
 
 pub struct Sequence {
     pub id: u64,

@@ -1,5 +1,5 @@
 use super::*;
-use crate::noise::Noise;
+use flatmul_numerics::Noise;
 
 const WINDOW: usize = 20;
 

@@ -28,7 +28,7 @@ pub struct Sampling {
     seed: u64,
 }
 
-pub(crate) struct Choice {
+pub struct Choice {
     pub token: u32,
     /// From the model's own logits, before any of the steps.
     pub logprob: f32,
@@ -67,13 +67,13 @@ impl Sampling {
     }
 
     /// Whether the token is always the likeliest, which the device finds itself.
-    pub(crate) fn takes_likeliest(self) -> bool {
+    pub fn takes_likeliest(self) -> bool {
         self.temperature == 0.0 && self.repetition_penalty == 1.0
     }
 
     /// The token that follows `sequence`, given the logits after it, which may be changed. `None` if they are not
     /// finite.
-    pub(crate) fn choose_after(self, sequence: &[u32], logits: &mut [f32]) -> Option<Choice> {
+    pub fn choose_after(self, sequence: &[u32], logits: &mut [f32]) -> Option<Choice> {
         let top = largest(logits);
         let total = mass(logits, top, 1.0, f32::NEG_INFINITY);
         if !(top.is_finite() && total.is_finite()) {
