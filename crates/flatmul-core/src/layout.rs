@@ -43,10 +43,12 @@ impl Layout {
         Self::new(shape, &strides[..rank])
     }
 
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape[..self.rank]
     }
 
+    #[inline]
     pub fn strides(&self) -> &[usize] {
         &self.strides[..self.rank]
     }

@@ -72,7 +72,8 @@ pub struct Sequence<'a> {
     /// The position of key 0.
     pub first: isize,
     layout: CacheLayout,
-    table: Option<&'a Operand>,
+    /// Its own row of the page table, if it has keys there.
+    table: Option<&'a [u32]>,
     pages: usize,
     slots: usize,
 }
@@ -103,7 +104,12 @@ impl<'a> Sequence<'a> {
             ((0, 0), 0)
         });
         let [pages, _, slots, _] = planes.elements.shape();
-        Self { index, room, keys, queries, first, layout, table: sequences.page_table.as_ref(), pages, slots }
+        let table = sequences.page_table.as_ref().filter(|_| keys > 0).map(|table| {
+            let ([stride, _], [_, width]) = (table.broadcast_strides(), table.shape());
+            // SAFETY: the caller's conditions. A checked table has a row without gaps for each sequence.
+            unsafe { shared(table.address, index * stride..index * stride + width) }
+        });
+        Self { index, room, keys, queries, first, layout, table, pages, slots }
     }
 
     /// The key at which a query stands. It is negative where there are more queries than keys.
@@ -125,8 +131,7 @@ impl<'a> Sequence<'a> {
         match self.table {
             _ if key >= self.keys => None,
             Some(table) => {
-                // SAFETY: the table covers the capacity, and so this key.
-                let page = unsafe { integer(table, self.index, key / self.slots) } as usize;
+                let page = table[key / self.slots] as usize;
                 (page < self.pages).then_some([page, key % self.slots])
             }
             None if self.layout == CacheLayout::Ring => {

@@ -37,6 +37,7 @@ pub enum Code {
 }
 
 impl Code {
+    #[inline]
     pub fn bits(self) -> u32 {
         match self {
             Self::Unsigned(bits) => bits,
@@ -123,6 +124,7 @@ impl Encoding {
         entry(self.format).quantizer
     }
 
+    #[inline]
     pub fn bits(self) -> usize {
         self.code.bits() as usize
     }

@@ -14,6 +14,10 @@ pub use pool::Pool;
 /// The most runs of neighbouring tasks that one call is cut into.
 const MAX_SHARES: usize = 32;
 
+/// The most tasks that a worker claims at once. A claim waits for the worker's earlier stores, which costs a tenth of a
+/// small product's task.
+const MAX_CLAIM: usize = 4;
+
 /// The most threads of a lent pool that get work.
 const MAX_THREADS: usize = 1024;
 
@@ -90,11 +94,11 @@ impl Threads {
         let drain = |worker: usize| {
             for share in (worker..worker + shares.count()).map(|share| share % shares.count()) {
                 let (range, taken) = (shares.piece(share), &taken[share].0);
-                while taken.load(Relaxed) < range.len() {
-                    let task = range.start + taken.fetch_add(1, Relaxed);
-                    if task < range.end {
-                        work(task, worker);
-                    }
+                while let left @ 1.. = range.len().saturating_sub(taken.load(Relaxed)) {
+                    // The last tasks go one by one, so that the workers end together.
+                    let count = (left / 4).clamp(1, MAX_CLAIM);
+                    let first = range.start + taken.fetch_add(count, Relaxed);
+                    (first..range.end.min(first + count)).for_each(|task| work(task, worker));
                 }
             }
         };
