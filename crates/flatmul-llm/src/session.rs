@@ -169,8 +169,8 @@ impl<'m> Session<'m> {
         Ok(())
     }
 
-    /// A copy of one of the last step's rows of logits, once the device has it.
-    pub fn logits(&mut self, row: usize) -> Result<&mut [f32]> {
+    /// One of the last step's rows of logits, once the device has it.
+    pub fn logits(&mut self, row: usize) -> Result<&[f32]> {
         self.forward.logits(row)
     }
 

@@ -1,6 +1,7 @@
 //! The runner's loops over long arrays on the host: sampling, its random numbers, and the scan of a checkpoint's weights.
 //!
-//! They must be vectorized, and the rest of the runner need not be. Apart from it, they alone pay for that in build time.
+//! They are a crate of their own so that they are vectorized, while the rest of the runner is optimized for size, which
+//! builds faster.
 //!
 //! This crate is internal to the `flatmul` command and may change in any release.
 

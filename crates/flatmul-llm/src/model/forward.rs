@@ -57,12 +57,12 @@ impl<'m> Forward<'m> {
         Ok(())
     }
 
-    /// A copy of one of the last step's rows of logits, once the device has it.
-    pub fn logits(&mut self, row: usize) -> Result<&mut [f32]> {
+    /// One of the last step's rows of logits, once the device has it.
+    pub fn logits(&mut self, row: usize) -> Result<&[f32]> {
         self.check_row(row)?;
         let row = self.calls.logits.view().narrow(0, row..row + 1)?;
         row.narrow(1, 0..self.logits.len())?.read(&mut self.logits)?;
-        Ok(&mut self.logits)
+        Ok(&self.logits)
     }
 
     /// That row's likeliest token and its log-probability, which is NaN if the logits have no softmax.

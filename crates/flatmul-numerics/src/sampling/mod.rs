@@ -71,9 +71,8 @@ impl Sampling {
         self.temperature == 0.0 && self.repetition_penalty == 1.0
     }
 
-    /// The token that follows `sequence`, given the logits after it, which may be changed. `None` if they are not
-    /// finite.
-    pub fn choose_after(self, sequence: &[u32], logits: &mut [f32]) -> Option<Choice> {
+    /// The token that follows `sequence`, given the logits after it. `None` if they are not finite.
+    pub fn choose_after(self, sequence: &[u32], logits: &[f32]) -> Option<Choice> {
         let top = largest(logits);
         let total = mass(logits, top, 1.0, f32::NEG_INFINITY);
         if !(top.is_finite() && total.is_finite()) {
@@ -143,7 +142,7 @@ mod tests {
     use super::*;
 
     fn choose(sampling: Sampling, sequence: &[u32], logits: &[f32]) -> Option<Choice> {
-        sampling.choose_after(sequence, &mut logits.to_vec())
+        sampling.choose_after(sequence, logits)
     }
 
     fn softmax(logits: &[f32], temperature: f64) -> Vec<f64> {
