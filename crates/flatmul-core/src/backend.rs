@@ -162,7 +162,7 @@ pub struct Work {
 }
 
 /// Work on stored weights that lie in a device's memory. The results have the bytes that the host computes, but for
-/// the payloads of NaNs. Each method returns when its work is done.
+/// the payloads of NaNs. Each method but [`Self::enqueue_prepare`] returns when its work is done.
 ///
 /// The safety condition of each is that all addresses are this device's, aligned, and that the caller may read the
 /// inputs and write the outputs.
@@ -176,6 +176,16 @@ pub trait Converter {
 
     /// [`Backend::pack`] and [`Magnitudes::of`]. The bytes at `address` may hold anything.
     unsafe fn prepare(&self, packing: &Packing, siblings: &[Placed], address: usize) -> Result<Magnitudes>;
+
+    /// [`Self::prepare`] of one matrix, put on the context's stream without a wait. It takes [`ALIGNMENT`] bytes of scratch.
+    /// The next launch may treat the result as any prepared weights, and so load it early.
+    unsafe fn enqueue_prepare(
+        &self,
+        packing: &Packing,
+        from: &Placed,
+        address: usize,
+        context: Context,
+    ) -> Result<()>;
 }
 
 /// A device.
@@ -233,6 +243,11 @@ pub unsafe trait Backend: Send + Sync {
 
     /// Undoes [`Self::pack`] for some rows, apart from their global scale.
     fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static>;
+
+    /// Whether two products, which differ only in the magnitudes of their weights, are computed alike.
+    fn same_arithmetic(&self, one: &Matmul, other: &Matmul) -> bool {
+        one == other
+    }
 
     /// Without one, weights go through the host.
     fn converter(&self) -> Option<&dyn Converter> {

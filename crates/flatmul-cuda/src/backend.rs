@@ -26,7 +26,7 @@ struct Cuda {
 pub fn backend(machine: Arc<dyn Machine>) -> Result<Arc<dyn Backend>> {
     let reporting = Reporting::new(machine.clone())?;
     Ok(Arc::new(Cuda {
-        converter: weights::Kernels(machine.clone()),
+        converter: weights::Kernels::new(machine.clone()),
         matmul: gemm::kernels(&reporting),
         fused: gemm::fused_kernels(&reporting),
         status: reporting.status.clone(),
@@ -90,6 +90,10 @@ unsafe impl Backend for Cuda {
 
     fn unpack(&self, packing: &Packing, packed: &[u8], rows: Range<usize>) -> Matrix<'static> {
         gemm::Layout::of(packing).unpack(packed, rows)
+    }
+
+    fn same_arithmetic(&self, one: &Matmul, other: &Matmul) -> bool {
+        gemm::Arithmetic::of(one) == gemm::Arithmetic::of(other)
     }
 
     fn converter(&self) -> Option<&dyn Converter> {

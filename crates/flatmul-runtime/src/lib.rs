@@ -10,6 +10,7 @@ extern crate self as flatmul;
 
 mod binder;
 mod buffer;
+mod description;
 mod device;
 mod device_id;
 pub mod inspect;
@@ -33,7 +34,9 @@ pub use device::{Device, DeviceBuilder, Status};
 pub use device_id::DeviceId;
 use flatmul_core::{DType, rowwise as __rowwise};
 pub use flatmul_macros::kernel;
-pub use ops::{Append, Attention, Fused, Heads, Kernel, KernelFunction, Layers, Lookup, Matmul, Sequences};
+pub use ops::{
+    Append, Attention, DenseMatmul, Fused, Heads, Kernel, KernelFunction, Layers, Lookup, Matmul, Sequences,
+};
 pub use plan::{Call, Operation, Plan};
 pub use quantization::{Quantization, QuantizedLayer, RawTensor};
 pub use quantize::{quantize, quantize_ternary, quantize_with_global_scale, quantize_with_search};

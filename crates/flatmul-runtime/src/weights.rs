@@ -21,16 +21,19 @@ use crate::{Buffer, Device, Stored};
 pub struct Weights {
     pub(crate) buffer: Arc<Buffer>,
     pub(crate) part: Part,
-    siblings: Arc<[Sibling]>,
+    pub(crate) siblings: Arc<[Sibling]>,
     pub(crate) order: Option<Arc<Order>>,
 }
 
 #[derive(Clone, Copy)]
-struct Sibling {
+pub(crate) struct Sibling {
     first: usize,
-    rows: usize,
-    global: Global,
+    pub(crate) rows: usize,
+    pub(crate) global: Global,
 }
+
+/// The CPU's kernels need no more than a cache line, which is what most allocators of tensors give.
+const HOST_ALIGNMENT: usize = 64;
 
 impl Device {
     /// Repacks weights for this device. A GPU repacks those that are in its memory itself.
@@ -49,38 +52,60 @@ impl Device {
         Ok(self.backend().packed_bytes(&self.packing(siblings)?))
     }
 
-    /// [`Self::prepare_siblings`], into the start of the caller's buffer. Its address must be a multiple of 256.
+    /// [`Self::prepare_siblings`], into the start of the caller's buffer. Its address must be a multiple of 256, or on the CPU of 64.
     pub fn prepare_in(&self, siblings: &[&Stored<'_>], mut buffer: Buffer) -> Result<Weights> {
-        let mut packing = self.packing(siblings)?;
-        let (backend, operand) =
-            (self.backend(), buffer.view_mut().0.for_device(self, "prepare: the buffer")?);
-        let (bytes, room) = (backend.packed_bytes(&packing), operand.layout.count() * operand.dtype.size());
-        ensure!(room >= bytes, Shape, "prepare: the weights need {bytes} bytes, and the buffer has {room}");
-        ensure!(
-            operand.address.is_multiple_of(ALIGNMENT),
-            Placement,
-            "prepare: the buffer is not aligned to {ALIGNMENT}"
-        );
+        let (mut packing, backend) = (self.packing(siblings)?, self.backend());
+        let address = self.room_for(&packing, &mut buffer)?;
         let resident = siblings.iter().map(|stored| stored.converter().filter(|(on, _)| on.device.is(self)));
         // SAFETY: we own the buffer, which is this device's memory and long enough. The siblings are borrowed.
         packing.magnitudes = unsafe {
             match resident.map(|on| Some(on?.0.placed)).collect::<Option<Vec<_>>>().zip(backend.converter()) {
-                Some((placed, converter)) => converter.prepare(&packing, &placed, operand.address)?,
-                None => self.pack_on_host(&packing, siblings, operand.address)?,
+                Some((placed, converter)) => converter.prepare(&packing, &placed, address)?,
+                None => self.pack_on_host(&packing, siblings, address)?,
             }
         };
+        let headers = siblings.iter().map(|stored| stored.header());
+        self.weights_in(
+            buffer,
+            packing,
+            headers.map(|(_, [rows, _], global)| (rows, global)),
+            siblings[0].order.clone(),
+        )
+    }
+
+    /// The address of `buffer`, if it can hold such weights.
+    pub(crate) fn room_for(&self, packing: &Packing, buffer: &mut Buffer) -> Result<usize> {
+        let (backend, operand) =
+            (self.backend(), buffer.view_mut().0.for_device(self, "prepare: the buffer")?);
+        let (bytes, room) = (backend.packed_bytes(packing), operand.layout.count() * operand.dtype.size());
+        ensure!(room >= bytes, Shape, "prepare: the weights need {bytes} bytes, and the buffer has {room}");
+        let alignment = if backend.is_host() { HOST_ALIGNMENT } else { ALIGNMENT };
+        ensure!(
+            operand.address.is_multiple_of(alignment),
+            Placement,
+            "prepare: the buffer is not aligned to {alignment}"
+        );
+        Ok(operand.address)
+    }
+
+    /// `buffer` has [room](Self::room_for) for them. Each sibling is its rows and its global scale.
+    pub(crate) fn weights_in(
+        &self,
+        mut buffer: Buffer,
+        packing: Packing,
+        siblings: impl Iterator<Item = (usize, Global)>,
+        order: Option<Arc<[u32]>>,
+    ) -> Result<Weights> {
         buffer.device = self.clone();
-        let order = siblings[0].order.clone().map(|inputs| Order::on(self, inputs)).transpose()?;
-        let siblings =
-            siblings.iter().map(|stored| stored.header()).scan(0, |end, (_, [rows, _], global)| {
-                *end += rows;
-                Some(Sibling { first: *end - rows, rows, global })
-            });
+        let siblings = siblings.scan(0, |end, (rows, global)| {
+            *end += rows;
+            Some(Sibling { first: *end - rows, rows, global })
+        });
         Ok(Weights {
             buffer: Arc::new(buffer),
             part: Part::whole(packing),
             siblings: siblings.collect(),
-            order,
+            order: order.map(|inputs| Order::on(self, inputs)).transpose()?,
         })
     }
 

@@ -26,7 +26,7 @@ declare! {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Arithmetic {
     /// The type in which x and the weights are multiplied.
     pub operand: DType,

@@ -19,6 +19,7 @@ use flatmul_core::packing::{Magnitudes, Part};
 use flatmul_core::problem::{Fused, Matmul};
 use flatmul_core::{DType, Encoding, Packing};
 
+pub(crate) use self::arithmetic::Arithmetic;
 pub use self::layout::Layout;
 use self::task::Task;
 use crate::Hardware;

@@ -3,9 +3,9 @@
 
 use std::ffi::CStr;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use flatmul_core::backend::{Converter, Source};
+use flatmul_core::backend::{Context, Converter, Source};
 use flatmul_core::dtype::bytes_of_mut;
 use flatmul_core::format::{Block, Code, Container, Offset, Placed, Quantizer, Scale};
 use flatmul_core::packing::Magnitudes;
@@ -13,7 +13,7 @@ use flatmul_core::{Packing, Result, declare};
 
 use crate::gemm::Layout;
 use crate::gemm::layout::Sizes;
-use crate::machine::{Grid, Machine};
+use crate::machine::{Function, Grid, Machine};
 use crate::settings::{Kinds, NUMBERS, Number, PTX, Settings, Type};
 
 pub const RULES: &str = include_str!("rules.cuh");
@@ -112,9 +112,33 @@ declare! {
     }
 }
 
-pub struct Kernels(pub Arc<dyn Machine>);
+impl Preparing {
+    /// For the sibling whose rows start at `first` in the layout at `address`.
+    fn new(packing: &Packing, sibling: &Placed, first: usize, address: usize, exponents: usize) -> Self {
+        let layout = Layout::of(packing);
+        Self {
+            stored: Stored::of(sibling),
+            packed: address,
+            packed_bytes: layout.bytes(),
+            factors: if packing.encoding.has_global() { address + layout.factor_at(first) } else { 0 },
+            exponents,
+            first: first as i32,
+            sizes: layout.sizes(),
+        }
+    }
+}
+
+pub struct Kernels {
+    machine: Arc<dyn Machine>,
+    /// `clear` and `prepare`. Finding a function takes longer than launching it.
+    enqueued: OnceLock<[Box<dyn Function>; 2]>,
+}
 
 impl Kernels {
+    pub fn new(machine: Arc<dyn Machine>) -> Self {
+        Self { machine, enqueued: OnceLock::new() }
+    }
+
     /// Launches enough threads for `indices`, if there are any.
     ///
     /// # Safety
@@ -123,9 +147,9 @@ impl Kernels {
         if indices == 0 {
             return Ok(());
         }
-        let grid = Grid::covering(indices, THREADS, self.0.hardware());
+        let grid = Grid::covering(indices, THREADS, self.machine.hardware());
         // SAFETY: the caller's condition.
-        unsafe { self.0.function(&source(), name)?.launch(grid, ptr::from_ref(parameter).cast(), None) }
+        unsafe { self.machine.function(&source(), name)?.launch(grid, ptr::from_ref(parameter).cast(), None) }
     }
 
     /// # Safety
@@ -141,7 +165,7 @@ impl Kernels {
         };
         // SAFETY: the caller's condition.
         unsafe { self.launch(name, (stored.shape[0] * stored.shape[1]).div_ceil(8), &conversion)? };
-        self.0.synchronize()
+        self.machine.synchronize()
     }
 }
 
@@ -158,17 +182,9 @@ impl Converter for Kernels {
 
     unsafe fn prepare(&self, packing: &Packing, siblings: &[Placed], address: usize) -> Result<Magnitudes> {
         let (layout, mut sets, mut first) = (Layout::of(packing), [0u32; 16], 0);
-        let exponents = self.0.allocate(size_of_val(&sets))?;
+        let exponents = self.machine.allocate(size_of_val(&sets))?;
         for (index, sibling) in siblings.iter().enumerate() {
-            let preparing = Preparing {
-                stored: Stored::of(sibling),
-                packed: address,
-                packed_bytes: layout.bytes(),
-                factors: if packing.encoding.has_global() { address + layout.factor_at(first) } else { 0 },
-                exponents: exponents.address(),
-                first: first as i32,
-                sizes: layout.sizes(),
-            };
+            let preparing = Preparing::new(packing, sibling, first, address, exponents.address());
             // SAFETY: the caller vouches for all but the exponents, which are ours.
             unsafe {
                 self.launch(c"clear", if index == 0 { layout.bytes() / 8 } else { 0 }, &preparing)?;
@@ -177,7 +193,7 @@ impl Converter for Kernels {
             first += sibling.shape[0];
         }
         // SAFETY: these bytes are ours.
-        unsafe { self.0.read(exponents.address(), bytes_of_mut(&mut sets))? };
+        unsafe { self.machine.read(exponents.address(), bytes_of_mut(&mut sets))? };
         let present = |set: usize| {
             let exponents =
                 (0..256).filter(move |&exponent| sets[8 * set + exponent / 32] >> (exponent % 32) & 1 == 1);
@@ -186,5 +202,36 @@ impl Converter for Kernels {
         let [weights, largest, smallest] =
             [present(0).max(), present(1).max(), present(1).min()].map(|bits| bits.unwrap_or(0));
         Ok(Magnitudes::of_bits(weights, largest, smallest))
+    }
+
+    unsafe fn enqueue_prepare(
+        &self,
+        packing: &Packing,
+        from: &Placed,
+        address: usize,
+        context: Context,
+    ) -> Result<()> {
+        let [clear, prepare] = match self.enqueued.get() {
+            Some(functions) => functions,
+            None => {
+                let load = |name| self.machine.function(&source(), name);
+                let functions = [load(c"clear")?, load(c"prepare")?];
+                self.enqueued.get_or_init(|| functions)
+            }
+        };
+        let whole = Preparing::new(packing, from, 0, address, context.scratch);
+        // A product loads its weights before it waits for the launch before it. So that launch writes nothing, and only
+        // waits for the one that does.
+        let fence =
+            Preparing { packed_bytes: 0, ..Preparing::new(packing, from, 0, address, context.scratch) };
+        let words = whole.packed_bytes / 4;
+        for (function, indices, parameter) in
+            [(clear, words / 2, &whole), (prepare, words, &whole), (clear, 1, &fence)]
+        {
+            let grid = Grid::covering(indices.max(1), THREADS, self.machine.hardware());
+            // SAFETY: the parameter is both kernels', and the caller vouches for the memory that it names.
+            unsafe { function.launch(grid, ptr::from_ref(parameter).cast(), context.stream)? };
+        }
+        Ok(())
     }
 }

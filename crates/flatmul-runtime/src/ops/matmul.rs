@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use flatmul_core::options::default_precision;
+use flatmul_core::packing::Part;
 use flatmul_core::problem::{self, MAX_OUTPUTS, MatmulOperands};
-use flatmul_core::{DType, Element, Precision, Result, ensure, error};
+use flatmul_core::{DType, Element, Packing, Precision, Result, ensure, error};
 
 use crate::binder::Binder;
 use crate::order::Gather;
@@ -71,6 +72,19 @@ impl Matmul {
     /// Allows [`Plan::call_separate`]. It does not go with [`Self::experts`].
     pub fn separate_outputs(self) -> Self {
         Self { separate: true, ..self }
+    }
+
+    /// Whether launches of this product, in a graph that was captured earlier, give the bits of `new` once the bytes of `new`
+    /// have been copied over those of its weights. That takes the same format, shape and order. A GPU also picks its
+    /// arithmetic by the weights' magnitudes: with f16 activations, by the power of two that bounds them.
+    pub fn can_refill(&self, new: &Weights) -> bool {
+        let (old, device) = (&self.weights, self.weights.device());
+        let (Ok(before), Ok(weights)) = (self.problem(device), new.part_on(device)) else { return false };
+        let packing = Packing { magnitudes: old.part.packing.magnitudes, ..weights.packing };
+        let [old_order, new_order] = [old, new].map(|own| own.order.as_ref().map(|order| &order.inputs));
+        Part { packing, ..weights } == old.part
+            && old_order == new_order
+            && device.backend().same_arithmetic(&before, &problem::Matmul { weights, ..before })
     }
 
     pub(super) fn operands<'a>(

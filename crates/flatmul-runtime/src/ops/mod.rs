@@ -2,6 +2,7 @@
 
 mod append;
 mod attention;
+mod dense;
 mod fused;
 mod kernel;
 mod layers;
@@ -12,6 +13,7 @@ mod sequences;
 pub use append::Append;
 pub use attention::Attention;
 pub(crate) use attention::Extras;
+pub use dense::DenseMatmul;
 pub use fused::{Fused, Heads};
 pub use kernel::{Kernel, KernelFunction};
 pub use layers::Layers;
