@@ -10,6 +10,8 @@ use super::setup::{PAGE_TOKENS, Room};
 
 /// A recording serves a stretch of lengths: this many, or an eighth to a quarter of the length if that is more.
 const STRETCH: usize = 256;
+/// The keys that a batch may declare settled. With even one, a kernel can read counts and page tables early.
+const SETTLED: [usize; 4] = [4096, 1024, 256, 1];
 /// Shapes that are kept. There is room for every length of one sequence's draft.
 const SHAPES: usize = 160;
 
@@ -27,11 +29,12 @@ impl Replay {
 
     /// The shape of a step. For one that may recur, it is loose enough to serve the next steps too.
     pub fn shape<'a>(&self, feeds: impl Iterator<Item = Feed<'a>>) -> Shape {
-        let (mut shape, mut latest_start, mut end) = (Shape::default(), 0, 0);
+        let (mut shape, mut earliest_start, mut latest_start, mut end) = (Shape::default(), usize::MAX, 0, 0);
         for feed in feeds {
             shape.sequences += 1;
             shape.rows += feed.tokens.len();
             shape.logit_rows += feed.logit_rows;
+            earliest_start = earliest_start.min(feed.start);
             (latest_start, end) = (latest_start.max(feed.start), end.max(feed.end()));
         }
         if self.may_recur(shape) && latest_start > 0 {
@@ -39,8 +42,12 @@ impl Replay {
             latest_start = latest_start / stretch * stretch;
             end = latest_start + stretch + shape.rows - shape.sequences;
         }
-        // Among several sequences, one may read a page that another writes in the same step.
-        let settled = if shape.sequences == 1 { latest_start } else { 0 };
+        // Among several sequences, one may read a page that another writes in the same step. That page has the same
+        // positions in both, so nothing before the earliest start is written. Few values keep the shapes few.
+        let settled = match shape.sequences {
+            1 => latest_start,
+            _ => SETTLED.into_iter().find(|&keys| keys <= earliest_start).unwrap_or(0),
+        };
         Shape { settled, table_width: end.div_ceil(PAGE_TOKENS).min(self.table_width), ..shape }
     }
 
