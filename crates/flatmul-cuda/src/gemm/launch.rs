@@ -157,6 +157,8 @@ pub struct Cover {
     pub most_places: usize,
     /// For the kernels that load x through a tensor map.
     pub schedule: Option<LoadSchedule>,
+    /// Whether the kernel's registers keep two of its blocks from sharing a multiprocessor.
+    pub is_held_apart: bool,
 }
 
 impl Cover {
@@ -263,8 +265,10 @@ impl CudaMatmulLaunch {
         let mut grid = Grid { blocks: places * self.cover.place.blocks, ..self.cover.place };
         if self.cover.schedule.is_some() {
             let hardware = self.device.machine.hardware();
-            grid = spread_evenly(grid, self.matmul.last_grid(), hardware);
-            product.next.share_among(grid.blocks, hardware);
+            if !self.cover.is_held_apart {
+                grid = spread_evenly(grid, self.matmul.last_grid(), hardware);
+            }
+            product.next.share_among(grid.blocks, self.task.tiles * self.task.layout.tile_bytes(), hardware);
         }
         // SAFETY: the parameter is the kernel's, and the grid is the one that its settings were made for.
         unsafe { self.matmul.launch(grid, ptr::from_ref(&product).cast(), context.stream) }

@@ -6,8 +6,10 @@ use flatmul_core::problem::Upcoming;
 use super::layout::{Layout, tiles_of};
 use crate::Hardware;
 
-/// What each multiprocessor fetches: about what memory brings in the gap between two products. More delays the next x.
-const PREFETCHED_BYTES: usize = 36 << 10;
+/// The most that each multiprocessor fetches: about what memory brings in the gap between two products.
+const PREFETCHED_BYTES: usize = 27 << 10;
+/// A block cannot end until its fetches have started, so a product fetches at most its own bytes divided by this.
+const SHARE: usize = 3;
 
 declare! {
     /// A stream is one segment of one tile. Its first units are the first that the next product loads.
@@ -46,9 +48,9 @@ impl Streams {
         }
     }
 
-    pub fn share_among(&mut self, blocks: usize, hardware: &Hardware) {
-        let units =
-            (PREFETCHED_BYTES * hardware.multiprocessors).checked_div(blocks * self.unit_bytes as usize);
+    pub fn share_among(&mut self, blocks: usize, own_bytes: usize, hardware: &Hardware) {
+        let bytes = (PREFETCHED_BYTES * hardware.multiprocessors).min(own_bytes / SHARE);
+        let units = bytes.checked_div(blocks * self.unit_bytes as usize);
         self.each = units.unwrap_or(0) as i32;
     }
 }

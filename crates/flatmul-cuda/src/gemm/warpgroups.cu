@@ -11,15 +11,17 @@
 //   STAGES     in each K slice's ring
 //   STEPS      steps of 16 columns that are decoded while the STEPS before them are multiplied
 //   BLOCKS     blocks that must fit on a multiprocessor
+//   CLAIMED    or else the registers that a thread must have, used or not, which leave room for CLAIMING_WARPS
 //   BORROWED   registers of a multiplying thread once the loader has lent its own, or 0 if it need not
 //   KEPT       registers that the loader then has
+//   BARRIER_BYTES, PARCEL_BYTES   the shared memory of all barriers, and of one parcel
 
 constexpr int SHARES = K_SLICES * CLUSTER, WALKED = SEGMENTS / SHARES, WORKERS = GROUPS * K_SLICES;
 constexpr int THREADS = WORKERS * 128 + (BORROWED ? 128 : 32);
 constexpr int X_BYTES = NORM_ROWS ? 0 : TOKENS * UNIT_K * 2, W_BYTES = GROUPS * UNIT_BYTES;
-constexpr int SLOTS = STAGES * K_SLICES, BARRIER_BYTES = 1024;
+constexpr int SLOTS = STAGES * K_SLICES;
 // A chunk of one warpgroup's sums is a parcel. Each goes to the inbox of the block that owns its chunk.
-constexpr int PARCEL_BYTES = 2048, OWNED_CHUNKS = divide_up(CHUNKS, CLUSTER);
+constexpr int OWNED_CHUNKS = divide_up(CHUNKS, CLUSTER);
 // racecheck cannot follow one thread arriving for its warp.
 constexpr int ARRIVALS = RACECHECK ? 32 : 1;
 
@@ -280,7 +282,7 @@ DEVICE void work(const Product& p, const Shared& shared, int worker) {
   }
 }
 
-KERNEL(matmul, Product, THREADS, BLOCKS) {
+KERNEL(matmul, Product, CLAIMED ? 32 * CLAIMING_WARPS : THREADS, CLAIMED ? 1 : BLOCKS) {
   if (is_spare<GROUPS>(p, block_index() / CLUSTER)) return;
   const Shared shared = {};
   const int warp = uniform(thread_index() / 32u), worker = warp / 4u;
@@ -301,6 +303,8 @@ KERNEL(matmul, Product, THREADS, BLOCKS) {
     if (warp % 4u == 0 && elect_one()) load(p, shared);
   } else {
     if constexpr (BORROWED > 0) borrow_registers<BORROWED>();
+    // This lends none. But a kernel that sets its registers starts with all that its launch bounds allow.
+    if constexpr (CLAIMED > 0) lend_registers<CLAIMED>();
     work(p, shared, worker);
   }
 }

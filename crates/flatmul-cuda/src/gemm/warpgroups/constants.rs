@@ -44,7 +44,7 @@ impl Constants {
     pub const H100: Self = Self {
         clock_factor: [0.9268, 1.057, 0.9602, 1.041, 0.9771, 0.9931, 1.029],
         start: [1.23, 0.957, 1.09, 1.575, 1.148, 0.9479, 1.507],
-        late_start: [0.627, 0.5279, 1.363, 0.5745, 0.257, 1.561, 0.5726],
+        late_start: [0.6882, 0.5279, 1.363, 0.5745, 0.257, 1.561, 0.5726],
         reading: 0.9498,
         overlapped_reading: 0.9884,
         loading: 0.01053,
@@ -52,7 +52,7 @@ impl Constants {
         hop: 0.04529,
         hop_sums: 0.001927,
         restart: 2.648,
-        rereading: 0.1677,
+        rereading: 0.1914,
         lone_step: 40.74,
         lone_token: 0.2415,
         shared_step: 24.44,

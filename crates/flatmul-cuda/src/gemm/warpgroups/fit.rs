@@ -10,12 +10,13 @@ use crate::gemm::arithmetic::Form;
 use crate::gemm::fusion;
 use crate::gemm::launch::{Cover, LoadSchedule};
 use crate::gemm::layout::UNIT_K;
+use crate::gemm::placement::{fewer_than_two_blocks, registers_each};
 use crate::gemm::task::Task;
 use crate::machine::Grid;
 
-// These two mirror warpgroups.cu.
-const BARRIER_BYTES: usize = 1024;
-const PARCEL_BYTES: usize = 2048;
+// warpgroups.cu explains these two.
+pub const BARRIER_BYTES: usize = 1024;
+pub const PARCEL_BYTES: usize = 2048;
 
 /// More stages than this, in all of a block's rings, gain nothing.
 const MAX_SLOTS: usize = 32;
@@ -42,6 +43,8 @@ pub struct Fitted {
     pub stages: usize,
     pub steps: usize,
     pub borrowed: usize,
+    /// The warps that a multiprocessor's registers are dealt to, if a block claims more than it needs. See placement.rs.
+    pub claims_for: Option<usize>,
 }
 
 impl Fitted {
@@ -107,22 +110,27 @@ impl Tile {
         let x_bytes = if norms { 0 } else { self.tokens * UNIT_K * 2 };
         let stage = self.k_slices * (x_bytes + self.groups * task.layout.unit_bytes);
         let beside = BARRIER_BYTES + inboxes + tiles + normed;
-        let room = hardware.shared_limit(resident).saturating_sub(beside);
+        // Half of the shared memory, less what the launch beside this one claims beyond its own half.
+        let claims = resident == 2 && gates && cluster <= 2;
+        let room = hardware.shared_limit(resident).saturating_sub(beside + if claims { 128 } else { 0 });
         let stages = (room / stage).min(MAX_SLOTS / self.k_slices);
         require(stages >= 2, "too little shared memory")?;
 
         let threads = self.workers() * 128 + if borrowed > 0 { 128 } else { 32 };
         let shared_bytes = beside + stages * stage;
-        let cover = Cover {
+        let mut cover = Cover {
             tokens: self.tokens,
             tiles: self.groups,
             place: Grid { blocks: cluster, threads, cluster, shared_bytes },
             most_places: if self.walks { hardware.multiprocessors * resident } else { usize::MAX },
             schedule: None,
+            is_held_apart: false,
         };
         let load = (cover.expected_places(task) * cluster).div_ceil(hardware.multiprocessors).max(1);
         let active = load.min(resident);
-        let mut fitted = Fitted { cover, resident, load, active, units, stages, steps, borrowed };
+        cover.is_held_apart = claims && load == 1 && borrowed == 0;
+        let claims_for = cover.is_held_apart.then(|| fewer_than_two_blocks(threads / 32));
+        let mut fitted = Fitted { cover, resident, load, active, units, stages, steps, borrowed, claims_for };
         fitted.cover.schedule = Some(self.schedule(task, &fitted));
         Ok(fitted)
     }
@@ -151,8 +159,7 @@ impl Tile {
 
     /// The steps that are decoded at a time, and the registers that a multiplying thread borrows up to, or 0.
     fn registers(&self, task: &Task, resident: usize) -> Option<(usize, usize)> {
-        // Each quarter of a multiprocessor has 512 for each lane, and deals them to its warps in eights.
-        let each = |warps: usize| (512 / (warps * resident).div_ceil(4) / 8 * 8).min(255);
+        let each = |warps: usize| registers_each(warps * resident);
         let (own, launched) = (each(4 * self.workers() + 1), each(4 * self.workers() + 4));
         let pool = (launched * (self.workers() + 1)).saturating_sub(KEPT_REGISTERS);
         // The assembler wants room for one instruction in what a thread has before it borrows.

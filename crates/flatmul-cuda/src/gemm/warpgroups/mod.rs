@@ -14,6 +14,7 @@ pub use self::fit::Fitted;
 use super::fusion::{self, EPILOGUE, FUSED, NORM};
 use super::launch::{AsTask, CudaMatmulLaunch, DECODE, PRODUCT};
 use super::layout::{TILE_ROWS, UNIT_K};
+use super::placement::registers_each;
 use super::route::ROUTES;
 use super::task::Task;
 use crate::layers::inline::ARITHMETIC;
@@ -79,8 +80,12 @@ impl Tile {
             .set("STAGES", fitted.stages)
             .set("STEPS", fitted.steps)
             .set("BLOCKS", fitted.resident)
+            .set("CLAIMING_WARPS", fitted.claims_for.unwrap_or(0))
+            .set("CLAIMED", fitted.claims_for.map_or(0, registers_each))
             .set("BORROWED", fitted.borrowed)
             .set("KEPT", fit::KEPT_REGISTERS)
+            .set("BARRIER_BYTES", fit::BARRIER_BYTES)
+            .set("PARCEL_BYTES", fit::PARCEL_BYTES)
             .set_wgmma("WGMMA", task.arithmetic.operand, self.tokens, 4)
             .over(&FILES);
         Source { generated: fusion::generated(&task.fusion), ..source }

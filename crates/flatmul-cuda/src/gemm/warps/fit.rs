@@ -124,6 +124,7 @@ impl Tile {
             place: Grid { blocks, threads: 32 * warps * k_slices, cluster: 1, shared_bytes },
             most_places: usize::MAX,
             schedule: None,
+            is_held_apart: false,
         };
         Ok(Fitted { cover, split })
     }
