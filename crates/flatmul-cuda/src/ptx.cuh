@@ -221,6 +221,8 @@ DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE void barrier_init(u32 barrier, u32 count) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(count));
 }
+// Comes before a barrier is set up anew.
+DEVICE void barrier_forget(u32 barrier) { asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(barrier) : "memory"); }
 DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }

@@ -148,11 +148,15 @@ DEVICE void share_sequence(const Attention& p, const Shared& shared, const Tile&
   UNROLL for (int i = 0; i < 4; i++) store_shared<4>(shared.sequence() + 4 * i, words[i]);
 }
 
-// One warp finds the block's packed tile and its sequence, for all. A block without a tile gets one of no rows.
-DEVICE void share_packed_tile(const Attention& p, const Shared& shared) {
-  const Post post(p);
+// One warp finds the packed tile of a post and its sequence, for all. A post without a tile gets one of no rows.
+DEVICE Owners share_packed_tile(const Attention& p, const Shared& shared, u32 number) {
+  const Post post(p, number);
   const Piece piece(p, post.tile, p.packed.tile_rows, !WALK);
-  if (thread_index() == 0) {
+  if (thread_index() % 32u == 0) {
+    if constexpr (PERSISTENT) {
+      store_shared<4>(shared.post(), number);
+      store_shared<4>(shared.goes_on(), Post(p, number + block_count()).tile < piece.all_pieces);
+    }
     // Only starts that change while they are read can have more bands than the scratch.
     const bool fits = WALK || piece.first_band + (piece.rows(p) + 7) / 8 <= u32(p.bands());
     const int rows = fits ? piece.rows(p) : 0;
@@ -170,8 +174,36 @@ DEVICE void share_packed_tile(const Attention& p, const Shared& shared) {
       store_shared<4>(shared.sequence_index(), piece.sequence);
     }
   }
-  // Of a call's launches, that of the shortest sequences does this.
-  if (p.packed.fewest_queries == 1) clear_unowned(p, piece.owners);
+  return piece.owners;
+}
+
+// For one thread.
+DEVICE void set_up_barriers(const Attention& p, const Shared& shared, const Tile& tile) {
+  const int workers = tile.workers(p);
+  UNROLL for (int i = 0; i < 2 * MOST_STAGES; i++)
+    barrier_init(shared.full(i / 2, i % 2), LOADERS), barrier_init(shared.empty(i / 2, i % 2), workers);
+  barrier_init(shared.queries_arrived(), workers), barrier_init(shared.loads_ended(), LOADERS);
+}
+
+// Moves a persistent block on to its next tile, if it has one. All threads call this, and the warp that `finds` the
+// tile is a multiplying one, since loaders lack the registers.
+DEVICE bool open_next_tile(const Attention& p, const Shared& shared, bool finds) {
+  if constexpr (!PERSISTENT) return false;
+  u32 number, goes_on;
+  load_shared<1>(&number, shared.post()), load_shared<1>(&goes_on, shared.goes_on());
+  if (!uniform(goes_on)) return false;
+  sync_some(TILE_BARRIER, THREADS);
+  if (finds) {
+    share_packed_tile(p, shared, number + block_count());
+    if (thread_index() % 32u == 0)
+      ROLLED for (u32 barrier = shared.full(0, 0); barrier <= shared.loads_ended(); barrier += 8) barrier_forget(barrier);
+  }
+  sync_some(TILE_BARRIER, THREADS);
+  const Tile tile(p);
+  if (tile.rows == 0) return false;  // only if the starts changed meanwhile
+  if (finds && thread_index() % 32u == 0) set_up_barriers(p, shared, tile);
+  sync_some(TILE_BARRIER, THREADS);
+  return true;
 }
 
 DEVICE Sequence own_sequence(const Attention& p, const Shared& shared, const Tile& tile) {
@@ -231,6 +263,7 @@ DEVICE bool work(const Attention& p, const Shared& shared, int warp, Ring& ring,
       if (p.merges && !RACECHECK) cluster_wait();  // the other blocks have their barriers
     copy_to(shared.queries(), STAGED * warp, p.head_size * SIZE).scattered<STAGED, 8, SIZE>(p.aligned, query, [&] { p.wait(); });
     publish_rows(p, shared.queries_arrived());
+    if (PACKED && p.packed.is_overlapped) p.wait(), admit_next_launch();
     if (sequence.bad) p.wait(), set_bits_global(p.batch.status, BAD_INDEX);
   }
 
@@ -307,6 +340,19 @@ DEVICE bool work(const Attention& p, const Shared& shared, int warp, Ring& ring,
   return false;
 }
 
+DEVICE void multiply_tile(const Attention& p, const Shared& shared, const Tile& tile, int warp) {
+  Ring ring = {0, 0};
+  const Turns turns(p, tile, warp);
+  if (turns.own == 1) turns.pass();
+  if (32 * warp < tile.workers(p)) ROLLED for (Pass pass = FIRST; work(p, shared, warp, ring, pass);) pass = SECOND;
+}
+
+DEVICE void load_tile(const Attention& p, const Shared& shared, const Tile& tile) {
+  const Sequence sequence = own_sequence(p, shared, tile);
+  Loader loader = {p, shared, sequence, Deal(p, sequence, tile), tile.group % p.kv_heads, tile.first_column};
+  loader.run<RAW_STAGES>(tile);
+}
+
 // Folds the patches that were sent to this block. The loaders help, unless they have lent their registers.
 DEVICE void merge(const Attention& p, const Shared& shared, const Tile& tile, int warp) {
   constexpr int WARPS_AT_WORK = (BORROWED > 0 ? WORKERS : THREADS) / 32;
@@ -330,13 +376,16 @@ DEVICE int bytes_to_merge(const Attention& p, const Tile& tile) {
 }
 
 KERNEL(attend, Attention, THREADS, RESIDENT) {
-  if (PACKED && p.packed.is_overlapped) p.wait();
-  admit_next_launch();
+  if (!PACKED || !p.packed.is_overlapped) admit_next_launch();
   const Shared shared = {p.stages};
   if constexpr (PACKED) {
     // Were the starts falsely declared settled, the blocks of a cluster could disagree on their tile, and hang.
     if (p.settled_keys == 0 || p.merges) p.wait();
-    if (thread_index() < 32) share_packed_tile(p, shared);
+    if (thread_index() < 32) {
+      const Owners owners = share_packed_tile(p, shared, block_index());
+      // Of a call's launches, that of the shortest sequences does this.
+      if (p.packed.fewest_queries == 1) clear_unowned(p, owners);
+    }
     sync_block();
   }
   const Tile tile(p);
@@ -344,9 +393,7 @@ KERNEL(attend, Attention, THREADS, RESIDENT) {
   if (PACKED && tile.rows == 0) return wait_for_previous_launch();
   const int warp = uniform(thread_index() / 32u);
   if (thread_index() == 0) {
-    UNROLL for (int i = 0; i < 2 * MOST_STAGES; i++)
-      barrier_init(shared.full(i / 2, i % 2), LOADERS), barrier_init(shared.empty(i / 2, i % 2), tile.workers(p));
-    barrier_init(shared.queries_arrived(), tile.workers(p)), barrier_init(shared.loads_ended(), LOADERS);
+    set_up_barriers(p, shared, tile);
     if constexpr (MAY_MERGE)
       if (p.merges)
         barrier_init(shared.seats_arrived(), 1), barrier_expect(shared.seats_arrived(), bytes_to_merge(p, tile));
@@ -362,16 +409,12 @@ KERNEL(attend, Attention, THREADS, RESIDENT) {
 
   if (warp < LOADERS / 32) {
     if constexpr (BORROWED > 0) lend_registers<KEPT>();
-    const Sequence sequence = own_sequence(p, shared, tile);
-    Loader loader = {p, shared, sequence, Deal(p, sequence, tile), tile.group % p.kv_heads, tile.first_column};
-    loader.run<RAW_STAGES>(tile);
+    ROLLED do load_tile(p, shared, PERSISTENT ? Tile(p) : tile);
+    while (open_next_tile(p, shared, false));
   } else {
     if constexpr (BORROWED > 0) borrow_registers<BORROWED>();
-    Ring ring = {0, 0};
-    const Turns turns(p, tile, warp - LOADERS / 32);
-    if (turns.own == 1) turns.pass();
-    if (32 * warp < LOADERS + tile.workers(p))
-      ROLLED for (Pass pass = FIRST; work(p, shared, warp - LOADERS / 32, ring, pass);) pass = SECOND;
+    ROLLED do multiply_tile(p, shared, PERSISTENT ? Tile(p) : tile, warp - LOADERS / 32);
+    while (open_next_tile(p, shared, warp == LOADERS / 32));
     if constexpr (MAY_MERGE && BORROWED > 0)
       if (p.merges) merge(p, shared, tile, warp - LOADERS / 32);
   }

@@ -32,6 +32,12 @@ pub fn in_turn(a: Cost, b: Cost) -> Cost {
     Cost { bytes: a.bytes + b.bytes, operations: a.operations + b.operations, fill, micros }
 }
 
+/// A walk, and the short sequences that start beside it under dependent launch. The host does not know their key counts,
+/// so the walk is not relied on to hide any of their time: they only take the multiprocessors that it leaves.
+pub fn side_by_side(walk: Cost, short: Cost) -> Cost {
+    Cost { micros: walk.micros.max(short.micros + walk.fill * walk.micros), ..in_turn(walk, short) }
+}
+
 impl Pass {
     /// Packed queries are taken to be the usual mix, and idle blocks to cost nothing. Its parts count one after the
     /// other: the host does not know their key counts, so it cannot rely on a prompt to hide the single tokens' time.

@@ -41,7 +41,7 @@ static ATTEND: [&str; 13] = [
     include_str!("attend.cu"),
 ];
 
-/// As in partitions.cuh.
+/// partitions.cuh explains these.
 const PARTITIONS: usize = 32;
 const RUN: usize = 128;
 
@@ -214,7 +214,9 @@ impl Pass {
             Settings::default()
                 .declare::<launch::Attention>()
                 .set_type("TYPE", problem.dtype)
+                .set("PARTITIONS", PARTITIONS)
                 .set("RUN", RUN)
+                .set("PATCH_BYTES", spread::PATCH_BYTES)
                 .set("PACKED", problem.tokens.is_some())
         };
         let mut attend = order()
@@ -224,6 +226,9 @@ impl Pass {
             .set("RESIDENT", shape.resident)
             .set("MAY_MERGE", shape.may_merge)
             .set("WALK", walks)
+            .set("PERSISTENT", self.is_persistent())
+            .set("MOST_STAGES", spread::MOST_STAGES)
+            .set("HEADER_BYTES", shape::HEADER_BYTES)
             .set("RAW_STAGES", shape.raw_stages)
             .set("BLOCK", shape.block)
             .set("HEAD", shape.head)

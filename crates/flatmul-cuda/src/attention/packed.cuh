@@ -2,7 +2,8 @@
 // From a block's number to its packed rows.
 //
 // Each sequence is cut into pieces of its own, which are tiles or bands, and the pieces of all sequences are numbered
-// in a row. The grid has room for the most pieces that any mix can have. The blocks past the last piece end at once.
+// in a row. The grid has room for the most pieces that any mix can have, unless its blocks are persistent. The blocks
+// past the last piece end at once.
 
 // The sum of `own` over the lanes before this one, on top of `total`, which then grows by that of all lanes.
 DEVICE u32 sum_before(u32 own, u32& total) {
@@ -23,11 +24,12 @@ struct Piece {
   u32 queries = 0;  // of the sequence, or 0 if there is no such piece
   u32 index = 0;  // among the sequence's pieces
   u32 first_band = 0;  // of the sequence, if bands are counted
+  u32 all_pieces = 0;
   Owners owners;
 
   template <class Height>
   DEVICE Piece(const Attention& p, u32 number, const Height& height, bool counts_bands) {
-    u32 all_pieces = 0, all_bands = 0;
+    u32 all_bands = 0;
     owners = p.packed.starts.survey([&](int first, const u32* starts, const u32* counts) {
       u32 pieces[PER_LANE], bands[PER_LANE], own_pieces = 0, own_bands = 0;
       UNROLL for (int i = 0; i < PER_LANE; i++) {

@@ -6,9 +6,9 @@
 // Each partition takes its keys in order through an online softmax, and the partitions are folded in order by one rule.
 // A sink comes last. This is split-KV (flash-decoding), with a split that depends on no batch and no length.
 //
-// Settings: TYPE, RUN, and PACKED for packed queries.
+// Settings: TYPE, PARTITIONS, RUN, PATCH_BYTES, and PACKED for packed queries.
 
-constexpr int PARTITIONS = 32, ROUND = PARTITIONS / 2, PERIOD = 2 * PARTITIONS;  // the last two count runs
+constexpr int ROUND = PARTITIONS / 2, PERIOD = 2 * PARTITIONS;  // the last two count runs
 
 // A bit for each partition that gets one of these runs.
 DEVICE u32 partitions_of(u32 first_run, u32 runs) {
@@ -122,7 +122,7 @@ struct Output {
 
 // A patch's sums lie as a warp holds them. Lane i has row i / 4, and columns c, c + 1, c + 8 and c + 9 for
 // c = i % 4 * 2.
-constexpr int PATCH_BYTES = 512;
+static_assert(PATCH_BYTES == 32 * 16);
 
 // Folds the seats of one patch, which are in shared memory, and stores the columns before `end`. The addresses are the
 // thread's own, and `pitch` leads from one seat's weights to the next.

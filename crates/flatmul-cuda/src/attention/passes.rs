@@ -7,11 +7,11 @@
 use flatmul_core::planner::{Cost, Declined, require};
 use flatmul_core::problem::Attention;
 
-use super::cost::in_turn;
+use super::cost::{in_turn, side_by_side};
 use super::launch::seat_bytes;
 use super::shape::Shape;
 use super::spread::{self, Positions};
-use super::{Constants, Tile};
+use super::{Constants, Engine, Tile};
 use crate::Hardware;
 
 const MAX_SCRATCH_BYTES: usize = 128 << 20;
@@ -47,6 +47,12 @@ pub struct Pass {
 }
 
 impl Pass {
+    /// Whether its blocks go on to further tiles. A launch admits the next only once all its blocks have started, and
+    /// each of a walk's needs a whole multiprocessor. So spare blocks would keep the short sequences waiting.
+    pub fn is_persistent(&self) -> bool {
+        self.tile.engine == Engine::Warpgroups && self.lengths.fewest > 1
+    }
+
     pub fn scratch_bytes(&self, problem: &Attention) -> usize {
         if self.tile.walks() {
             return 0;
@@ -93,10 +99,12 @@ impl Passes {
         let lengths = Lengths { fewest: short.lengths.most + 1, ..Lengths::ANY };
         let walks = Tile::all(hardware).filter(Tile::walks).filter_map(|tile| {
             let shape = tile.shape(problem, hardware).ok()?;
-            Self::alone(Pass { tile, shape, lengths }, problem, hardware).ok()
+            let Self { first: walk, cost, .. } =
+                Self::alone(Pass { tile, shape, lengths }, problem, hardware).ok()?;
+            let both = if walk.is_persistent() { side_by_side } else { in_turn };
+            Some(Self { first: short, walk: Some(walk), cost: both(cost, first) })
         });
-        let Self { first: walk, cost: second, .. } = cheapest(walks)?;
-        Some(Self { first: short, walk: Some(walk), cost: in_turn(first, second) })
+        cheapest(walks)
     }
 }
 

@@ -7,8 +7,8 @@ use flatmul_core::{DType, Mask, Precision};
 use super::{Engine, FoldMode, Tile};
 use crate::Hardware;
 
-/// What barriers and a few words take of shared memory, as in tile.cuh.
-const HEADER_BYTES: usize = 384;
+/// What barriers and a few words take of shared memory.
+pub const HEADER_BYTES: usize = 384;
 
 /// The settings of tile.cuh and attend.cu that follow from a tile and a problem.
 #[derive(Clone, Copy, Debug)]
@@ -121,8 +121,7 @@ impl Tile {
             (128, 256) => Some((176, 80)),
             (128, _) if bits > 0 => Some((208, 88)),
             (128, _) if self.walks() => Some((232, 40)),
-            (128, _) if extras => Some((216, 72)),
-            (128, _) => Some((208, 88)),
+            (128, _) => Some((216, 72)),
             _ => None,
         };
         require(registers.is_none() || bits == 0 || block == 128, "its loaders have too few registers")?;

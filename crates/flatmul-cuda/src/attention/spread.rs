@@ -8,9 +8,10 @@ use super::{FoldMode, PARTITIONS, RUN};
 use crate::Hardware;
 use crate::machine::Grid;
 
-/// As in partitions.cuh and tile.cuh.
+/// The partitions that keys are dealt to at a time.
 const ROUND: usize = PARTITIONS / 2;
-const MOST_STAGES: usize = 4;
+pub const MOST_STAGES: usize = 4;
+/// launch.rs explains bands and patches.
 pub const BAND: usize = 8;
 pub const PATCH_BYTES: usize = 512;
 pub const BAND_WEIGHT_BYTES: usize = 64;
@@ -127,18 +128,28 @@ impl Pass {
             (busy_columns * takers).div_ceil(hardware.multiprocessors)
                 * (START_STEPS + seats.div_ceil(*takers) * partition_steps)
         };
-        let takers = (1..=seats).min_by_key(time).filter(|_| !merges).unwrap_or(seats);
+        // Of counts that tie, the largest has the fewest blocks that take the most seats.
+        let takers = (1..=seats).rev().min_by_key(time).filter(|_| !merges).unwrap_or(seats);
         let waves = match merges {
             true => columns.div_ceil(hardware.resident_clusters(seats)),
             false => (busy_columns * takers).div_ceil(hardware.multiprocessors),
         };
         let resident = waves.clamp(1, most_resident(parcels).unwrap_or(1));
         let steps = seats.div_ceil(takers) * partition_steps;
-        // A split leaves room for the blocks of its fold.
-        let wanted = if tile.walks() { 3 } else { (128 << 10) / shape.stage_bytes }.clamp(2, MOST_STAGES);
+        // A split leaves room for the blocks of its fold, unless its registers leave none.
+        let wanted = if tile.walks() || tile.rows > 64 { 3 } else { (128 << 10) / shape.stage_bytes }
+            .clamp(2, MOST_STAGES);
         let stages = wanted.min(steps).min((room(resident) - parcels) / shape.stage_bytes);
+        // A persistent grid has a block for each tile of one long prompt, or else for each multiprocessor.
+        let most_blocks = match problem.tokens.filter(|_| self.is_persistent()) {
+            Some(tokens) => {
+                (problem.kv_heads * shape.slices * (tokens * problem.ratio()).div_ceil(tile_rows))
+                    .max(hardware.multiprocessors)
+            }
+            None => usize::MAX,
+        };
         let grid = Grid {
-            blocks: columns * takers,
+            blocks: (columns * takers).min(most_blocks),
             threads: shape.loaders + tile.workers(),
             cluster: if merges { seats } else { 1 },
             shared_bytes: shape.fixed_bytes + stages * shape.stage_bytes + parcels,

@@ -10,21 +10,23 @@
 //   VALUE    the columns of V that one block takes, padded to 16
 //   ENGINE   what multiplies
 //   WALK     whether a block walks every partition. Otherwise it takes some, and its cluster or fold.cu folds them
+//   PERSISTENT    whether a block goes on to further packed tiles, if the grid is too small to have one for each
 //   MASK     the kind of the mask's array
 //   CAPPED   whether scores have a soft cap
 //   BITS, GROUP   of a quantized cache, or 0. An FP8 cache has 8 bits and no groups
 //   VALUE_TYPE    of the values in a stage, and of their weights
 //   RAW_STAGES    blocks of codes that wait to be decoded
+//   HEADER_BYTES  shared memory for the barriers of MOST_STAGES stages, and a few words
 
 constexpr int SIZE = size_of(TYPE), WORKERS = TEAM > 1 ? 32 * TEAM : ROWS * 2, THREADS = LOADERS + WORKERS;
-constexpr int PATCHES = VALUE / 16, MOST_STAGES = 4;
+constexpr int PATCHES = VALUE / 16;
 // Each loading warp has this many of a block's keys.
 constexpr int WARP_KEYS = BLOCK / (LOADERS / 32);
 // A multiplying thread's share. A fragment has room for two rows, of which a tile of 8 rows uses only the first.
 constexpr int SCORES = BLOCK / 2, SUMS = VALUE / TEAM / 2, OWN_ROWS = ROWS > 8 ? 2 : 1, OWN_PATCHES = PATCHES / TEAM;
 
 // The block's named barriers. Each warpgroup has its own for its turn.
-constexpr int VERDICT_BARRIER = 1, SCREENING_BARRIER = 2, TEAM_BARRIER = 3, TURN_BARRIER = 4;
+constexpr int VERDICT_BARRIER = 1, SCREENING_BARRIER = 2, TEAM_BARRIER = 3, TILE_BARRIER = 4, TURN_BARRIER = 5;
 
 // Among the multiplying threads.
 DEVICE u32 worker_index() { return afresh(thread_index()) - LOADERS; }
@@ -59,8 +61,6 @@ constexpr int WEIGHT_PITCH = BLOCK * 4 + 16;
 
 // shape.rs counts this.
 struct Shared {
-  // It has the barriers, and a few words.
-  static constexpr int HEADER_BYTES = 384;
   static constexpr int TABLE_BYTES = ENGINE == SCALARS ? ROWS * WEIGHT_PITCH : TEAM > 1 ? ROWS * BLOCK * 4 : 0;
   static constexpr int FIXED_BYTES = divide_up(Queries::EXTENT + HEADER_BYTES + 8 * WORKERS + TABLE_BYTES, 1024) * 1024;
   const int stages;
@@ -81,6 +81,9 @@ struct Shared {
   DEVICE u32 clean(int warp) const { return sequence() + 16 + 4 * warp; }
   // Four words, for a packed tile.
   DEVICE u32 tile() const { return clean(8); }
+  // In a persistent block: its present post, and whether it has another.
+  DEVICE u32 post() const { return tile() + 16; }
+  DEVICE u32 goes_on() const { return post() + 4; }
   // Two words for a multiplying thread's row `r`, which each warp has for itself: the range of keys that it sees.
   DEVICE u32 range(int r) const { return full(0, 0) + HEADER_BYTES + worker_index() / 4 * 16 + 8 * r; }
   // The same in a walk: the largest score and the denominator of the partitions so far.
@@ -106,12 +109,12 @@ struct Ring {
   }
 };
 
-// What a block's number says under packed queries. A tile's number goes last, so that idle blocks start last.
+// One block's worth of packed work. Its number is the block's, and a persistent block goes on in steps of the grid. A
+// tile's number is the highest digit, so that idle blocks start last.
 struct Post {
   int seat = 0, first_column, kv_head, tile;
 
-  DEVICE explicit Post(const Attention& p) {
-    u32 rest = afresh(block_index());
+  DEVICE Post(const Attention& p, u32 rest) {
     const auto take = [&](const Divisor& count) {
       const u32 digit = rest % count;
       return rest = rest / count, digit;
@@ -130,9 +133,11 @@ struct Tile {
 
   DEVICE explicit Tile(const Attention& p) {
     if constexpr (PACKED) {
-      const Post post(p);
-      u32 words[4];
-      load_shared<4>(words, Shared{p.stages}.tile());
+      const Shared shared = {p.stages};
+      u32 words[4], number = afresh(block_index());
+      if constexpr (PERSISTENT) load_shared<1>(&number, shared.post()), number = uniform(number);
+      const Post post(p, number);
+      load_shared<4>(words, shared.tile());
       seat = post.seat, first_column = post.first_column;
       group = uniform(words[0]), first_row = uniform(words[1]);
       rows = uniform(words[2]), first_band = uniform(words[3]);

@@ -103,6 +103,10 @@ fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result
     if whole_attention {
         list.add(backend, [usual, base(DType::F32, 128)], 1);
     }
+    // A prompt beside single tokens has a persistent walk.
+    let mixed = Attention { batch: 64, queries: 1087, tokens: Some(1087), ..usual };
+    let planned = Choice::cheapest(backend.attention_kernels(), mixed)?.sources();
+    list.programs.push((format!("the walk for {mixed:?}"), planned[0].clone()));
     let masks = [Mask::Causal, Mask::Boolean, Mask::Additive, Mask::Tree];
     let masked = masks.map(|mask| Attention { mask, tokens: (mask == Mask::Tree).then_some(16), ..usual });
     list.add(backend, masked, step.div_ceil(64).min(masks.len()));

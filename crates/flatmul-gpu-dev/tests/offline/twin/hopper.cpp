@@ -20,6 +20,11 @@ void barrier_init(u32 address, u32 count) {
   self->block->barriers[address] = {int(count), int(count)};
 }
 
+void barrier_forget(u32 address) {
+  require(barrier_of(*self->block, address).copies.empty(), "a barrier was forgotten with a copy in flight");
+  self->block->barriers.erase(address);
+}
+
 void barrier_expect(u32 address, u32 bytes) {
   Barrier& barrier = barrier_of(*self->block, address);
   require(barrier.missing > 0, "too many arrivals at a barrier");

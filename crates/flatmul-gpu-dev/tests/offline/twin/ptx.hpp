@@ -156,6 +156,7 @@ template <int REGISTERS>
 void borrow_registers() {}
 
 void barrier_init(u32 barrier, u32 count);
+void barrier_forget(u32 barrier);
 inline void publish_barriers() {}
 void barrier_expect(u32 barrier, u32 bytes);
 inline void barrier_arrive(u32 barrier) { barrier_expect(barrier, 0); }

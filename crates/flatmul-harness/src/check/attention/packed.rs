@@ -25,6 +25,9 @@ const MIXES: [&[usize]; 3] = [&[1, 45, 0, 3, 1], &[5, 0, 17, 2, 8], &[1, 1, 1, 1
 /// For a kernel that takes few tiles, such as one that needs a cluster for each.
 const FEW: &[usize] = &[1, 0, 3];
 
+/// Many sequences that are a little too long for a tile of 8 rows. A persistent walk has fewer blocks than they have tiles.
+const CROWD: &[usize] = &[3, 1, 3, 3, 4, 3, 3, 3, 45, 3, 3, 1, 3, 3, 5, 3, 3, 3, 3, 3, 3, 3, 3, 1];
+
 /// The last has more sequences than a warp reads at once.
 const MARGINS: [Margins; 3] = [
     Margins { unowned: [0, 0], idle: 0 },
@@ -261,7 +264,15 @@ pub fn add(cases: &mut Cases<'_>, picks: &[Pick], probe: impl Fn(Pick) -> Option
     );
     // Over so many keys, one call splits some sequences and walks others.
     let long = mixed(causal(DType::BF16, [1, 1], 128, 1, 1), [4, 1], 4500);
-    let all = variants.chain(kernels.iter().map(|&kernel| (kernel, vec![(long, MIXES[0])])));
+    let crowded = Attention { batch: CROWD.len(), heads: 32, kv_heads: 8, keys: 600, ..long };
+    let adds_a_walk = |kernel: &&dyn Kernel<Attention>| {
+        let both = [bounded(crowded), packed(crowded, CROWD, MARGINS[0])];
+        both.iter().all(|problem| kernel.cost(problem).is_ok())
+            && kernel.sources(&both[1]).len() > kernel.sources(&both[0]).len()
+    };
+    let crowds = kernels.iter().copied().filter(adds_a_walk).take(2);
+    let all = (variants.chain(kernels.iter().map(|&kernel| (kernel, vec![(long, MIXES[0])]))))
+        .chain(crowds.map(|kernel| (kernel, vec![(crowded, CROWD)])));
     for (number, (kernel, scenes)) in all.enumerate() {
         let margins = MARGINS[number / 3 % 2];
         let both = |(problem, mix)| [bounded(problem), packed(problem, mix, margins)];
