@@ -160,6 +160,14 @@ mod tests {
     }
 
     #[test]
+    fn a_prompt_leaves_most_multiprocessors_to_many_single_tokens() {
+        let (problem, hardware) = (packed([24, 4], [64, 256, 4096]), Hardware::h100());
+        let walk = pick(problem).walk.unwrap();
+        let blocks = walk.spread(&problem, &hardware, Positions::FromZero).grid.blocks;
+        assert_eq!((walk.tile.rows, blocks), (128, hardware.multiprocessors));
+    }
+
+    #[test]
     fn single_tokens_keep_their_kernel_when_packed_and_their_split_beside_a_prompt() {
         for (batch, keys) in [1, 4, 16, 64].into_iter().flat_map(|b| [1024, 16384].map(|k| (b, k))) {
             let (alone, packed) =

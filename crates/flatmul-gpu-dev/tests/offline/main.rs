@@ -134,8 +134,8 @@ fn failures(backend: Arc<dyn Backend>, filter: &str, depth: Depth) -> Result<Vec
     Ok(report.failures().cloned().collect())
 }
 
-fn catches(capability: u32, filter: &str, edit: [&'static str; 2]) -> Result<(), Failed> {
-    let failures = failures(backend(capability, Some(edit))?, filter, Depth::Light)?;
+fn catches(capability: u32, filter: &str, depth: Depth, edit: [&'static str; 2]) -> Result<(), Failed> {
+    let failures = failures(backend(capability, Some(edit))?, filter, depth)?;
     let caught = !failures.is_empty() && !failures.iter().any(|failure| failure.starts_with("compile"));
     if caught { Ok(()) } else { Err(format!("the fault went unseen: {failures:?}").into()) }
 }
@@ -175,6 +175,12 @@ fn main() {
     // Packed queries with every mask and cache take minutes, and so run only under `--ignored`.
     let run = || none_of(failures(backend(90, None)?, "attention-packed", Depth::Pairwise)?);
     trials.push(Trial::test("twin_packed_pairwise", run).with_ignored_flag(true));
+    // A walk that goes on to no second tile must fail the case of many short sequences.
+    let run = || {
+        let edit = ["if (!uniform(goes_on)) return false;", "return false;"];
+        catches(90, "attention-packed q8-split", Depth::Pairwise, edit)
+    };
+    trials.push(Trial::test("twin_catches_a_walk_of_one_tile", run).with_ignored_flag(true));
     let run = || {
         Ok(runner::recorded_steps_give_the_bits_of_a_prompt(&inspect::device(
             DeviceId::Cuda(0),
@@ -183,7 +189,7 @@ fn main() {
     };
     trials.push(Trial::test("twin_runs_a_model", run).with_ignored_flag(no_twin));
     for (name, capability, filter, edit) in FAULTS {
-        let run = move || catches(capability, filter, edit);
+        let run = move || catches(capability, filter, Depth::Light, edit);
         let skipped = no_twin || SLOW_FAULTS.contains(&name);
         trials.push(Trial::test(format!("twin_catches_{name}"), run).with_ignored_flag(skipped));
     }
