@@ -177,7 +177,7 @@ pub trait Converter {
     /// [`Backend::pack`] and [`Magnitudes::of`]. The bytes at `address` may hold anything.
     unsafe fn prepare(&self, packing: &Packing, siblings: &[Placed], address: usize) -> Result<Magnitudes>;
 
-    /// [`Self::prepare`] of one matrix, put on the context's stream without a wait. It takes [`ALIGNMENT`] bytes of scratch.
+    /// [`Self::prepare`] of one dense matrix, put on the context's stream without a wait. It takes no scratch.
     /// The next launch may treat the result as any prepared weights, and so load it early.
     unsafe fn enqueue_prepare(
         &self,

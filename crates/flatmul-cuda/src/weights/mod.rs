@@ -105,6 +105,7 @@ declare! {
         /// Those of this sibling's global scale, or 0.
         factors: usize,
         /// Two sets of 256 bits: the exponents that weights have, and those of scales that are not zero.
+        /// Dense weights may have 0 here, and are then not measured.
         exponents: usize,
         /// The sibling's first row in the layout.
         first: i32,
@@ -219,11 +220,10 @@ impl Converter for Kernels {
                 self.enqueued.get_or_init(|| functions)
             }
         };
-        let whole = Preparing::new(packing, from, 0, address, context.scratch);
+        let whole = Preparing::new(packing, from, 0, address, 0);
         // A product loads its weights before it waits for the launch before it. So that launch writes nothing, and only
         // waits for the one that does.
-        let fence =
-            Preparing { packed_bytes: 0, ..Preparing::new(packing, from, 0, address, context.scratch) };
+        let fence = Preparing { packed_bytes: 0, ..Preparing::new(packing, from, 0, address, 0) };
         let words = whole.packed_bytes / 4;
         for (function, indices, parameter) in
             [(clear, words / 2, &whole), (prepare, words, &whole), (clear, 1, &fence)]

@@ -95,7 +95,7 @@ KERNEL(prepare, Preparing, THREADS, 1) {
   for_each_index<THREADS>(rows * divide_up(from.columns, 64) * 4 * from.bits, [&](u64 index) { weave(p, index); });
   if (from.sides > 0)
     for_each_index<THREADS>(rows * from.columns / from.group, [&](u64 index) { place_numbers(p, index); });
-  else
+  else if (p.exponents)
     for_each_index<THREADS>(32 * rows, [&](u64 index) { measure_row(p, index); });
   for_each_index<THREADS>(p.factors ? rows : 0, [&](u64 row) { store_float(F32, p.factors, row, from.factor); });
 }

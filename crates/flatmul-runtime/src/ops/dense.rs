@@ -65,7 +65,7 @@ impl Describe for DenseMatmul {
     fn schedule(&self, device: &Device) -> Result<Arc<Schedule<Self::Problem>>> {
         let schedule = Schedule::cheapest(device.backend(), self.problem(device)?)?;
         let packing = schedule.problem.weights.packing;
-        let at = schedule.scratch_bytes.next_multiple_of(ALIGNMENT).max(ALIGNMENT);
+        let at = schedule.scratch_bytes.next_multiple_of(ALIGNMENT);
         let scratch_bytes = at + device.backend().packed_bytes(&packing);
         let repacking = |product| Box::new(Repacking { device: device.clone(), packing, product, at }) as _;
         Ok(Arc::new(schedule.wrapped(scratch_bytes, repacking)))
@@ -77,7 +77,7 @@ struct Repacking {
     device: Device,
     packing: Packing,
     product: Box<dyn Launch<problem::Matmul>>,
-    /// The offset of the prepared weights in the scratch. What lies before serves the repacking, and then the product.
+    /// The offset of the prepared weights in the scratch. What lies before is the product's own.
     at: usize,
 }
 
