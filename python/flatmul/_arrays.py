@@ -5,6 +5,7 @@ Types are named as NumPy names them, such as "bfloat16".
 
 import math
 import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
@@ -25,12 +26,16 @@ FLOATS = ("float32", "float16", "bfloat16")
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 # DLPack's numbers for the CPU and for pinned memory, and for CUDA.
 _HOST, _CUDA = (1, 3), 2
+# Bytes that cover the calls of a decoding step, which are too short to hide an allocation.
+_KEPT_SCRATCH = 16 << 20
 
 
 class Arrays(ABC):
     """One library's arrays on one device."""
 
     kind: type
+    uint8: Any
+    uint32: Any
     gpu: int | None = None
 
     @property
@@ -78,6 +83,17 @@ class Arrays(ABC):
     def flatten_output(self, array: Array) -> Array:
         """The same memory as a matrix. Raises ValueError where that would take a copy."""
 
+    @abstractmethod
+    def lend_rows(self, array: Array) -> "Lent":
+        """`lend`, for a native call that takes all axes but the last as one."""
+
+    @abstractmethod
+    def copy(self, array: Array) -> Array:
+        """A contiguous one."""
+
+    @abstractmethod
+    def contiguous(self, array: Array) -> Array: ...
+
     def indices(self, name: str, array: Array) -> Array:
         """Integers of 32 bits. One that does not fit stays out of range."""
         dtype = self.dtype(array)
@@ -86,6 +102,10 @@ class Arrays(ABC):
         if dtype.endswith("32"):
             return array
         return self.cast(self.cast(array, "int64").clip(-(2**31), 2**31 - 1), "int32")
+
+    def positions(self, array: Array) -> Array:
+        """`indices` as uint32, in which a negative one is out of range."""
+        return self.readable(self.indices("positions", array)).view(self.uint32)
 
     def ones(self, count: int, dtype: str) -> Array:
         array = self.empty([count], dtype)
@@ -99,7 +119,7 @@ def _name(dtype: Any) -> str:
 
 
 class _NumPy(Arrays):
-    kind = np.ndarray
+    kind, uint8, uint32 = np.ndarray, np.uint8, np.uint32
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         return np.empty(shape, dtype)
@@ -123,6 +143,15 @@ class _NumPy(Arrays):
 
     lend = readable
 
+    def lend_rows(self, array: Array) -> "Lent":
+        return self.readable(array.reshape(math.prod(array.shape[:-1]), array.shape[-1]))
+
+    def copy(self, array: Array) -> Array:
+        return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+    def contiguous(self, array: Array) -> Array:
+        return np.ascontiguousarray(array)
+
     def lend_output(self, array: Array) -> "Lent":
         return array
 
@@ -137,13 +166,26 @@ class _Torch(Arrays):
         if place.type not in ("cpu", "cuda"):
             raise ValueError(f"arrays must be on the CPU or on CUDA, not on {place}")
         self.torch, self.place, self.capsule = torch, place, torch.utils.dlpack.to_dlpack
+        self.uint8, self.uint32, self.of_thread = torch.uint8, torch.uint32, threading.local()
         self.kind, self.gpu = torch.Tensor, place.index if place.type == "cuda" else None
 
     def stream(self) -> "Stream":
         if self.gpu is None:
             return None
-        stream = self.torch.cuda.current_stream(self.gpu).cuda_stream
-        return stream, lambda size: self.capsule(self.empty([size], "uint8"))
+        # `torch.cuda.current_stream` takes longer than a launch. This is what torch's own compiled code calls.
+        stream = self.torch._C._cuda_getCurrentRawStream(self.gpu)
+        return stream, self._scratch if stream else self._kept_scratch
+
+    def _scratch(self, size: int) -> "Lent":
+        return self.capsule(self.torch.empty(size, dtype=self.torch.uint8, device=self.place))
+
+    def _kept_scratch(self, size: int) -> "Lent":
+        """No graph captures the default stream, and one thread's calls on it run in turn. So they can share a scratch."""
+        if size > _KEPT_SCRATCH:
+            return self._scratch(size)
+        if not hasattr(self.of_thread, "scratch"):
+            self.of_thread.scratch = self._scratch(_KEPT_SCRATCH)
+        return self.of_thread.scratch
 
     def wait(self) -> None:
         if self.gpu is not None:
@@ -158,7 +200,8 @@ class _Torch(Arrays):
         return self.torch.arange(count, dtype=self.torch.int32, device=self.place)
 
     def cast(self, array: Array, dtype: str) -> Array:
-        return array.to(getattr(self.torch, dtype))
+        wanted = getattr(self.torch, dtype)
+        return array if array.dtype is wanted else array.to(wanted)
 
     def broadcast(self, array: Array, shape: Sequence[int]) -> Array:
         return array.expand(tuple(shape))
@@ -172,6 +215,17 @@ class _Torch(Arrays):
 
     def lend(self, array: Array) -> "Lent":
         return self.capsule(self.readable(array))
+
+    def lend_rows(self, array: Array) -> "Lent":
+        if array.is_contiguous() and not array.is_neg() and not array.data_ptr() % array.itemsize:
+            return self.capsule(array)
+        return self.lend(array.reshape(math.prod(array.shape[:-1]), array.shape[-1]))
+
+    def copy(self, array: Array) -> Array:
+        return array.detach().clone(memory_format=self.torch.contiguous_format)
+
+    def contiguous(self, array: Array) -> Array:
+        return array.contiguous()
 
     def lend_output(self, array: Array) -> "Lent":
         return self.capsule(array)
@@ -259,6 +313,14 @@ def _to_numpy(array: Array) -> Array:
 def enter(required: Sequence[Array], optional: Sequence[Array | None] = ()) -> tuple[Arrays, list[Array]]:
     """The library that a call works in, and all its arrays as that library's."""
     given = [*required, *(array for array in optional if array is not None)]
+    if is_torch(given[0]):
+        # The usual call, of tensors on one device, is told quickly.
+        place, tensor = given[0].device, sys.modules["torch"].Tensor
+        for array in given:
+            if not isinstance(array, tensor) or array.device != place:
+                break
+        else:
+            return torch_on(place), [*required, *optional]
     gpus = {_gpu(array) for array in given}
     if len(gpus) > 1:
         names = sorted("the CPU" if gpu is None else f"cuda:{gpu}" for gpu in gpus)
@@ -279,6 +341,16 @@ def leave(result: Array, first: Array, *others: Array | None) -> Array:
     """A new `result` of the caller's arrays, as the kind of the first. A gradient through it is refused."""
     result = convert(result, first)
     return gradients().computed(result, (first, *others)) if is_torch(result) else result
+
+
+def finish(result: Any, operation: str, *arguments: Any) -> Any:
+    """`leave`, for an `operation` that has a rule in `_rules`. It may have a tuple of results."""
+    first = arguments[0]
+    if type(result) is tuple:
+        result = tuple(convert(own, first) for own in result)
+    elif type(result) is not type(first):
+        result = convert(result, first)
+    return gradients().attach(result, operation, arguments) if is_torch(first) else result
 
 
 def convert(result: Array, like: Array) -> Array:

@@ -28,7 +28,7 @@ _TYPES = {
 }
 
 
-def _raw(array: Array) -> tuple[str, list[int], bytes]:
+def raw(array: Array) -> tuple[str, list[int], bytes]:
     """An array's type, its shape and its bytes."""
     if is_torch(array):
         import torch
@@ -42,6 +42,13 @@ def _raw(array: Array) -> tuple[str, list[int], bytes]:
     return _TYPES.get(dtype, dtype), list(array.shape), data
 
 
+def as_json(config: Any) -> str:
+    settings = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(settings, Mapping):
+        raise TypeError(f"quantization_config must be a dict, not {type(config).__name__}")
+    return json.dumps(dict(settings), default=str)
+
+
 def read(
     layers: Layer | Sequence[Layer], config: Any, device: str | None
 ) -> tuple[Arrays, NativeWeights, tuple[int, ...]]:
@@ -50,14 +57,11 @@ def read(
     every = list(layers) if isinstance(layers, Sequence) else [layers]
     if not every or not all(isinstance(layer, Mapping) and layer for layer in every):
         raise TypeError("with a quantization_config, w is a dict of a layer's tensors, or a list of those")
-    settings = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(settings, Mapping):
-        raise TypeError(f"quantization_config must be a dict, not {type(config).__name__}")
-    tensors = [{name: _raw(own) for name, own in layer.items() if own is not None} for layer in every]
+    text = as_json(config)
+    tensors = [{name: raw(own) for name, own in layer.items() if own is not None} for layer in every]
     # Small tensors, such as `weight_shape`, may have stayed on the CPU.
     largest = max(every[0].values(), key=lambda own: 0 if own is None else own.nbytes)
     arrays, _ = enter([largest])
     arrays.wait()
-    text = json.dumps(dict(settings), default=str)
     adapter = _devices.adapter(device, arrays.gpu)
     return arrays, NativeWeights.of_checkpoint(arrays.device, text, tensors, arrays.stream(), adapter), stack

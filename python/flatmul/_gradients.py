@@ -1,8 +1,10 @@
-"""Keeping torch's autograd honest about results that our kernels computed.
+"""Giving torch's autograd the history of results that our kernels computed.
 
-Autograd takes a tensor without a history for a constant, so a gradient that should pass through such a result would
-be dropped in silence. The result gets a history that raises instead, once a gradient is asked for. That leaves
-inference alone, also outside `torch.no_grad`.
+The forward pass is always that of inference. Afterwards, the result gets a node that knows its rule in `_rules`.
+
+Autograd takes a tensor without a history for a constant, so a gradient that has no rule would be dropped in silence.
+Such a result gets a history that raises instead, once a gradient is asked for. That leaves inference alone, also
+outside `torch.no_grad`.
 
 This module is imported only where torch is in use.
 """
@@ -10,14 +12,92 @@ This module is imported only where torch is in use.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import once_differentiable
+
+from ._arrays import convert
+from ._rules import RULES, Rule
 
 REFUSAL = (
-    "flatmul's operations have no gradients, and one was asked for. Use torch's own layers for what is trained, "
-    "or call detach() on flatmul's result to treat it as a constant"
+    "flatmul has no gradients for weights that are quantized, their scales, a call with out=, a ring or quantized "
+    "cache, a tree mask or forward mode, and one was asked for. Call detach() to treat a tensor as a constant"
 )
+
+
+@torch.library.custom_op("flatmul::no_gradient", mutates_args=())
+def _no_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    """Stands for an input's gradient. `torch.compile` traces the backward pass even for inference, so the refusal
+    is an operation, which raises only when it runs.
+    """
+    raise RuntimeError(REFUSAL)
+
+
+@_no_gradient.register_fake
+def _(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return gradient.new_empty(shape, dtype=dtype)
+
+
+def save(rule: Rule, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    """Keeps what `rule` needs of a call."""
+    kept = [*inputs, output[0]] if rule.needs_first_result else list(inputs)
+    kept[: rule.unsaved] = [None] * rule.unsaved
+    ctx.places = [place for place, own in enumerate(kept) if isinstance(own, Tensor)]
+    ctx.save_for_backward(*[kept[place] for place in ctx.places])
+    for place in ctx.places:
+        kept[place] = None
+    ctx.others = kept
+
+
+def differentiate(
+    rule: Rule, ctx: Any, needs: Sequence[bool], *gradients: Tensor
+) -> tuple[Tensor | None, ...]:
+    """The gradient of each argument of a call that `save` has seen."""
+    arguments = list(ctx.others)
+    for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
+        arguments[place] = tensor
+    found = [*rule.backward(gradients, needs, *arguments), *[None] * len(needs)][: len(needs)]
+    for place, needed in enumerate(needs):
+        if needed and found[place] is None:
+            found[place] = _no_gradient(gradients[0], list(arguments[place].shape), arguments[place].dtype)
+        elif not needed:
+            found[place] = None
+    return tuple(found)
+
+
+class _Attached(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, known: tuple[Any, Rule], *arguments: Any) -> Any:
+        result, ctx.rule = known
+        save(ctx.rule, ctx, arguments, result)
+        # Autograd would forbid writing a view in place.
+        return tuple(own.detach() for own in result) if type(result) is tuple else result.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *differentiate(ctx.rule, ctx, ctx.needs_input_grad[1:], *gradients)
+
+
+def attach(result: Any, operation: str, arguments: Sequence[Any]) -> Any:
+    """A new `result` of `operation`, or a tuple of them, with its history."""
+    if not is_tracked(arguments):
+        return result
+    tensors = [convert(own, arguments[0]) if type(own) is np.ndarray else own for own in arguments]
+    return _Attached.apply((result, RULES[operation]), *tensors)
+
+
+def is_tracked(arguments: Sequence[Any]) -> bool:
+    """Whether autograd records a call with these arguments."""
+    if forward_ad._current_level >= 0:
+        refuse_tangents(arguments)
+    if torch.is_grad_enabled():
+        for own in arguments:
+            if isinstance(own, Tensor) and own.requires_grad:
+                return True
+    return False
 
 
 class NoGradient(torch.autograd.Function):

@@ -4,8 +4,14 @@ from typing import Any, TypeAlias
 # A NumPy array or a DLPack capsule.
 Lent: TypeAlias = Any
 Stream: TypeAlias = tuple[int, Callable[[int], Lent]] | None
-# The count of experts, their ids, and those of the inputs.
-Routing: TypeAlias = tuple[int, Lent, Lent | None] | None
+# The count of experts, their ids, those of the inputs, and the count of rows.
+Routing: TypeAlias = tuple[int, Lent, Lent | None, Lent | None] | None
+# The elements, any scales and biases, and the scale of FP8.
+LentCache: TypeAlias = tuple[Lent, Sequence[Lent] | None, float]
+# A weight and an epsilon.
+Norm: TypeAlias = tuple[Lent, float] | None
+# The format; the type, shape and bytes of each array; the global factor; and the order.
+Piece: TypeAlias = tuple[str, list[tuple[str, list[int], bytearray]], float, list[int] | None]
 
 VERSION: str
 
@@ -40,6 +46,8 @@ class Weights:
     ) -> Weights: ...
     def describe(self) -> tuple[str, int, int]: ...
     def export(self, sibling: int, outputs: Sequence[Lent]) -> None: ...
+    def can_refill(self, new: Weights, dtype: str, precision: str | None) -> bool: ...
+    def lookup(self, ids: Lent, y: Lent, stream: Stream) -> None: ...
     def matmul(
         self,
         x: Lent,
@@ -58,14 +66,52 @@ def multiply_unprepared(
     precision: str | None,
     ids: tuple[Lent, Lent | None] | None,
 ) -> None: ...
-def attention(
-    device: Device,
-    qkv: Sequence[Lent],
-    out: Lent,
-    others: Sequence[Lent | None],
-    options: tuple[float, str, int | None, float | None, str | None, int],
+def multiply_dense(
+    device: Device, x: Lent, w: Lent, bias: Lent | None, y: Lent, precision: str | None, stream: Stream
+) -> None: ...
+def multiply_fused(
+    weights: Weights,
+    x: Lent,
+    y: Lent,
+    bias: Lent | None,
+    norm: Norm,
+    epilogue: str,
+    heads: tuple[
+        Sequence[int], Norm, tuple[Lent, Lent, bool] | None, tuple[LentCache, LentCache, Lent] | None
+    ]
+    | None,
+    precision: str | None,
     stream: Stream,
 ) -> None: ...
+def attention(
+    device: Device,
+    qkv: tuple[Lent, LentCache, LentCache],
+    outputs: tuple[Lent, Lent | None],
+    scores: Sequence[Lent | None],
+    numbers: Sequence[Lent | None],
+    options: tuple[float, str, int | None, float | None, str | None, int, str, int],
+    stream: Stream,
+) -> None: ...
+def append(
+    device: Device,
+    x: Lent,
+    cache: LentCache,
+    layout: str,
+    slots: Lent | None,
+    numbers: Sequence[Lent | None],
+    stream: Stream,
+) -> None: ...
+def read_layer(config: str, layer: dict[str, tuple[str, list[int], bytes]]) -> Piece: ...
+def export_planes(weights: Weights) -> list[Piece]: ...
+def prepare_planes(
+    device: Device,
+    format: str,
+    arrays: Sequence[Lent],
+    runs: Sequence[tuple[int, float | None]],
+    order: Sequence[int] | None,
+    allocate: Callable[[int], Lent],
+) -> str: ...
+def reopen(device: Device, description: str, memory: Lent) -> Weights: ...
 def quantize(
     device: Device, format: str, floats: Lent, global_scale: float | None, outputs: Sequence[Lent]
 ) -> None: ...
@@ -73,8 +119,14 @@ def dequantize(
     device: Device, format: str, arrays: Sequence[Lent], global_scale: float | None, output: Lent
 ) -> None: ...
 def fingerprint(device: Device, arrays: Sequence[Lent]) -> list[int]: ...
-def rms_norm(device: Device, x: Lent, weight: Lent, epsilon: float, y: Lent, stream: Stream) -> None: ...
-def gate(device: Device, x: Lent, up: Lent, gelu: bool, y: Lent, stream: Stream) -> None: ...
+def rowwise(
+    device: Device,
+    name: str,
+    inputs: Sequence[Lent],
+    outputs: Sequence[Lent],
+    scalars: Sequence[float],
+    stream: Stream,
+) -> None: ...
 def requantize(
     device: Device, x: Lent, format: str, global_scale: Lent | None, y: Lent, stream: Stream
 ) -> None: ...

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from . import _native
-from ._arrays import Array, Arrays, enter, leave, promote, refuse_stream
+from ._arrays import Array, Arrays, enter, finish, promote, refuse_stream
 from ._quantize import quantize
 from ._scheme import Scheme, as_matrix, as_stack
 from ._weights import Unprepared, Weights, read, repack
@@ -55,7 +55,8 @@ def _gather(
     inputs: Array | None,
     experts: Array | None,
     precision: str | None,
-) -> Array:
+) -> tuple[Array, Array, Array]:
+    """The product, and the numbers of the expert and of the input of each of its matrices."""
     weights._check_input(x)
     if len(x.shape) < 2:
         raise ValueError(f"with a stack of weights, x must have 2 axes or more, not shape {tuple(x.shape)}")
@@ -67,7 +68,7 @@ def _gather(
     shape = np.broadcast_shapes(*(tuple(own.shape) for own in both))
     experts, inputs = (arrays.broadcast(own, shape).reshape(math.prod(shape), 1) for own in both)
     y = weights._route(arrays, as_stack(x), experts, inputs, x.shape[-2], precision)
-    return y.reshape(*shape, *y.shape[1:])
+    return y.reshape(*shape, *y.shape[1:]), experts, inputs
 
 
 def quantized_matmul(
@@ -97,8 +98,9 @@ def quantized_matmul(
         _weights(w, arrays, scheme, given, transpose),
     )
     if len(weights.shape) > 2:
-        return leave(_gather(arrays, rows, weights, None, None, precision), x, scales, biases)
-    return leave(weights.matmul(rows, precision=precision), x, scales, biases)
+        y, *numbers = _gather(arrays, rows, weights, None, None, precision)
+        return finish(y, "gather_qmm", x, weights, *numbers, scales, biases)
+    return finish(weights.matmul(rows, precision=precision), "matmul", x, weights, None, scales, biases)
 
 
 def gather_qmm(
@@ -133,7 +135,8 @@ def gather_qmm(
         _activations(arrays, scheme, rows, given[1:]),
         _weights(w, arrays, scheme, given, transpose),
     )
-    return leave(_gather(arrays, rows, weights, inputs, experts, precision), x, scales, biases, global_scale)
+    y, *numbers = _gather(arrays, rows, weights, inputs, experts, precision)
+    return finish(y, "gather_qmm", x, weights, *numbers, scales, biases, global_scale)
 
 
 def qqmm(
@@ -152,6 +155,7 @@ def qqmm(
     """`x @ W.T` with `x` first quantized too, in the mode of the weights: "nvfp4", "mxfp4" or "mxfp8".
 
     nvfp4 takes both global scales or neither. Without `scales`, `w` is floats, and is quantized on the way.
+    The gradient of `x` passes straight through its rounding.
     """
     refuse_stream(stream)
     arrays, (rows, codes, scales, *largest) = enter([x, w], [scales, global_scale_x, global_scale_w])
@@ -174,4 +178,27 @@ def qqmm(
     rounded = arrays.empty(rows.shape, dtype)
     source, target = arrays.lend(as_matrix(rows)), arrays.lend_output(as_matrix(rounded))
     _native.requantize(arrays.device, source, mode, largest[0], target, arrays.stream())
-    return leave(weights.matmul(rounded, precision=precision), x, w, global_scale_x, global_scale_w)
+    y = weights.matmul(rounded, precision=precision)
+    return finish(y, "matmul", x, weights, None, w, global_scale_x, global_scale_w)
+
+
+def dense_linear(x: Array, weight: Array, bias: Array | None = None, precision: str | None = None) -> Array:
+    """`x @ weight.T + bias` for plain floats `weight` `[N, K]`, in the type of x and with bits that no batch changes.
+
+    It reads `weight` anew in each call, and has its gradient too, so it suits small matrices that are being trained.
+    """
+    arrays, (rows, matrix, offsets) = enter([x, weight], [bias])
+    if len(matrix.shape) != 2 or rows.shape[-1:] != matrix.shape[1:]:
+        raise ValueError(f"x {tuple(rows.shape)} must be [..., K] for weight {tuple(matrix.shape)}, [N, K]")
+    promote("weight", arrays.dtype(matrix))
+    y = arrays.empty((*rows.shape[:-1], matrix.shape[0]), promote("x", arrays.dtype(rows)))
+    _native.multiply_dense(
+        arrays.device,
+        arrays.lend_rows(rows),
+        arrays.lend(arrays.contiguous(matrix)),
+        None if offsets is None else arrays.lend(offsets),
+        arrays.lend_output(y),
+        precision,
+        arrays.stream(),
+    )
+    return finish(y, "dense_linear", x, weight, bias, precision)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from dataclasses import dataclass
 
 from ._arrays import Array, Arrays, promote
@@ -34,9 +35,22 @@ class Scheme:
                 raise ValueError(f"{mode} takes a {what} of {' or '.join(map(str, legal))}, not {value}")
         return Scheme(mode, group_size, bits)
 
+    @staticmethod
+    def named(format: str) -> "Scheme":
+        """The inverse of `format`. Other tools' checkpoints also have the modes "int", "uint" and "fp8"."""
+        if parts := re.fullmatch(r"(affine|u?int|fp)(\d)-g(\d+)", format):
+            return Scheme("fp8" if parts[1] == "fp" else parts[1], int(parts[3]), int(parts[2]))
+        return Scheme.of(None, None, format)
+
+    @property
+    def is_mlxs(self) -> bool:
+        return self.mode in _MODES
+
     @property
     def format(self) -> str:
-        return f"affine{self.bits}-g{self.group_size}" if self.mode == "affine" else self.mode
+        if self.is_mlxs and self.mode != "affine":
+            return self.mode
+        return f"{self.mode.removesuffix('8')}{self.bits}-g{self.group_size}"
 
     def layout(self, shape: tuple[int, ...], dtype: str) -> Layout:
         """Of the codes, the scales and any biases that floats of this shape and type become."""

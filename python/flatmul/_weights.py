@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from . import _checkpoints, _devices
-from ._arrays import Array, Arrays, enter, gradients, is_torch, leave, promote, type_name
+from ._arrays import Array, Arrays, enter, finish, gradients, is_torch, leave, promote, type_name
 from ._native import Adapter, multiply_unprepared
 from ._native import Weights as NativeWeights
 from ._scheme import Layout, Scheme, as_matrix, as_stack
@@ -72,13 +72,14 @@ def repack(arrays: Arrays, form: Form, planes: Sequence[Array], adapter: Adapter
     native = NativeWeights(
         arrays.device, form.format, stacks, form.global_scales, not form.transpose, arrays.stream(), adapter
     )
-    return _wrap(native, arrays, [form], adapter)
+    return wrap(native, arrays, [form], adapter)
 
 
 class Weights:
     """Weights that `prepare` or `fuse` has repacked for one device. They never change, and threads may share them.
 
-    A row of a product depends on its row of x and on these weights alone, whatever the batch.
+    A row of a product depends on its row of x and on these weights alone, whatever the batch. To torch's autograd
+    they are frozen: gradients reach x and a bias.
     """
 
     _native: NativeWeights
@@ -176,33 +177,84 @@ class Weights:
             gradients().overwritten(out, (x, bias))
         if out is not None:
             return out
-        if not alike:
-            return leave(y, x, bias)
-        return y if own is np.ndarray else gradients().computed(y, (x, bias))
+        return y if alike and own is np.ndarray else finish(y, "matmul", x, self, bias)
 
-    def gather(self, x: Array, ids: Array, precision: str | None = None) -> Array:
+    def gather(
+        self,
+        x: Array,
+        ids: Array,
+        precision: str | None = None,
+        *,
+        bias: Array | None = None,
+        skip_negative: bool = False,
+    ) -> Array:
         """Each token's products with its experts, `[tokens, top, N]`, for a stack of weights.
 
-        `ids` is `[tokens, top]`. `x` is `[tokens, K]`, or `[tokens, top, K]` with a row for each choice.
+        `ids` is `[tokens, top]`. `x` is `[tokens, K]`, or `[tokens, top, K]` with a row for each choice. `bias` is
+        `[experts, N]`. With `skip_negative`, a negative id is no error: it gives zeros, and costs no product.
         """
-        arrays, (rows, ids) = enter([x, ids])
+        arrays, (rows, experts, offsets) = enter([x, ids], [bias])
         self._check_input(rows)
-        if len(ids.shape) != 2 or tuple(rows.shape[:-1]) not in (tuple(ids.shape), tuple(ids.shape[:1])):
+        if len(experts.shape) != 2 or tuple(rows.shape[:-1]) not in (tuple(ids.shape), tuple(ids.shape[:1])):
             raise ValueError(f"ids {tuple(ids.shape)} must be [tokens, top] for x {tuple(rows.shape)}")
-        rows = rows[:, None] if len(rows.shape) == 2 else rows
-        return leave(self._route(arrays, rows, arrays.indices("ids", ids), None, ids.shape[1], precision), x)
+        if offsets is not None:
+            if tuple(offsets.shape) != self.shape[:-1]:
+                raise ValueError(f"bias must have shape {self.shape[:-1]}, not {tuple(offsets.shape)}")
+            offsets = arrays.lend(offsets.reshape(-1))
+        experts = arrays.indices("ids", experts)
+        if skip_negative:
+            y = self._route_some(arrays, rows, experts, precision, offsets)
+        else:
+            rows = rows[:, None] if len(rows.shape) == 2 else rows
+            y = self._route(arrays, rows, experts, None, experts.shape[1], precision, offsets)
+        return finish(y, "gather", x, self, ids, bias)
 
     def _route(
-        self, arrays: Arrays, x: Array, experts: Array, inputs: Array | None, rows: int, precision: str | None
+        self,
+        arrays: Arrays,
+        x: Array,
+        experts: Array,
+        inputs: Array | None,
+        rows: int,
+        precision: str | None,
+        bias: "Lent | None" = None,
     ) -> Array:
         y = arrays.empty((experts.shape[0], rows, self._n), promote("x", arrays.dtype(x)))
-        routing = (
-            math.prod(self._stack),
-            arrays.lend(experts),
-            None if inputs is None else arrays.lend(inputs),
+        inputs = None if inputs is None else arrays.lend(inputs)
+        self._multiply(
+            arrays, x, y, bias, precision, (math.prod(self._stack), arrays.lend(experts), inputs, None)
         )
-        self._multiply(arrays, x, y, None, precision, routing)
         return y
+
+    def _route_some(
+        self, arrays: Arrays, x: Array, experts: Array, precision: str | None, bias: "Lent | None"
+    ) -> Array:
+        """The choices that are not negative are moved to the front, where a count on the device ends the product."""
+        (tokens, top), choices = experts.shape, experts.reshape(-1)
+        order = arrays.cast(choices < 0, "int32").argsort(stable=True)
+        inputs = order // max(top, 1) if len(x.shape) == 2 else order
+        numbers = choices[order], inputs, (choices >= 0).sum().reshape(1)
+        ids, inputs, count = (arrays.lend(arrays.cast(own, "int32")) for own in numbers)
+        front, y = (arrays.empty((tokens * top, self._n), promote("x", arrays.dtype(x))) for _ in range(2))
+        front[...] = 0
+        self._multiply(
+            arrays, as_matrix(x), front, bias, precision, (math.prod(self._stack), ids, inputs, count)
+        )
+        y[order] = front
+        return y.reshape(tokens, top, self._n)
+
+    def lookup(self, ids: Array, dtype: object = "float32") -> Array:
+        """The rows `[..., K]` that the integers `ids` name, dequantized to `dtype`. This is an embedding."""
+        if self._adapter:
+            raise NotImplementedError("weights on wgpu have no lookup")
+        arrays, (numbers,) = enter([ids])
+        y = arrays.empty((*numbers.shape, self._k), promote("dtype", type_name(dtype)))
+        numbers = arrays.indices("ids", numbers).reshape(-1)
+        self._native.lookup(arrays.lend(numbers), arrays.lend_output(y), arrays.stream())
+        return leave(y, ids)
+
+    def _prepared(self) -> "Weights":
+        return self
 
     def export(self) -> tuple[Array, ...]:
         """The arrays that were prepared, bit for bit: tensors if those were torch's or on CUDA, and else NumPy's."""
@@ -225,6 +277,7 @@ class Unprepared(Weights):
 
     def __init__(self, arrays: Arrays, form: Form, planes: Sequence[Array]) -> None:
         self._describe(arrays, [form])
+        self._planes = planes
         self._lent = form.format, [arrays.lend(as_stack(plane)) for plane in planes], form.global_scales
 
     def _multiply(
@@ -236,11 +289,14 @@ class Unprepared(Weights):
         precision: str | None,
         routing: "Routing",
     ) -> None:
-        ids = routing[1:] if routing else None
+        ids = routing[1:3] if routing else None
         multiply_unprepared(arrays.device, self._lent, arrays.lend(x), arrays.lend_output(y), precision, ids)
 
+    def _prepared(self) -> Weights:
+        return repack(self._arrays, self._parts[0], self._planes)
 
-def _wrap(native: NativeWeights, arrays: Arrays, parts: list[Form], adapter: Adapter | None) -> Weights:
+
+def wrap(native: NativeWeights, arrays: Arrays, parts: list[Form], adapter: Adapter | None) -> Weights:
     own = Weights.__new__(Weights)
     own._native, own._adapter = native, adapter
     own._describe(arrays, parts)
@@ -280,7 +336,7 @@ def prepare(
         arrays, native, stack = _checkpoints.read(w, quantization_config, device)
         name, rows, k = native.describe()
         form = Form(None, [], True, [], stack, rows // math.prod(stack), k, name)
-        return _wrap(native, arrays, [form], _devices.adapter(device, arrays.gpu))
+        return wrap(native, arrays, [form], _devices.adapter(device, arrays.gpu))
     if isinstance(w, Mapping):
         raise TypeError("a dict of tensors needs a quantization_config")
     arrays, given = enter([w], [scales, biases, global_scale])
@@ -301,4 +357,4 @@ def fuse(*weights: Weights) -> Weights:
         raise ValueError(f"fuse takes single matrices on one device, not {weights}")
     arrays.wait()
     native = NativeWeights.fuse([own._native for own in weights], arrays.stream())
-    return _wrap(native, arrays, [own._parts[0] for own in weights], adapter)
+    return wrap(native, arrays, [own._parts[0] for own in weights], adapter)

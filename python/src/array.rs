@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 
-use flatmul::{DType, View, ViewMut};
+use flatmul::{Buffer, DType, View, ViewMut};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods, npyffi};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -76,6 +76,44 @@ impl Array {
     /// The size of an axis, or 0 if there is none.
     pub fn size(&self, axis: usize) -> usize {
         self.own.shape.get(axis).copied().unwrap_or(0)
+    }
+
+    /// The product of the sizes of all axes but the last.
+    pub fn rows(&self) -> usize {
+        self.own.shape.iter().rev().skip(1).fold(1, |rows, &size| rows.saturating_mul(size))
+    }
+
+    /// The size of the last axis, or 0 if there is none.
+    pub fn columns(&self) -> usize {
+        self.own.shape.last().copied().unwrap_or(0)
+    }
+
+    /// [`Self::view`], with all axes but the last as one. That is quicker here than in Python.
+    pub fn matrix<'a>(&'a self, device: &'a Device) -> Outcome<View<'a>> {
+        let view = self.view(device)?;
+        Ok(if self.own.shape.len() == 2 { view } else { view.reshape(&[self.rows(), self.columns()])? })
+    }
+
+    /// The same of [`Self::view_mut`].
+    pub fn matrix_mut<'a, 'b>(
+        &'a mut self,
+        device: &'a Device,
+        inputs: impl IntoIterator<Item = &'b Self>,
+    ) -> Outcome<ViewMut<'a>> {
+        let shape = [self.rows(), self.columns()];
+        let view = self.view_mut(device, inputs)?;
+        Ok(if view.shape().len() == 2 { view } else { view.reshape(&shape)? })
+    }
+
+    /// All its bytes, which must be contiguous.
+    ///
+    /// # Safety
+    /// As for [`Buffer::from_raw`].
+    pub unsafe fn buffer(&mut self, device: &Device) -> Outcome<Buffer> {
+        let bytes = self.size(0);
+        let address = self.view_mut(device, [])?.reshape(&[bytes])?.strided(0, &[bytes], &[1])?.address();
+        // SAFETY: those are at least `bytes` contiguous bytes, and the caller answers for their use.
+        Ok(unsafe { Buffer::from_raw(&device.inner, address, DType::U8, &[bytes])? })
     }
 
     /// An i32 that is negative is as far out of range as a u32.

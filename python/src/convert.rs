@@ -13,7 +13,8 @@ pub fn stored<'a>(format: Format, arrays: &[View<'a>], global_scale: Option<f32>
     let stored = match *arrays {
         [floats] => Stored::dense(floats)?,
         [codes, scales] => Stored::scaled(format, codes, scales)?,
-        [codes, scales, biases] => Stored::affine(format, codes, scales, biases)?,
+        [codes, scales, biases] if format.is_affine() => Stored::affine(format, codes, scales, biases)?,
+        [codes, scales, points] => Stored::with_zero_points(format, codes, scales, points)?,
         _ => return Err(Failure::value("weights are one to three arrays")),
     };
     Ok(match global_scale {

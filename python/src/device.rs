@@ -6,11 +6,12 @@ use std::hash::Hash;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use flatmul::{Attention, DType, DeviceId, Layers, Operation, Plan};
+use flatmul::{Append, Attention, DType, DenseMatmul, DeviceId, Layers, Operation, Plan};
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 
-use crate::{Outcome, attention_key};
+use crate::kernels::Kernels;
+use crate::{Outcome, attention_key, cache, dense};
 
 /// Calls that are working without the GIL.
 static WORKING: AtomicUsize = AtomicUsize::new(0);
@@ -110,6 +111,9 @@ pub struct Device {
     pub gpu: Option<usize>,
     pub attention: Plans<attention_key::Key, Attention>,
     pub layers: Plans<DType, Layers>,
+    pub append: Plans<(DType, cache::Kind), Append>,
+    pub dense: Plans<dense::Key, DenseMatmul>,
+    pub kernels: Kernels,
     /// Held from a call on the CPU that takes indices until its status is read.
     indexing: Mutex<()>,
 }
@@ -128,6 +132,9 @@ impl Device {
             gpu,
             attention: Plans::default(),
             layers: Plans::default(),
+            append: Plans::default(),
+            dense: Plans::default(),
+            kernels: Kernels::default(),
             indexing: Mutex::default(),
         })
     }

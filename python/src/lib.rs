@@ -6,11 +6,16 @@ mod adapter;
 mod array;
 mod attention;
 mod attention_key;
+mod cache;
 mod convert;
+mod dense;
 mod described;
 mod device;
 mod dlpack;
+mod fused;
+mod kernels;
 mod layers;
+mod planes;
 mod stream;
 mod weights;
 
@@ -60,13 +65,21 @@ mod _native {
     #[pymodule_export]
     use crate::attention::attention;
     #[pymodule_export]
+    use crate::cache::append;
+    #[pymodule_export]
     use crate::convert::{dequantize, fingerprint, quantize};
+    #[pymodule_export]
+    use crate::dense::multiply_dense;
     #[pymodule_export]
     use crate::device::{Device, finish_calls, resume_calls};
     #[pymodule_export]
     use crate::dlpack::{is_versioned, retag};
     #[pymodule_export]
-    use crate::layers::{gate, requantize, rms_norm};
+    use crate::fused::multiply_fused;
+    #[pymodule_export]
+    use crate::layers::{requantize, rowwise};
+    #[pymodule_export]
+    use crate::planes::{export_planes, prepare_planes, read_layer, reopen};
     #[pymodule_export]
     use crate::weights::{Weights, multiply_unprepared};
 

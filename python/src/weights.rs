@@ -1,38 +1,43 @@
 //! Weights and their products.
 
-use std::collections::HashMap;
-
-use flatmul::{Buffer, DType, Format, Matmul, Precision, Quantization, RawTensor, Stored, View};
+use flatmul::{DType, Format, Fused, Lookup, Matmul, Precision, Quantization, Stored, View};
 use flatmul_runtime::unprepared::{self, Ids};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 
 use crate::adapter::{Adapter, Inputs};
 use crate::array::{Array, optional};
 use crate::convert::{hand_over, stored, views};
 use crate::device::{Device, Plans, bound, released};
+use crate::planes::{Layer, read};
 use crate::stream::{Stream, run};
-use crate::{Failure, Outcome};
+use crate::{Failure, Outcome, fused};
 
 /// The types of x and y, the precision, the experts and the most rows.
 type Key = ([DType; 2], Option<Precision>, Option<usize>, usize);
 
-/// The type, the shape and the bytes of each of a layer's tensors.
-type Layer = HashMap<String, (String, Vec<usize>, PyBackedBytes)>;
+/// The count of experts, their ids, those of the inputs, and the count of rows.
+type Routing = (usize, Array, Option<Array>, Option<Array>);
 
 #[pyclass(frozen, module = "flatmul._native")]
 pub struct Weights {
     plans: Plans<Key, Matmul>,
-    inner: flatmul::Weights,
+    lookups: Plans<DType, Lookup>,
+    pub fused: Plans<fused::Key, Fused>,
+    pub inner: flatmul::Weights,
     /// That of the caller's arrays.
-    device: Py<Device>,
+    pub device: Py<Device>,
     /// Where they are, if not on that device.
     adapter: Option<Py<Adapter>>,
-    /// On CUDA, the caller's allocation that holds them.
+    /// On CUDA, the caller's allocation that holds them, unless the caller keeps it alive.
     _memory: Option<Array>,
 }
 
 impl Weights {
+    pub fn holding(inner: flatmul::Weights, device: Py<Device>) -> Self {
+        let (plans, lookups, fused) = Default::default();
+        Self { plans, lookups, fused, inner, device, adapter: None, _memory: None }
+    }
+
     /// The device that holds them.
     fn holder(&self) -> Outcome<&flatmul::Device> {
         self.adapter.as_ref().map_or(Ok(&self.device.get().inner), |adapter| adapter.get().device())
@@ -47,22 +52,18 @@ impl Weights {
         let (own, siblings) = (device.get(), Vec::from_iter(siblings));
         if let Some(holder) = adapter.as_ref().map(|adapter| adapter.get().device()).transpose()? {
             let inner = released(py, || holder.prepare_siblings(&siblings))?;
-            return Ok(Self { plans: Plans::default(), inner, device, adapter, _memory: None });
+            return Ok(Self { adapter, ..Self::holding(inner, device) });
         }
         let bytes = own.inner.prepared_bytes(&siblings)?;
         let allocate = stream.filter(|_| bytes > 0).map(|(_, allocate)| allocate);
         let mut memory = allocate.map(|allocate| allocate.call1((bytes,))?.extract::<Array>()).transpose()?;
         let buffer = match &mut memory {
             None => own.inner.zeros(DType::U8, &[bytes])?,
-            Some(memory) => {
-                let address =
-                    memory.view_mut(own, [])?.reshape(&[bytes])?.strided(0, &[bytes], &[1])?.address();
-                // SAFETY: those are `bytes` contiguous elements, which are kept beside the weights for them alone.
-                unsafe { Buffer::from_raw(&own.inner, address, DType::U8, &[bytes])? }
-            }
+            // SAFETY: the memory is kept beside the weights, for them alone.
+            Some(memory) => unsafe { memory.buffer(own)? },
         };
         let inner = released(py, || own.inner.prepare_in(&siblings, buffer))?;
-        Ok(Self { plans: Plans::default(), inner, device, adapter, _memory: memory })
+        Ok(Self { _memory: memory, ..Self::holding(inner, device) })
     }
 }
 
@@ -141,18 +142,7 @@ impl Weights {
     ) -> Outcome<Self> {
         let quantization = Quantization::from_json(config)?;
         let siblings = released(py, || {
-            let read = layers.iter().map(|layer| {
-                let tensor = |name: &str| {
-                    layer.get(name).map(|(dtype, shape, bytes)| RawTensor::new(dtype, shape, bytes))
-                };
-                let found = quantization.layer(tensor)?.ok_or_else(|| {
-                    Failure::value(
-                        "the layer is not quantized, or its tensors' names have more than their last part",
-                    )
-                })?;
-                Ok(found.read()?)
-            });
-            read.collect::<Outcome<Vec<_>>>()
+            layers.iter().map(|layer| read(&quantization, layer)).collect::<Outcome<Vec<_>>>()
         })?;
         if siblings.iter().any(|expert| expert.rows() != siblings[0].rows()) {
             return Err(Failure::value("the experts of a stack must have one shape"));
@@ -182,7 +172,20 @@ impl Weights {
         released(py, || hand_over(self.device.get(), &self.inner.sibling(sibling)?.export()?, &mut outputs))
     }
 
-    /// `routing` is the count of experts, their ids, and those of the inputs.
+    /// Whether a captured product with these weights stays right when the bytes of `new` replace theirs.
+    fn can_refill(&self, new: &Self, dtype: &str, precision: Option<&str>) -> Outcome<bool> {
+        let (product, precision) =
+            (Matmul::new(&self.inner, dtype.parse()?), precision.map(str::parse).transpose()?);
+        Ok(precision.into_iter().fold(product, Matmul::precision).can_refill(&new.inner))
+    }
+
+    fn lookup(&self, py: Python<'_>, ids: Array, mut y: Array, stream: Stream<'_>) -> Outcome {
+        let (device, ids, dtype) = (self.device.get(), ids.unsigned(), y.dtype());
+        let plan = self.lookups.get(py, &device.inner, dtype, || Lookup::new(&self.inner, dtype))?;
+        run(py, device, &plan, plan.call(ids.view(device)?, y.matrix_mut(device, [&ids])?), stream, true)
+    }
+
+    /// Without `routing`, all axes of `x` and `y` but the last count rows.
     #[expect(clippy::too_many_arguments, reason = "the call's operands")]
     fn matmul(
         &self,
@@ -191,17 +194,16 @@ impl Weights {
         mut y: Array,
         bias: Option<Array>,
         precision: Option<&str>,
-        routing: Option<(usize, Array, Option<Array>)>,
+        routing: Option<Routing>,
         stream: Stream<'_>,
     ) -> Outcome {
         let (device, precision) = (self.device.get(), precision.map(str::parse).transpose()?);
-        let (experts, expert_ids, input_ids) = match routing {
-            Some((count, experts, inputs)) => {
-                (Some(count), Some(experts.unsigned()), inputs.map(Array::unsigned))
-            }
-            None => (None, None, None),
+        let (experts, numbers) = match routing {
+            Some((count, ids, inputs, rows)) => (Some(count), [Some(ids), inputs, rows]),
+            None => (None, [None, None, None]),
         };
-        let rows = bound(y.size(0).saturating_mul(experts.map_or(1, |_| y.size(1))), 64);
+        let [expert_ids, input_ids, row_count] = numbers.map(|own| own.map(Array::unsigned));
+        let rows = bound(y.rows(), 64);
         let plan =
             self.plans.get(py, self.holder()?, ([x.dtype(), y.dtype()], precision, experts, rows), || {
                 let operation = Matmul::new(&self.inner, x.dtype()).output(y.dtype()).max_rows(rows);
@@ -209,17 +211,24 @@ impl Weights {
                     .into_iter()
                     .fold(precision.into_iter().fold(operation, Matmul::precision), Matmul::experts)
             })?;
-        let inputs = [&bias, &expert_ids, &input_ids].into_iter().flatten().chain([&x]);
-        let y = y.view_mut(device, inputs)?;
+        let inputs = [&bias, &expert_ids, &input_ids, &row_count].into_iter().flatten().chain([&x]);
+        let (x, y) = match experts {
+            Some(_) => (x.view(device)?, y.view_mut(device, inputs)?),
+            None => (x.matrix(device)?, y.matrix_mut(device, inputs)?),
+        };
         let inputs = Inputs {
-            x: x.view(device)?,
+            x,
             bias: optional(&bias, device)?,
             expert_ids: optional(&expert_ids, device)?,
             input_ids: optional(&input_ids, device)?,
         };
-        match self.adapter.as_ref().map(Py::get) {
-            Some(adapter) => released(py, || adapter.multiply(&plan, inputs, y)),
-            None => run(py, device, &plan, inputs.call(&plan, y), stream, experts.is_some()),
+        match (self.adapter.as_ref().map(Py::get), optional(&row_count, device)?) {
+            (Some(adapter), None) => released(py, || adapter.multiply(&plan, inputs, y)),
+            (Some(_), Some(_)) => Err(Failure::value("weights on wgpu take no count of rows")),
+            (None, count) => {
+                let call = count.into_iter().fold(inputs.call(&plan, y), |call, count| call.row_count(count));
+                run(py, device, &plan, call, stream, experts.is_some())
+            }
         }
     }
 }

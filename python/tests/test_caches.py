@@ -18,9 +18,10 @@ def settled(monkeypatch):
     """The settled keys of each native call."""
     seen, native = [], _native.attention
 
-    def spy(device, qkv, out, others, options, stream):
-        seen.append(options[-1])
-        native(device, qkv, out, others, options, stream)
+    def spy(*arguments):
+        *_, (_, _, _, _, _, settled_keys, _, _), _ = arguments
+        seen.append(settled_keys)
+        native(*arguments)
 
     monkeypatch.setattr(_native, "attention", spy)
     return seen
@@ -142,7 +143,7 @@ def test_only_the_slots_in_use_of_a_ragged_cache_are_converted(monkeypatch):
     q, (k, v) = normal(rng, 2, 2, 1, 8), normal(rng, 2, 2, 1, 500, 8, dtype=BF16)
     options = {"scale": 0.3, "key_counts": np.array([9, 20])}
     got = flatmul.scaled_dot_product_attention(q, k, v, **options)
-    assert not lent[1][:, :, 20:].any() and not lent[2][:, :, 20:].any()
+    assert not lent[1][0][:, :, 20:].any() and not lent[2][0][:, :, 20:].any()
     assert_same(
         got, flatmul.scaled_dot_product_attention(q, k.astype("float32"), v.astype("float32"), **options)
     )

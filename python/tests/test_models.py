@@ -1,54 +1,20 @@
 """`quantize_model` on models of many kinds: it works rightly, says what it left, or refuses and changes nothing."""
 
-import copy
-import os
 import subprocess
 import sys
 import warnings
 
-import flatmul
 import pytest
 import torch
 import transformers
 from flatmul.torch import QuantizedLinear, quantize_model
+from models import CONFIGS, TOKENS, build, rounded_copy
 from torch import nn
 from torch.nn.utils import prune
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:quantize_model covers")]
-
-SIZES = {"hidden_size": 64, "num_hidden_layers": 1, "vocab_size": 50, "bos_token_id": 1, "eos_token_id": 2}
-LLAMA = {**SIZES, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-CONFIGS = {
-    "llama": {**LLAMA, "tie_word_embeddings": True},
-    "mixtral": {**LLAMA, "num_local_experts": 4},
-    "qwen3_moe": {**LLAMA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
-    "gpt_oss": {**LLAMA, "num_local_experts": 4, "head_dim": 16},
-    "gpt2": {**SIZES, "n_head": 4},
-    "bloom": {**SIZES, "n_head": 4},
-    "mamba": {**SIZES, "time_step_rank": 64},
-    "falcon_mamba": SIZES,
-    "t5": {"d_model": 64, "d_ff": 64, "d_kv": 16, "num_layers": 1, "num_heads": 4, "vocab_size": 50},
-}
-TOKENS = torch.arange(3, 17).reshape(2, 7)
-
-
-def build(name, **changes):
-    config = transformers.AutoConfig.for_model(name, **{**CONFIGS[name], **changes})
-    auto = transformers.AutoModelForSeq2SeqLM if name == "t5" else transformers.AutoModelForCausalLM
-    torch.manual_seed(0)
-    return auto.from_config(config).eval()
-
-
-def rounded_copy(model):
-    """Quantizes `model`, and returns the float model whose weights are the dequantized ones."""
-    reference = copy.deepcopy(model)
-    for name, layer in quantize_model(model).named_modules():
-        if isinstance(layer, QuantizedLinear) and "scales" in layer.state_dict():
-            planes = [plane for key, plane in layer.state_dict().items() if key != "bias"]
-            reference.get_submodule(name).weight = nn.Parameter(flatmul.dequantize(*planes, bits=layer.bits))
-    return reference
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -82,13 +48,20 @@ def test_torchs_own_encoder_runs(device):
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("options", [{}, {"bits": 2, "group_size": 32}, {"mode": "nvfp4"}])
-def test_the_head_keeps_8_bits_and_the_embedding_its_floats(tied, options):
-    model = build("llama", tie_word_embeddings=tied)
-    table = model.model.embed_tokens.weight.clone()
-    quantize_model(model, **options)
-    assert (model.lm_head.mode, model.lm_head.bits) == ("affine", 8)
+def test_the_head_and_the_embedding_keep_8_bits_and_their_tie(tied, options):
+    model = quantize_model(build("llama", tie_word_embeddings=tied), **options)
     assert model.model.layers[0].mlp.up_proj.bits == options.get("bits", 4)
-    assert torch.equal(model.model.embed_tokens.weight, table)
+    model.half().tie_weights()
+    head, table = model.lm_head, model.model.embed_tokens
+    assert [(own.mode, own.bits) for own in (head, table)] == [("affine", 8)] * 2
+    assert (head.prepared.memory is table.prepared.memory) == torch.equal(head.weight, table.weight) == tied
+
+
+def test_an_embedding_that_keeps_its_floats_can_be_trained():
+    model = quantize_model(build("llama"), keep_float=lambda name: "embed" in name)
+    with torch.enable_grad():
+        model(TOKENS, labels=TOKENS).loss.backward()
+    assert model.model.embed_tokens.weight.grad[3].any() and model.lm_head.bits == 8
 
 
 def test_a_plain_models_head_is_found_and_its_bits_can_be_chosen():
@@ -102,9 +75,8 @@ def test_a_plain_models_head_is_found_and_its_bits_can_be_chosen():
 @pytest.mark.parametrize(
     ("name", "changes", "floats", "bits"),
     [
-        ("gpt2", {}, r"93\.9% of the weights stay floats: Conv1D", "LayerNorm"),
-        ("mixtral", {}, "stay floats: .*MixtralExperts", "MixtralExperts"),
-        ("qwen3_moe", {}, "stay floats: .*Qwen3MoeExperts", "Qwen3MoeTopKRouter"),
+        ("mixtral", {"hidden_act": "relu"}, "stay floats: .*MixtralExperts", "MixtralExperts"),
+        ("mixtral", {"intermediate_size": 72}, "stay floats: down_proj with inputs", None),
         ("bloom", {}, "", "BloomAttention"),
         (
             "llama",
@@ -156,7 +128,7 @@ def test_a_failure_leaves_the_model_as_it_was():
     with pytest.raises(ZeroDivisionError):
         quantize_model(model, keep_float=lambda name: 1 / (name != "lm_head") < 0)
     model.lm_head.weight[3, 5] = torch.nan
-    with pytest.raises(ValueError, match="lm_head.weight holds a NaN"):
+    with pytest.raises(ValueError, match="embed_tokens.weight holds a NaN"):
         quantize_model(model)
     assert list(model.modules()) == modules and model.config._attn_implementation == "sdpa"
 
@@ -238,9 +210,3 @@ def test_a_saved_model_runs_in_a_new_process(tmp_path):
         "assert torch.equal(model(tokens).logits, wanted)"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path / "model.pt"], check=True)
-
-
-def test_save_pretrained_writes_nothing_that_cannot_be_loaded(tmp_path):
-    with pytest.raises(NotImplementedError, match="torch.save"):
-        quantize_model(build("llama")).save_pretrained(tmp_path)
-    assert not os.listdir(tmp_path)

@@ -2,8 +2,6 @@
 
 import copy
 import io
-import subprocess
-import sys
 from pathlib import Path
 
 import flatmul
@@ -32,19 +30,6 @@ def test_a_state_dict_of_the_first_release_loads_whole(device, name):
             assert tensor.dtype == state[key].dtype and torch.equal(tensor.cpu(), state[key].cpu())
     y = torch.cat([layer(SAVED["x"].to(device)) for layer in model.values()], 1)
     torch.testing.assert_close(y.cpu(), saved["y"])
-
-
-def test_a_graph_from_another_process_finds_no_weights_of_this_one():
-    """Each process has one layer, so numbers that were counted would agree."""
-    layer = (
-        "import torch; from flatmul.torch import QuantizedLinear; own = QuantizedLinear(torch.ones(1, 8)); "
-    )
-    number = subprocess.check_output([sys.executable, "-c", layer + "print(int(own._handle))"])
-    call = (
-        f"torch.ops.flatmul.linear(torch.ones(8), torch.tensor({int(number)}), 1, None, torch.float32, None)"
-    )
-    second = subprocess.run([sys.executable, "-c", layer + call], check=False, capture_output=True)
-    assert b"another process" in second.stderr
 
 
 def layer_and_input(device, **options):

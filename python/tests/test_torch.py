@@ -115,8 +115,7 @@ def test_a_model_that_keeps_its_floats_gives_transformers_logits(device, name):
     wanted = model(tokens, attention_mask=real).logits[real == 1]
     quantize_model(model, keep_float=lambda _: True)
     assert not any(
-        isinstance(own, nn.Linear) or type(own).__name__.endswith(name[1:] + "RMSNorm")
-        for own in model.modules()
+        type(own) is nn.Linear or type(own).__name__.endswith(name[1:] + "RMSNorm") for own in model.modules()
     )
     torch.testing.assert_close(
         model(tokens, attention_mask=real).logits[real == 1], wanted, atol=1e-4, rtol=0

@@ -1,18 +1,73 @@
-"""Layers for PyTorch, for inference: they have no gradients.
+"""Operations and layers for PyTorch, whose forward pass has the same bits in training as in inference.
 
-Their operations are registered with `torch.library`, so `torch.compile` and CUDA graphs can take them.
+The operations are registered with `torch.library`, so `torch.compile` and CUDA graphs can take them.
 """
 
-from ._linear import QuantizedLinear
-from ._model import quantize_model
-from ._ops import attention, rms_norm
-from ._parallel import ColumnParallelLinear, RowParallelLinear
+from typing import TYPE_CHECKING, Any
 
+from . import _adapters  # noqa: F401
+from ._attention import attention, write_cache
+from ._linear import DenseLinear, QuantizedEmbedding, QuantizedLinear
+from ._model import quantize_model
+from ._parallel import ColumnParallelLinear, RowParallelLinear
+from ._products import dense_linear, experts, fused_linear, fused_qkv, gather, linear, lookup
+from ._rowwise import (
+    activate,
+    add,
+    add_rms_norm,
+    argmax,
+    gate,
+    layer_norm,
+    log_probabilities,
+    log_softmax,
+    rms_norm,
+    rope,
+    top_k,
+    weighted_sum,
+)
+from ._update import update_weights
+from ._weights import QuantizedWeights
+
+if TYPE_CHECKING:
+    from ._pretrained import FlatmulConfig as FlatmulConfig
+
+# `FlatmulConfig` is public too. It is left out here so that `import *` does not need transformers.
 __all__ = [
     "ColumnParallelLinear",
+    "DenseLinear",
+    "QuantizedEmbedding",
     "QuantizedLinear",
+    "QuantizedWeights",
     "RowParallelLinear",
+    "activate",
+    "add",
+    "add_rms_norm",
+    "argmax",
     "attention",
+    "dense_linear",
+    "experts",
+    "fused_linear",
+    "fused_qkv",
+    "gate",
+    "gather",
+    "layer_norm",
+    "linear",
+    "log_probabilities",
+    "log_softmax",
+    "lookup",
     "quantize_model",
     "rms_norm",
+    "rope",
+    "top_k",
+    "update_weights",
+    "weighted_sum",
+    "write_cache",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "FlatmulConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._pretrained import FlatmulConfig
+
+    return FlatmulConfig

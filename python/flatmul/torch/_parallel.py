@@ -1,14 +1,14 @@
 """Linear layers that are shared out among the ranks of `torch.distributed`."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._gradients import computed
-from . import _ops
 from ._linear import QuantizedLinear
+from ._memory import PLANES
+from ._prepared import Prepared
+from ._products import linear
 
 
 class _Parallel(nn.Module):
@@ -29,13 +29,9 @@ class _Parallel(nn.Module):
         self._group, rank = group, dist.get_rank(group)
         self.features = range(*self._borders[rank : rank + 2])
 
-    def _keep(self, layer: QuantizedLinear, planes: list[Tensor], bias: Tensor | None) -> None:
-        settings: dict[str, Any] = {
-            name: getattr(layer, name) for name in ("group_size", "bits", "mode", "precision")
-        }
-        weight, scales, biases = [*planes, None, None][:3]
-        assert weight is not None
-        self.shard = QuantizedLinear(weight, scales, biases, bias, **settings)
+    def _keep(self, layer: QuantizedLinear, tensors: dict[str, Tensor], bias: Tensor | None) -> None:
+        prepared = Prepared(layer.prepared.scheme, tensors, layer.prepared.float_type)
+        self.shard = QuantizedLinear._holding(prepared, bias, layer.precision)
 
     def _from_all(self, own: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(own) for _ in self._borders[1:]]
@@ -55,11 +51,19 @@ class ColumnParallelLinear(_Parallel):
         super().__init__(layer, layer.out_features, group)
         own, self.gather_output = slice(self.features.start, self.features.stop), gather_output
         bias = None if layer.bias is None else layer.bias[own]
-        self._keep(layer, [plane[own] for plane in layer._weights.export()], bias)
+        self._keep(
+            layer,
+            {
+                name: plane if name == "order" else plane[own]
+                for name, plane in layer.prepared.tensors().items()
+            },
+            bias,
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         """Computes this rank's outputs. With `gather_output`, every rank must make the call."""
-        y = self.shard(x)
+        # The gradient of x would need a sum over the ranks, so it is refused.
+        y = computed(self.shard(x.detach()), [x])
         if not self.gather_output:
             return y
         widths = [end - start for start, end in zip(self._borders, self._borders[1:], strict=False)]
@@ -85,11 +89,14 @@ class RowParallelLinear(_Parallel):
     ) -> None:
         super().__init__(layer, layer.in_features, group)
         self.input_is_parallel, size = input_is_parallel, layer.in_features
-        planes = layer._weights.export()
-        shards = [
-            own[:, self.features.start * own.shape[1] // size : self.features.stop * own.shape[1] // size]
-            for own in planes
-        ]
+        shards = layer.prepared.tensors()
+        if "order" in shards:
+            raise NotImplementedError("the inputs of a layer with act-order cannot be shared out")
+        for name in shards.keys() & PLANES:
+            width = shards[name].shape[1]
+            shards[name] = shards[name][
+                :, self.features.start * width // size : self.features.stop * width // size
+            ]
         self._keep(layer, shards, None)
         self.register_buffer("bias", None if layer.bias is None else layer.bias.clone())
 
@@ -101,10 +108,7 @@ class RowParallelLinear(_Parallel):
                     f"x has shape {tuple(x.shape)}, and the layer has {self._borders[-1]} inputs"
                 )
             x = x[..., self.features.start : self.features.stop]
-        shard = self.shard
-        total, *others = self._from_all(
-            _ops.linear(x, shard._handle, shard.out_features, None, torch.float32, shard.precision)
-        )
+        total, *others = self._from_all(linear(x, self.shard, torch.float32))
         for part in others if self.bias is None else [*others, self.bias.float()]:
             total = total + part
         return total.to(x.dtype)

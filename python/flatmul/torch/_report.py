@@ -1,12 +1,14 @@
 """Telling the caller of `quantize_model` where the model falls short of what was asked."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from . import _attention, _transformers
-from ._linear import QuantizedLinear
+from . import _attend, _transformers
+from ._linear import DenseLinear
+from ._weights import QuantizedWeights
 
 # Parts of the names of classes that have no weights or none to speak of, but add or round in torch's own way.
 _TORCHS_ARITHMETIC = ("norm", "gelu", "silu", "softmax", "sigmoid", "tanh", "mish", "xielu", "attention")
@@ -27,7 +29,7 @@ def _depends_on_the_batch(module: nn.Module) -> bool:
     if kind.__module__.startswith(__package__ or "") or isinstance(module, nn.Embedding):
         return False
     if _transformers.is_switchable(module):
-        return getattr(getattr(module, "config", None), "_attn_implementation", None) != _attention.NAME
+        return getattr(getattr(module, "config", None), "_attn_implementation", None) != _attend.NAME
     if _matrices(module):
         return True
     # A class that only wraps an attention module is judged by that.
@@ -36,12 +38,16 @@ def _depends_on_the_batch(module: nn.Module) -> bool:
 
 
 def _floats(model: nn.Module, unfit: Sequence[str]) -> str | None:
-    """Embeddings and the layers of `keep_float` are left out, since the caller expects those."""
-    others = [own for own in model.modules() if _matrices(own) and not isinstance(own, nn.Embedding)]
+    """Embeddings, adapters and the layers of `keep_float` are left out, since the caller expects those."""
+    others = [
+        own for own in model.modules() if _matrices(own) and not isinstance(own, nn.Embedding | DenseLinear)
+    ]
     if not others and not unfit:
         return None
     sizes = {
-        own: own.in_features * own.out_features for own in model.modules() if isinstance(own, QuantizedLinear)
+        own: math.prod(own.shape)
+        for own in model.modules()
+        if isinstance(own, QuantizedWeights) and not isinstance(own, nn.Embedding)
     }
     untouched = sum(matrix.numel() for own in others for matrix in _matrices(own))
     floats = untouched + sum(model.get_submodule(name).weight.numel() for name in unfit)  # type: ignore[operator]

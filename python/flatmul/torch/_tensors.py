@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 READ_ONLY = (
-    "a QuantizedLinear's weights cannot be assigned or written; use load_state_dict, or make a new layer with "
-    "QuantizedLinear.from_linear"
+    "a quantized layer's weights cannot be assigned or written; use update_weights or load_state_dict, or make a new "
+    "layer with QuantizedLinear.from_linear"
 )
 
 

@@ -7,11 +7,11 @@ import sys
 import textwrap
 from contextlib import suppress
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import nn
 
-from . import _attention
+from . import _attend
 
 _LARGEST_HEAD = 576
 
@@ -47,7 +47,7 @@ def _attention_calls(module: nn.Module) -> list[ast.Call]:
 
 def _obstacle(module: Any) -> str | None:
     """Why `module` would not run rightly on our attention."""
-    known = {None, *_attention.KNOWN_OPTIONS, *inspect.signature(_attention.attend).parameters}
+    known = {None, *_attend.KNOWN_OPTIONS, *inspect.signature(_attend.attend).parameters}
     calls = _attention_calls(module)
     if unknown := {keyword.arg for call in calls for keyword in call.keywords} - known:
         return f"passes {', '.join(sorted(map(str, unknown)))}"
@@ -82,8 +82,17 @@ def is_switchable(module: nn.Module) -> bool:
     return any(getattr(node, "id", None) == "ALL_ATTENTION_FUNCTIONS" for node in _source(module.__class__))
 
 
-def use_our_attention(model: Any) -> None:
-    """The choice is kept in the config. Other models may share that, so this one gets a copy first."""
+def drop_hub_kernels(model: nn.Module) -> None:
+    """On a GPU, transformers puts kernels from its hub in the place of norms, rope and whole blocks of experts. Their bits
+    may depend on the batch, or differ in training, and some would pass our layers by.
+    """
+    for own in models_in(model):
+        if getattr(own, "use_kernels", False):
+            own.use_kernels = False
+
+
+def copy_config(model: Any) -> None:
+    """Our attention and our formats are named in the config. Other models may share that, so this one gets a copy."""
     from transformers import PreTrainedConfig
 
     copies: dict[int, Any] = {}
@@ -91,13 +100,19 @@ def use_our_attention(model: Any) -> None:
         for name, value in vars(module).items():
             if isinstance(value, PreTrainedConfig):
                 vars(module)[name] = copy.deepcopy(value, copies)
-    _attention.register()
-    model.set_attn_implementation(_attention.NAME)
 
 
-def refuse_save_pretrained(*_: object, **__: object) -> NoReturn:
-    """Takes the place of a quantized model's `save_pretrained`."""
-    raise NotImplementedError(
-        "from_pretrained could not load a quantized model's folder. Use torch.save(model, path), or save its "
-        "state_dict() and load that into a model that was quantized in the same way"
-    )
+def use_our_attention(model: Any) -> None:
+    _attend.register()
+    model.set_attn_implementation(_attend.NAME)
+
+
+def forget_ties(model: Any) -> None:
+    """Takes weights that are no parameters any more off the lists that `tie_weights` goes by. Our layers stay tied."""
+    for own in model.modules():
+        if ties := vars(own).get("all_tied_weights_keys"):
+            names = {name for name, _ in own.named_parameters(remove_duplicate=False)}
+            own.all_tied_weights_keys = {
+                target: source for target, source in ties.items() if {target, source} <= names
+            }
+            own._tied_weights_keys = dict(own.all_tied_weights_keys)
