@@ -2,7 +2,7 @@
 """Race a transformers model in 4 bits against itself in bf16: `generate`, eager and compiled, and a LoRA training step.
 
     pip install . torch transformers peft
-    python benchmarks/transformers_race.py eager compiled training policy
+    python benchmarks/transformers_race.py eager compiled training calls policy
 
 The model has the shape of Llama-3.2-1B, and random weights. Figures are medians over alternating rounds. `policy` times
 nothing: it runs python/examples/policy_gradient.py's loop, which compares the sampler's bits with the trainer's.
@@ -43,7 +43,7 @@ def models(layers: int, device: str) -> list[Any]:
     return [model, quantize_model(copy.deepcopy(model), bits=4)]
 
 
-def race(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+def race(rivals: Sequence[Callable[[], object]], rounds: int) -> list[float]:
     """The seconds of each. A call must wait for its result."""
 
     def seconds(call: Callable[[], object]) -> float:
@@ -52,7 +52,7 @@ def race(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
         return time.perf_counter() - start
 
     warm_up = 2
-    times = [list(map(seconds, calls)) for _ in range(warm_up + rounds)]
+    times = [list(map(seconds, rivals)) for _ in range(warm_up + rounds)]
     return list(map(statistics.median, zip(*times[warm_up:], strict=True)))
 
 
@@ -98,6 +98,33 @@ def training(both: list[Any], rounds: int) -> None:
     print(f"training: bf16 {theirs * 1e3:.1f} ms, flatmul {ours * 1e3:.1f} ({ours / theirs:.2f}x as long)")
 
 
+def calls(both: list[Any], rounds: int) -> None:
+    """One row through the smallest layer, so that all the time is the call's."""
+    theirs, ours = (own.model.layers[0].self_attn.k_proj for own in both)
+    x, count = theirs.weight.new_ones(1, 1, theirs.in_features), 1000
+    operands = ours.prepared.memory, None, ours.shape, x.dtype, None
+
+    @torch.no_grad()
+    def repeat(call: Callable[..., torch.Tensor], *others: Any) -> None:
+        for _ in range(count):
+            y = call(x, *others)
+        y.tolist()
+
+    times = race(
+        [
+            partial(repeat, theirs),
+            partial(repeat, ours),
+            partial(repeat, torch.ops.flatmul.linear, *operands),
+        ],
+        rounds,
+    )
+    print(
+        "calls: nn.Linear {:.1f} us, QuantizedLinear {:.1f}, its operation through the dispatcher {:.1f}".format(
+            *(own / count * 1e6 for own in times)
+        )
+    )
+
+
 def policy(both: list[Any], rounds: int) -> None:
     train = runpy.run_path(str(Path(__file__).parents[1] / "python/examples/policy_gradient.py"))["train"]
     tokens = torch.randint(1000, (2, PROMPT), device=both[1].device)
@@ -113,6 +140,7 @@ RACES: dict[str, Callable[[list[Any], int], None]] = {
     "eager": partial(generation, compiled=False),
     "compiled": partial(generation, compiled=True),
     "training": training,
+    "calls": calls,
     "policy": policy,
 }
 

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 import transformers
+from common import needs_cuda
 from flatmul.torch import quantize_model
 from models import COVERED, TOKENS, build, rounded_copy, with_cache
 from transformers.generation import ContinuousBatchingConfig
@@ -58,6 +59,17 @@ def test_all_matrices_are_quantized_with_the_same_bits_in_a_pass_in_steps_and_in
             assert torch.equal(
                 torch.cat([model(own, **with_cache(model, cache)).logits for own in pieces], 1), wanted
             )
+
+
+@needs_cuda
+@pytest.mark.parametrize("graphs", [None, True])
+def test_generate_batch_gives_the_tokens_of_generate_with_cuda_graphs_too(graphs):
+    model, prompts = quantize_model(build("llama").cuda()), [[5, 6, 7], list(range(3, 44))]
+    config = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    batching = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=32, use_cuda_graph=graphs)
+    results = model.generate_batch(prompts, config, batching, progress_bar=False).values()
+    wanted = [model.generate(torch.tensor([own], device="cuda"), config)[0].tolist() for own in prompts]
+    assert sorted(own.prompt_ids + own.generated_tokens for own in results) == sorted(wanted)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
