@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.function import once_differentiable
 
 from ._arrays import convert
 from ._rules import RULES, Rule
@@ -51,10 +50,17 @@ def save(rule: Rule, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.others = kept
 
 
+def refuse_second_gradients() -> None:
+    """A backward pass runs with gradients on only under `create_graph`, and the rules do not keep their history."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("flatmul has no gradients of gradients, and create_graph asks for them")
+
+
 def differentiate(
     rule: Rule, ctx: Any, needs: Sequence[bool], *gradients: Tensor
 ) -> tuple[Tensor | None, ...]:
     """The gradient of each argument of a call that `save` has seen."""
+    refuse_second_gradients()
     arguments = list(ctx.others)
     for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
         arguments[place] = tensor
@@ -76,7 +82,6 @@ class _Attached(torch.autograd.Function):
         return tuple(own.detach() for own in result) if type(result) is tuple else result.detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, *differentiate(ctx.rule, ctx, ctx.needs_input_grad[1:], *gradients)
 

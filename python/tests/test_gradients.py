@@ -244,6 +244,12 @@ def test_a_gradient_without_a_rule_is_refused_and_inference_goes_on(device, name
         assert not operation(v).requires_grad
 
 
+def test_a_second_gradient_is_refused():
+    v = torch.randn(3, 8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(ours.activate(v).sum(), v, create_graph=True)
+
+
 def test_a_gradient_passes_numpys_weights_and_straight_through_qqmm():
     w, v = torch.randn(64, 64), torch.randn(3, 64, requires_grad=True)
     fp4 = flatmul.quantize(w, mode="nvfp4")

@@ -55,6 +55,15 @@ def test_no_kernel_is_fetched_from_the_hub_and_those_of_a_float_model_are_droppe
     assert not load(tmp_path, quantization_config=FlatmulConfig()).train().use_kernels
 
 
+def test_floats_of_another_shape_are_reported_as_transformers_does(tmp_path):
+    build("mixtral").save_pretrained(tmp_path)
+    options = {"quantization_config": FlatmulConfig(), "vocab_size": 60}
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, ignore_mismatched_sizes=True, **options)
+    assert model(TOKENS).logits.shape == (2, 7, 60)
+
+
 def test_only_one_float_matrix_is_held_at_a_time(tmp_path, monkeypatch):
     build("mixtral").save_pretrained(tmp_path)
     held, finish = [], flatmul.torch._pretrained.FlatmulQuantizer.postprocess_model

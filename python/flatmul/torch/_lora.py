@@ -5,9 +5,8 @@ from typing import Any, NoReturn, cast
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from .._gradients import is_tracked
+from .._gradients import is_tracked, refuse_second_gradients
 from .._products import dense_linear
 from .._rules import through_weights
 from .._scheme import as_matrix
@@ -39,8 +38,8 @@ class _Adapted(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_gradients()
         (x, a, b, memory, narrow), (needs_x, needs_a, needs_b, *_) = ctx.saved_tensors, ctx.needs_input_grad
         rows, of_x = as_matrix(gradient), None
         of_narrow = rows.mm(b.to(rows.dtype))
