@@ -15,7 +15,9 @@ import numpy as np
 from cpu_calls import HEAD_DIM, KV_HEADS, SCALE, Array, Call, UnsupportedError, Weights, copies_for
 
 # ggml's numbers for its weight types.
-TYPES = {"q4_0": 2, "q4_1": 3, "q4_K": 12, "q6_K": 14, "q8_0": 8, "mxfp4": 39}
+TYPES = {"q4_0": 2, "q4_1": 3, "q3_K": 11, "q4_K": 12, "q6_K": 14, "q8_0": 8, "iq4_xs": 23, "mxfp4": 39}
+# The layouts into which ggml can pack weights as it loads them.
+LAYOUTS = ("repack", "amx")
 
 
 class GgmlInit(ct.Structure):
@@ -87,16 +89,16 @@ class Ggml:
         found = [name for name in names if self.symbol(f"ggml_cpu_has_{name}", ct.c_int)()]
         return f"{self.c.version().decode()} [{' '.join(found) or 'NO WIDE SIMD'}]"
 
-    def repack_buffer_type(self) -> int:
+    def buffer_type(self, layout: str) -> int:
         registry = self.c.backend_cpu_reg()
         address = self.c.backend_reg_get_proc_address(registry, b"ggml_backend_dev_get_extra_bufts")
         list_types = ct.CFUNCTYPE(ct.POINTER(ct.c_void_p), ct.c_void_p)(address)
         for buffer_type in list_types(self.c.backend_reg_dev_get(registry, 0)):
             if not buffer_type:
                 break
-            if b"REPACK" in self.c.backend_buft_name(buffer_type):
+            if layout.upper().encode() in self.c.backend_buft_name(buffer_type):
                 return int(buffer_type)
-        raise UnsupportedError("no repack buffer in this build")
+        raise UnsupportedError(f"no {layout} buffer in this build")
 
     @contextmanager
     def context(self) -> Iterator[int]:
@@ -153,10 +155,10 @@ class Ggml:
 
     @contextmanager
     def matmul(
-        self, name: str, kind: int, repack: bool, rows: Array, index: Array, pool: int
+        self, name: str, kind: int, layout: str | None, rows: Array, index: Array, pool: int
     ) -> Iterator[Weights]:
         n, k = len(index), rows.shape[1]
-        if name.endswith("_K") and k % 256:
+        if name.endswith(("_K", "_xs")) and k % 256:
             raise UnsupportedError("K is not a multiple of 256")
         packed, values = self.quantize(name, kind, rows)
         packed = packed[index]
@@ -174,7 +176,7 @@ class Ggml:
         with self.context() as store:
             count = copies_for(pool, packed.nbytes)
             tensors = [self.c.new_tensor_3d(store, kind, k, n, 1) for _ in range(count)]
-            with self.allocated(store, self.repack_buffer_type() if repack else self.plain):
+            with self.allocated(store, self.buffer_type(layout) if layout else self.plain):
                 probe = self.c.new_tensor_3d(store, self.F32, k, 1, 1)
                 product = self.c.mul_mat(store, tensors[0], probe)
                 if not self.c.backend_supports_op(self.backend, product):

@@ -46,7 +46,7 @@ from cpu_calls import (
     median_micros,
 )
 from cpu_frameworks import ort_matmul, torch_matmul
-from cpu_ggml import TYPES, Ggml
+from cpu_ggml import LAYOUTS, TYPES, Ggml
 
 # A weight matrix is a random arrangement of this many rows, which keeps the reference cheap.
 DISTINCT_ROWS = 256
@@ -83,8 +83,9 @@ def matmul_peers(ggml: Ggml | None, threads: int) -> Iterator[tuple[str, str, Ma
     """Each installed peer's name, the kind of its activations, and its product."""
     for name, number in TYPES.items() if ggml else ():
         assert ggml
-        yield f"ggml {name}", "int8", partial(ggml.matmul, name, number, False)
-        yield f"ggml {name} repack", "int8", partial(ggml.matmul, name, number, True)
+        yield f"ggml {name}", "int8", partial(ggml.matmul, name, number, None)
+        for layout in LAYOUTS:
+            yield f"ggml {name} {layout}", "int8", partial(ggml.matmul, name, number, layout)
     if importlib.util.find_spec("onnxruntime") and importlib.util.find_spec("onnx"):
         ort = importlib.import_module("onnxruntime")
         ort.capi._pybind_state.set_global_thread_pool_sizes(threads, 1)
