@@ -7,7 +7,7 @@ use crate::format::Placed;
 use crate::packing::{Joined, Magnitudes};
 use crate::planner::{Accepted, Cost, Declined};
 use crate::problem::{Attention, Fused, Layers, Lookup, Matmul, Problem};
-use crate::{DType, Encoding, Matrix, Packing, Precision, Result};
+use crate::{DType, Encoding, Matrix, Operand, Packing, Precision, Result};
 
 /// Every allocation, prepared matrix and scratch area starts at a multiple of this.
 pub const ALIGNMENT: usize = 256;
@@ -128,6 +128,16 @@ pub trait Launch<P: Problem>: Send + Sync {
     ) -> Result<()> {
         Err(crate::error!(Unsupported, "this device multiplies only by prepared weights"))
     }
+}
+
+/// A launch that puts the columns of x in the order of weights that have one (act-order).
+pub trait ColumnGather: Send + Sync {
+    /// Gives column `j` of `y` that column of `x` which element `j` of `places`, an f32, names.
+    ///
+    /// # Safety
+    /// As for [`Launch::run`]. `x` and `y` are `[M, K]` of the problem that this was loaded for. `y` has no gaps and starts at
+    /// a multiple of [`ALIGNMENT`]. `places` are one row of K of an allocation, and each is a column.
+    unsafe fn run(&self, x: &Operand, places: &Operand, y: &Operand, context: Context) -> Result<()>;
 }
 
 /// A stream that records the launches that are put on it, and runs none.
@@ -262,6 +272,11 @@ pub unsafe trait Backend: Send + Sync {
     /// Those that do all of a fused problem in one launch. What none takes, a plan does with separate ones.
     fn fused_kernels(&self) -> &[Box<dyn Kernel<Fused>>] {
         &[]
+    }
+
+    /// Loads the kernel that goes before a [`Matmul::gathered`] product, if the device has one that beats a row-wise function.
+    fn column_gather(&self, _problem: &Matmul) -> Result<Option<Box<dyn ColumnGather>>> {
+        Ok(None)
     }
 
     /// Compiles several programs side by side, so that loading them afterwards is quick.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use flatmul_core::backend::{Backend, Capture, Converter, Kernel, Memory, Source, Work};
+use flatmul_core::backend::{Backend, Capture, ColumnGather, Converter, Kernel, Memory, Source, Work};
 use flatmul_core::packing::Joined;
 use flatmul_core::problem::{Attention, Fused, Layers, Lookup, Matmul};
 use flatmul_core::{Encoding, Matrix, Packing, Precision, Result};
@@ -118,6 +118,10 @@ unsafe impl Backend for Cuda {
 
     fn lookup_kernels(&self) -> &[Box<dyn Kernel<Lookup>>] {
         &self.lookup
+    }
+
+    fn column_gather(&self, problem: &Matmul) -> Result<Option<Box<dyn ColumnGather>>> {
+        gemm::gather::load(&*self.machine, problem)
     }
 
     fn compile(&self, sources: &[Source]) -> Result<()> {

@@ -103,6 +103,11 @@ DEVICE u32 select_bits(u32 mask, u32 a, u32 b) {
 DEVICE int count_bits(u32 bits) { return __popc(bits); }
 // Four of the eight bytes of `a` and `b`, numbered by the nibbles of `order`.
 DEVICE u32 pick_bytes(u32 a, u32 b, u32 order) { return __byte_perm(a, b, order); }
+// The same from bytes below 128, where a nibble of 8 or more gives zero. The instruction copies the byte's top bit then.
+DEVICE u32 pick_bytes_or_zeros(u32 a, u32 b, u32 order) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(order));
+  return a;
+}
 
 // ---- Global memory. Loads bypass the L1, where a launch that overlapped this one may have left old lines.
 
@@ -267,6 +272,8 @@ template <class Word>
 DEVICE Word from_lane(Word value, int lane) {
   return __shfl_sync(~0u, value, lane);
 }
+// From lane `index` of the four neighbours that this one belongs to.
+DEVICE u32 from_quad(u32 value, int index) { return __shfl_sync(~0u, value, index, 4); }
 DEVICE u32 lanes_with(bool condition) { return __ballot_sync(~0u, condition); }
 // Tells the compiler that a value is the same throughout the warp.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }

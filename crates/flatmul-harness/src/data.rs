@@ -271,3 +271,9 @@ pub fn non_finite_rows(random: &mut Random, dtype: DType, columns: usize) -> Vec
 pub fn normals(random: &mut Random, dtype: DType, count: usize, deviation: f32) -> Vec<f32> {
     (0..count).map(|_| round(dtype, random.normal() * deviation)).collect()
 }
+
+pub fn shuffle<T>(items: &mut [T], random: &mut Random) {
+    for end in (1..items.len()).rev() {
+        items.swap(end, random.below(end + 1));
+    }
+}

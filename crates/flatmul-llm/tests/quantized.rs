@@ -42,9 +42,13 @@ fn each_layout_has_the_weights_that_its_maker_dequantizes() {
 #[test]
 fn a_model_gives_the_logits_of_its_dequantized_weights_in_any_batch() {
     let (device, tokens) = (cpu(1), [3, 1, 4, 1, 5, 9]);
-    for (name, experts) in
-        [("awq", true), ("gptq-4-act-order", false), ("fp8-blocks", false), ("modelopt-nvfp4", true)]
-    {
+    for (name, experts) in [
+        ("awq", true),
+        ("gptq-4-act-order", false),
+        ("gptq-3-act-order", true),
+        ("fp8-blocks", false),
+        ("modelopt-nvfp4", true),
+    ] {
         let run = |sample: &Sample, rows| {
             let checkpoint = Checkpoint::open(sample.model(experts).path()).unwrap();
             logits(&load(&checkpoint, &device, "f32", Precision::Exact), &tokens, rows)
@@ -120,7 +124,6 @@ fn other_variants_and_configs_that_disagree_are_refused_by_name() {
         assert_refused(&sample, false, words);
     }
     let mut sample = Sample::named("gptq-4-act-order");
-    assert_refused(&sample, true, "act-order is not supported for experts");
     sample.tensors.get_mut("g_idx").unwrap().2[0] ^= 1;
     assert_refused(&sample, false, "`g_idx` has groups of other sizes");
     let mut sample = Sample::named("awq");

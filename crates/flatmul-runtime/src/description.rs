@@ -10,7 +10,7 @@ use crate::{Buffer, Device, Weights, order};
 /// Layouts may change in any release.
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
-/// The release, the kind of back end, the encoding, K, the segments, the magnitudes, the siblings and the order. A sibling is
+/// The release, the kind of back end, the encoding, K, the segments, the magnitudes, the siblings and the orders. A sibling is
 /// its rows, and the bits of MLX's global scale or of a global factor.
 type Fields = (
     String,
@@ -20,7 +20,7 @@ type Fields = (
     usize,
     [i32; 3],
     Vec<(usize, Option<u32>, Option<u32>)>,
-    Option<Vec<u32>>,
+    Vec<Option<Vec<u32>>>,
 );
 
 /// Devices of one kind share their layout.
@@ -41,9 +41,9 @@ impl Weights {
         }));
         let Magnitudes { weights, largest_scale, smallest_scale } = magnitudes;
         let (encoding, magnitudes) = (format!("{encoding:?}"), [weights, largest_scale, smallest_scale]);
-        let order = self.order.as_ref().map(|order| &order.inputs[..]);
+        let orders = self.order.as_ref().map_or(vec![None], |order| order.orders());
         let fields: Value =
-            json!([RELEASE, kind(self.device()), encoding, columns, segments, magnitudes, siblings, order]);
+            json!([RELEASE, kind(self.device()), encoding, columns, segments, magnitudes, siblings, orders]);
         Ok(fields.to_string())
     }
 }
@@ -53,7 +53,7 @@ impl Device {
     /// model. Nothing is read or written. `description` is their [`Weights::description`], of this release.
     pub fn reopen(&self, description: &str, mut buffer: Buffer) -> Result<Weights> {
         let damaged = || error!(Argument, "reopen: this is no description of prepared weights");
-        let (release, made_on, encoding, columns, segments, magnitudes, siblings, order): Fields =
+        let (release, made_on, encoding, columns, segments, magnitudes, siblings, orders): Fields =
             serde_json::from_str(description).map_err(|_| damaged())?;
         let own = kind(self);
         ensure!(
@@ -66,7 +66,8 @@ impl Device {
         let rows = siblings.iter().fold(0, |rows: usize, sibling| rows.saturating_add(sibling.0));
         siblings.iter().try_for_each(|sibling| encoding.check_shape(sibling.0, columns))?;
         encoding.check_shape(rows, columns)?;
-        if siblings.is_empty() || magnitudes.iter().any(|power| !(-149..=129).contains(power)) {
+        let is_counted = !siblings.is_empty() && [1, siblings.len()].contains(&orders.len());
+        if !is_counted || magnitudes.iter().any(|power| !(-149..=129).contains(power)) {
             return Err(damaged());
         }
         ensure!(
@@ -84,7 +85,8 @@ impl Device {
             (_, Some(factor)) => (rows, Global::Factor(f32::from_bits(factor))),
             _ => (rows, Global::None),
         });
-        let order = order.map(|order| order::checked(&order, columns)).transpose()?.flatten();
-        self.weights_in(buffer, packing, siblings, order)
+        let orders =
+            orders.into_iter().map(|order| order.map_or(Ok(None), |order| order::checked(&order, columns)));
+        self.weights_in(buffer, packing, siblings, &orders.collect::<Result<Vec<_>>>()?)
     }
 }

@@ -48,7 +48,8 @@ pub fn plan_with<O: Operation>(
     kernel: &dyn Kernel<O::Problem>,
 ) -> Result<Plan<O>> {
     let schedule = Schedule::forced(device.backend(), operation.problem(device)?, kernel)?;
-    Plan::new(device, operation, Arc::new(schedule))
+    let schedule = Arc::new(operation.complete(schedule)?);
+    Plan::new(device, operation, schedule)
 }
 
 /// Weights on the host that borrow the planes of `matrix`.

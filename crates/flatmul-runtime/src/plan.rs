@@ -22,7 +22,12 @@ pub(crate) mod sealed {
         fn problem(&self, device: &Device) -> Result<Self::Problem>;
 
         fn schedule(&self, device: &Device) -> Result<Arc<Schedule<Self::Problem>>> {
-            Schedule::cheapest(device.backend(), self.problem(device)?).map(Arc::new)
+            self.complete(Schedule::cheapest(device.backend(), self.problem(device)?)?).map(Arc::new)
+        }
+
+        /// Adds the launches that the operation needs beside its problem's kernels.
+        fn complete(&self, schedule: Schedule<Self::Problem>) -> Result<Schedule<Self::Problem>> {
+            Ok(schedule)
         }
     }
 }

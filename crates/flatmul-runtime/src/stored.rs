@@ -232,7 +232,7 @@ impl<'a> Stored<'a> {
     }
 
     /// Weights whose column `j` meets input `order[j]`, as GPTQ's act-order leaves them once its groups are sorted. A
-    /// product gathers `x` in that order, with one more launch. It cannot have experts, and there is no [`Lookup`](crate::Lookup).
+    /// product gathers `x` in that order, with one more launch. It takes no input ids, and there is no [`Lookup`](crate::Lookup).
     pub fn with_order(self, order: &[u32]) -> Result<Self> {
         ensure!(!self.is_transposed(), Unsupported, "transposed weights cannot have an order");
         Ok(Self { order: order::checked(order, self.columns())?, ..self })

@@ -41,8 +41,10 @@ impl Device {
         self.prepare_siblings(&[weights])
     }
 
-    /// Repacks matrices of one format, scale type, orientation, order and K as one, such as Q, K and V. Its product is their
+    /// Repacks matrices of one format, scale type, orientation and K as one, such as Q, K and V. Its product is their
     /// products side by side, from one launch. [`Weights::sibling`] gives each alone, with the same bits.
+    ///
+    /// Siblings that differ in their [order](Stored::with_order) can be multiplied only alone, or as different experts.
     pub fn prepare_siblings(&self, siblings: &[&Stored<'_>]) -> Result<Weights> {
         self.prepare_in(siblings, self.zeros(DType::U8, &[self.prepared_bytes(siblings)?])?)
     }
@@ -69,7 +71,7 @@ impl Device {
             buffer,
             packing,
             headers.map(|(_, [rows, _], global)| (rows, global)),
-            siblings[0].order.clone(),
+            &Vec::from_iter(siblings.iter().map(|stored| stored.order.clone())),
         )
     }
 
@@ -88,25 +90,23 @@ impl Device {
         Ok(operand.address)
     }
 
-    /// `buffer` has [room](Self::room_for) for them. Each sibling is its rows and its global scale.
+    /// `buffer` has [room](Self::room_for) for them. Each sibling is its rows and its global scale. There is an order for
+    /// each, or one for all.
     pub(crate) fn weights_in(
         &self,
         mut buffer: Buffer,
         packing: Packing,
         siblings: impl Iterator<Item = (usize, Global)>,
-        order: Option<Arc<[u32]>>,
+        orders: &[Option<Arc<[u32]>>],
     ) -> Result<Weights> {
         buffer.device = self.clone();
         let siblings = siblings.scan(0, |end, (rows, global)| {
             *end += rows;
             Some(Sibling { first: *end - rows, rows, global })
         });
-        Ok(Weights {
-            buffer: Arc::new(buffer),
-            part: Part::whole(packing),
-            siblings: siblings.collect(),
-            order: order.map(|inputs| Order::on(self, inputs)).transpose()?,
-        })
+        let siblings: Arc<[Sibling]> = siblings.collect();
+        let order = Order::on(self, siblings.iter().map(|sibling| sibling.rows), orders)?;
+        Ok(Weights { buffer: Arc::new(buffer), part: Part::whole(packing), siblings, order })
     }
 
     /// # Safety
@@ -142,8 +142,6 @@ impl Device {
         let headers = siblings.iter().map(|stored| stored.header());
         let (encoding, [rows, columns]) =
             Joined::shape(headers.map(|(encoding, shape, _)| (encoding.once_read(), shape)))?;
-        let agree = siblings.iter().all(|stored| stored.order == siblings[0].order);
-        ensure!(agree, Unsupported, "prepare: siblings must share one order of their columns (act-order)");
         let segments = self.backend().segments(encoding, rows, columns);
         Ok(Packing { encoding, rows, columns, magnitudes: Magnitudes::TYPICAL, segments })
     }
@@ -176,11 +174,12 @@ impl Weights {
             return Err(error!(Argument, "there is no sibling {index} among {}", self.siblings.len()));
         };
         let part = Part { first: sibling.first, rows: sibling.rows, ..self.part };
-        Ok(Self { part, siblings: [sibling].into(), ..self.clone() })
+        let order = self.order.as_ref().and_then(|order| order.of_sibling(index));
+        Ok(Self { part, siblings: [sibling].into(), order, ..self.clone() })
     }
 
-    /// The very arrays that were prepared, on the host. Siblings come joined along N, unless their global scales differ: then each
-    /// must be exported alone.
+    /// The very arrays that were prepared, on the host. Siblings come joined along N, unless their global scales or their orders
+    /// differ: then each must be exported alone.
     pub fn export(&self) -> Result<Stored<'static>> {
         let (Part { packing, first, rows }, global) = (self.part, self.siblings[0].global);
         ensure!(
@@ -188,12 +187,15 @@ impl Weights {
             Unsupported,
             "export: these siblings have different global scales, so export each alone"
         );
+        let order = self.order.as_ref().and_then(|order| order.shared());
+        ensure!(
+            order.is_some() == self.order.is_some(),
+            Unsupported,
+            "export: these siblings have different orders (act-order), so export each alone"
+        );
         let mut matrix = self.device().backend().unpack(&packing, &self.packed()?, first..first + rows);
         matrix.global = global;
-        Ok(Stored {
-            order: self.order.as_ref().map(|order| order.inputs.clone()),
-            ..Stored::on_host(Arrays::of(matrix))
-        })
+        Ok(Stored { order, ..Stored::on_host(Arrays::of(matrix)) })
     }
 
     pub(crate) fn packed(&self) -> Result<Cow<'_, [u8]>> {

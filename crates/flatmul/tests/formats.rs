@@ -376,8 +376,11 @@ fn zero_points_and_an_order_mean_what_the_docs_say() -> Result<()> {
     assert_eq!(plain.clone().with_order(&Vec::from_iter(0..64))?.order(), None);
     refusal(plain.clone().with_order(&order[1..]), ErrorKind::Shape, "63 columns");
     refusal(plain.clone().with_order(&[7; 64]), ErrorKind::Argument, "7 too many");
-    refusal(device.prepare_siblings(&[&plain, &ordered]), ErrorKind::Unsupported, "one order");
-    refusal(device.plan(Matmul::new(&weights, DType::F32).experts(1)), ErrorKind::Unsupported, "experts");
+    let mixed = device.prepare_siblings(&[&plain, &ordered, &ordered, &ordered])?;
+    assert!(mixed.sibling(0)?.export()? == plain && mixed.sibling(2)?.export()? == ordered);
+    refusal(mixed.export(), ErrorKind::Unsupported, "different orders");
+    refusal(device.plan(Matmul::new(&mixed, DType::F32)), ErrorKind::Unsupported, "one order");
+    refusal(device.plan(Matmul::new(&mixed, DType::F32).experts(2)), ErrorKind::Unsupported, "one order");
     refusal(device.plan(Lookup::new(&weights, DType::F32)), ErrorKind::Unsupported, "order");
     Ok(())
 }

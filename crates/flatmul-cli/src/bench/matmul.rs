@@ -20,6 +20,9 @@ pub struct Arguments {
     /// Row counts, like 1,8,16 or 1..128
     #[arg(long, value_name = "LIST", default_value = "1,2,4,8,16,32,64,128")]
     rows: List,
+    /// Give the weights' columns a random order, as GPTQ's act-order does, so that x is gathered first
+    #[arg(long, conflicts_with = "transposed")]
+    act_order: bool,
     /// Draw time against rows, with the floor
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
@@ -29,13 +32,16 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, device: &Device, dtype: DType, common: &Common) -> Result<()> {
-    let (shapes, rows) = (arguments.products.shapes(dtype, common), &arguments.rows);
+    let (mut shapes, rows) = (arguments.products.shapes(dtype, common), &arguments.rows);
+    shapes.iter_mut().for_each(|shape| shape.act_order = arguments.act_order);
     shapes.iter().try_for_each(|shape| shape.check(device, rows.largest()))?;
     let cannot_write = |path: &PathBuf| format!("cannot write the plot to {}", path.display());
     let create = |path| File::create(path).map(|file| (file, path)).with_context(|| cannot_write(path));
     let plot = arguments.plot.as_ref().map(create).transpose()?;
     let (format, all) = (shapes[0].format, arguments.all_kernels);
-    let title = format!("{format}, {dtype} activations, {}, on {}", shapes[0].precision, device.name());
+    let order = if arguments.act_order { " with act-order" } else { "" };
+    let title =
+        format!("{format}{order}, {dtype} activations, {}, on {}", shapes[0].precision, device.name());
     note(&title);
 
     let mut curves = Vec::new();

@@ -23,6 +23,8 @@ pub struct Matmul {
     pub experts: Option<usize>,
     /// Whether the columns of a call may go to several arrays.
     pub separate: bool,
+    /// Whether another launch puts x in the order of the weights first (act-order). A kernel may leave room for that.
+    pub gathered: bool,
 }
 
 /// The most arrays that one product writes.
@@ -87,6 +89,7 @@ impl Matmul {
             precision: default_precision(dtype),
             experts: None,
             separate: false,
+            gathered: false,
         }
     }
 
@@ -208,10 +211,11 @@ unsafe impl Problem for Matmul {
 
 impl fmt::Display for Matmul {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { weights, rows, dtype, output, precision, experts, separate } = self;
+        let Self { weights, rows, dtype, output, precision, experts, separate, gathered } = self;
         let (k, n, encoding) = (self.k(), self.n(), weights.packing.encoding);
         write!(f, "matmul M={rows} K={k} N={n}, {encoding}, {dtype} to {output}, {precision}")?;
         f.write_str(if *separate { ", separate outputs" } else { "" })?;
+        f.write_str(if *gathered { ", act-order" } else { "" })?;
         experts.map_or(Ok(()), |experts| write!(f, ", {experts} experts"))
     }
 }

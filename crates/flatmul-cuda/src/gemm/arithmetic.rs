@@ -4,7 +4,7 @@ use flatmul_core::dtype::narrow;
 use flatmul_core::format::{Code, Offset, Scale, Small};
 use flatmul_core::packing::Magnitudes;
 use flatmul_core::problem::Matmul;
-use flatmul_core::{DType, Precision, declare};
+use flatmul_core::{DType, Encoding, Precision, declare};
 
 declare! {
     /// How a pair of weights becomes a pair of 16-bit operands.
@@ -19,6 +19,8 @@ declare! {
         /// One multiply-add takes a code from a central code, and another has a rounded scale and that code's weight.
         /// A zero point is such a code, whose weight is zero.
         Centred,
+        /// The same for zero points and scales of 16 bits, with no step through f32 if they have the operands' type.
+        Pointed,
         /// A code is set into the mantissa of 1024, which one more multiply-add removes.
         Offset,
         /// Any weights: computed in f32, then rounded.
@@ -92,6 +94,7 @@ impl Arithmetic {
         let operand = if problem.dtype == DType::F16 { DType::F16 } else { DType::BF16 };
         let affine = encoding.scale.filter(|_| encoding.offset == Offset::Bias);
         let (unbiased, has_points) = (encoding.side_planes() == 1, encoding.offset == Offset::Point);
+        let scales_have_16_bits = encoding.scale.is_some_and(|scale| scale.size() == 2);
         // Rounding may raise a scale to the next power of two.
         let largest_rounded =
             largest_scale + i32::from(!matches!(encoding.scale, Some(Scale::E8M0 | Scale::E4M3)));
@@ -110,6 +113,7 @@ impl Arithmetic {
             {
                 (operand, Form::Unbiased, 8)
             }
+            (DType::BF16, _) if has_points && ordinary && scales_have_16_bits => (operand, Form::Pointed, 6),
             (DType::BF16, _) if centres && !unbiased => (operand, Form::Centred, 0),
             (DType::BF16, _) => (operand, Form::ThroughF32, 0),
             (_, Some(Scale::Float(DType::F16))) if weights <= 15 => {
@@ -118,11 +122,26 @@ impl Arithmetic {
                     None => (operand, Form::Offset, 0),
                 }
             }
+            _ if has_points && encoding.scale == Some(Scale::Float(DType::F16)) && weights <= 15 => {
+                (operand, Form::Pointed, 0)
+            }
             _ if ordinary && weights - smallest_scale <= F16_SPREAD => {
                 (operand, if centres { Form::Centred } else { Form::ThroughF32 }, weights - 15)
             }
             _ => (DType::F32, Form::ThroughF32, 0),
         };
         Self { operand, form, unit }
+    }
+
+    /// Whether four lanes share out the work on a slab's scales, in a tile of this many rows of x. It changes no bit.
+    ///
+    /// With a bias that is much work. Without one, the shuffles cost an H100 3% more than they save at 16 rows, and save 4% at 64.
+    pub fn scales_by_quads(&self, encoding: Encoding, tokens: usize) -> bool {
+        let pays = match self.form {
+            Form::Centred => encoding.offset == Offset::Bias,
+            Form::Unbiased => matches!(encoding.code, Code::Table(_)) && tokens > 32,
+            _ => false,
+        };
+        pays && encoding.group == 32 && matches!(encoding.scale, Some(Scale::Nested | Scale::Eighths))
     }
 }

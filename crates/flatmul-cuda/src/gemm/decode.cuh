@@ -3,7 +3,7 @@
 //
 // Settings:
 //   BITS, CODE   the width and the kind of an element
-//   TABLE_WORDS  the bytes that TABLED codes index
+//   TABLE_WORDS  the bytes that TABLED codes index: distances up from PIVOT, or down for the first eight if it FALLS
 //   ZERO         the integer, or the table's byte, that stands for zero: 0 or a power of two
 //   GROUP        0 for dense weights
 //   SCALE        the kind of the scales and biases. Those of E4M3 come with a factor for each row
@@ -13,6 +13,7 @@
 //   POINTS       whether zero points lie in the place of biases
 //   ACROSS       whether groups run along N
 //   SPAN         otherwise, the columns of a record
+//   BY_QUADS     whether the four lanes that have the same two rows share out the work on NESTED scales in groups of 32
 
 constexpr int TILE_ROWS = 64, UNIT_K = 128, SLAB_K = 64, RUN = most(GROUP, 1);
 constexpr int SLAB_CODE_BYTES = 512 * BITS, CODE_BYTES = 2 * SLAB_CODE_BYTES;
@@ -27,6 +28,7 @@ constexpr u32 MINUS_ZEROS = 0x80008000;
 // Once a table's bytes are looked up, they are decoded as codes of eight bits are.
 constexpr int WIDTH = CODE == TABLED ? 8 : BITS;
 constexpr bool WHOLE_CODES = CODE == INTEGER || CODE == TABLED;
+constexpr bool PAIRS_IN_BYTES = CODE == TABLED && BITS == 4;
 constexpr int ZERO_POWER = ZERO > 1 ? WIDTH - 1 : 0;
 // Whether two tiles share their records. Those then follow the first's codes, and precede the second's.
 constexpr bool TWINS = ACROSS && GROUP > TILE_ROWS;
@@ -62,6 +64,7 @@ struct Slab {
   u32 codes[BITS];
   u32 records[SLAB_RECORDS][most(SIDES * HELD_WORDS, 1)];
   Address first_record;
+  u32 from_quads[4][SIDES == 2 ? 2 : 1];  // what `share_out` found for each group and row
 
   template <int COUNT>
   static DEVICE void read(u32* words, Address from) {
@@ -104,21 +107,25 @@ struct Slab {
 
   // Word `i` of the codes at their WIDTH.
   DEVICE u32 widened(int i) const {
-    constexpr u32 TABLE[4] = {TABLE_WORDS};
+    constexpr u32 TABLE[4] = {TABLE_WORDS}, PIVOTS = (ZERO + PIVOT) * 0x01010101u;
     if constexpr (CODE != TABLED) {
       return codes[i];
     } else if constexpr (BITS == 1) {
       // The product moves the second bit of each half up by seven.
       const u32 bits = (codes[0] >> 2 * i & 0x00030003) * 0x81 & 0x01010101;
-      return (TABLE[0] & 0xFF) * 0x01010101 + bits * ((TABLE[0] >> 8 & 0xFF) - (TABLE[0] & 0xFF));
+      return PIVOTS + (TABLE[0] & 0xFF) * 0x01010101 + bits * ((TABLE[0] >> 8 & 0xFF) - (TABLE[0] & 0xFF));
     } else {
-      // A pick reaches eight bytes. So a code's low bits pick from each half of the table, and its top bit between those.
-      const u32 own = i % 2 ? 0x4431 : 0x4420, word = codes[i / 2];
-      const u32 low = pick_bytes(word & 0x77777777, 0, own);
-      const u32 top = pick_bytes(select_bits(0x44444444, word >> 1, 0x32321010), 0, own);
-      return pick_bytes(pick_bytes(TABLE[0], TABLE[1], low), pick_bytes(TABLE[2], TABLE[3], low), top);
+      // A pick reaches eight bytes. So each half of the table has its own, which gives zeros for the other half's codes.
+      // The zero hides that the table is constant, or the assembler would copy a word of it to a register for every pick.
+      const u32 four = codes[i / 2] >> i % 2 * 16, zero = afresh(thread_index()) >> 16;
+      const u32 low = pick_bytes_or_zeros(TABLE[0] + zero, TABLE[1], four);
+      const u32 high = pick_bytes_or_zeros(TABLE[2] + zero, TABLE[3], four ^ 0x8888);
+      return FALLS ? PIVOTS + high - low : PIVOTS + high + low;
     }
   }
+
+  // A pair's bytes from the table, each below a byte of `filler`.
+  DEVICE u32 looked_up(int pair, u32 filler) const { return pick_bytes(widened(pair / 2), filler, 0x4140 + pair % 2 * 0x202); }
 
   // Codes of up to four bits come down two pairs to a shift; the second then lies this many bits up.
   static constexpr int SHIFTED_BITS = WIDTH <= 4 ? 2 * WIDTH : WIDTH;
@@ -134,10 +141,13 @@ struct Slab {
   }
 
   DEVICE u32 masked(int pair, int raise = 0) const {
+    if constexpr (PAIRS_IN_BYTES) return looked_up(pair, 0);
     return WIDTH == 8 && pair % 2 ? pick_bytes(widened(pair / 2), 0, 0x4341) : aligned(pair, raise) & mask(pair) << raise;
   }
 
   DEVICE const u32* side(int pair, int which) const { return records[pair * SLAB_RECORDS / 16] + which * HELD_WORDS; }
+
+  static DEVICE float nested(float lead, signed char integer) { return (NESTED_STEP == 1 ? lead : lead * NESTED_STEP) * integer; }
 
   // The scale (0), or the bias or zero point (1), of one weight.
   DEVICE float parameter(int pair, bool high, int which) const {
@@ -152,7 +162,7 @@ struct Slab {
     if constexpr (SCALE == E4M3) return small_float<E4M3>(byte, 0, false);
     const float lead = widen(F16, words[0], pair % 2);
     if constexpr (IN_ITEM == 2) return lead * (as_float((byte >> group % 2 * 4 & 15) | 0x4B000000) - 8388608);
-    return (NESTED_STEP == 1 ? lead : lead * NESTED_STEP) * (as_float(byte ^ 0x4B000080) - 8388736);
+    return nested(lead, words[LEAD_WORDS + index / 4] >> index % 4 * 8);
   }
 
   // The code less its zero, or the dense value, of one weight.
@@ -179,6 +189,12 @@ struct Slab {
 
   // The word that has a pair's 16-bit scales (0) or biases (1): those of both columns, or else of both rows.
   DEVICE u32 word(int pair, int which) const { return side(pair, which)[ACROSS ? pair % 4 / 2 : 0]; }
+
+  // Such a word as KIND.
+  template <Type KIND>
+  static DEVICE u32 recast(u32 two) {
+    return STORED == KIND ? two : round_pair<KIND>(widen(STORED, two, false), widen(STORED, two, true));
+  }
 
   // Such a word, from f32. `value` takes a pair and one of its halves.
   template <Type KIND, class Value>
@@ -208,17 +224,49 @@ struct Slab {
   template <Type KIND>
   DEVICE u32 shifted(int pair, u32 offsets) const {
     if constexpr (KIND == BF16) return fused_pair<BF16>(masked(pair), ((254 - lift(pair)) << 7) * 0x10001u, offsets);
-    const u32 raised = select_bits(mask(pair), aligned(pair), 0x64006400), down = (15 - lift(pair)) << 10;
-    return fused_pair<F16>(raised, down * 0x10001, offsets);
+    const u32 raised = PAIRS_IN_BYTES ? looked_up(pair, 0x64) : select_bits(mask(pair), aligned(pair), 0x64006400);
+    return fused_pair<F16>(raised, ((15 - lift(pair)) << 10) * 0x10001, offsets);
   }
 
   // The code whose weight is nearest to zero, where a row's group has a bias or a zero point.
   DEVICE float zero_code(int pair) const {
     if constexpr (POINTS) return parameter(pair, false, 1);
+    return zero_code(parameter(pair, false, 0), parameter(pair, false, 1));
+  }
+
+  static DEVICE float zero_code(float scale, float bias) {
     // Adding 2^23 rounds to an integer. Clamping and rounding in multiply-adds spares the slower units, which decode.
     constexpr float TOP = (1 << least(BITS, 8)) - 1, WHOLE = 8388608;
-    const float share = parameter(pair, false, 1) * reciprocal(parameter(pair, false, 0) * -TOP);
-    return fused(saturate(share), TOP, WHOLE) - WHOLE;
+    return fused(saturate(bias * reciprocal(scale * -TOP)), TOP, WHOLE) - WHOLE;
+  }
+
+  // What `shifted` takes in order to count a pair's codes from `zero`.
+  template <Type KIND>
+  static DEVICE float offset_for(int pair, float zero) {
+    return KIND == F16 ? -(1024 >> lift(pair)) - zero : zero * (-1.0f / 64);
+  }
+
+  // A slab has two groups of two rows. Each lane of a quad works out one of those four as `operands` would, and tells the
+  // others: the two factors of the last multiply-add, and with a bias the offset before it.
+  template <Type KIND>
+  DEVICE void share_out(const Unit& unit) {
+    const u32 lane = thread_index() % 4u;
+    const auto own = [&](int which) {
+      const u32 both = pick_bytes(side(0, which)[0], side(0, which)[1], 0x4010 + lane % 2 * 0x22 + lane * 0x1000);
+      return nested(widen(F16, both), both >> 24);
+    };
+    const auto tell = [&](int word, u32 value) {
+      UNROLL for (int i = 0; i < 4; i++) from_quads[i][word] = from_quad(value, i);
+    };
+    const float scale = own(0);
+    if constexpr (SIDES == 2) {
+      const float bias = own(1), zero = zero_code(scale, bias), middle = fused(scale, zero, bias);
+      tell(0, KIND == F16 ? round_pair<F16>(scale * unit.inverse, middle * unit.inverse) : round_pair<BF16>(scale * 64, middle));
+      tell(1, round_pair<KIND>(offset_for<KIND>(lane, zero), 0));
+    } else {
+      constexpr u32 FACTORS = (0x8000 | (127 + ZERO_POWER - 8) << 7) << 16 | (127 + 133 - 8) << 7;
+      tell(0, fused_pair<BF16>(round_pair<BF16>(scale, scale), FACTORS, MINUS_ZEROS));
+    }
   }
 
   // A pair's codes less MIDDLE, exactly. bf16 has integers only, and over 64.
@@ -234,10 +282,15 @@ struct Slab {
     }
   }
 
-  // A pair of weights over `unit`, rounded once to KIND. In bf16, the form decides the unit.
+  // A pair of weights over `unit`, rounded once to KIND. In bf16, the form decides the unit. A whole warp asks for its pairs in order.
   template <Type KIND, Form HOW>
-  DEVICE u32 operands(int pair, const Unit& unit) const {
-    if constexpr (HOW == STORED_AS_IS) {
+  DEVICE u32 operands(int pair, const Unit& unit) {
+    if constexpr (BY_QUADS) {
+      if (pair == 0) share_out<KIND>(unit);
+      const u32* own = from_quads[pair / 8 * 2 + pair % 2];
+      const u32 counted = SIDES == 2 ? shifted<KIND>(pair, splat(own[SIDES == 2], false)) : masked(pair);
+      return fused_pair<KIND>(counted, splat(own[0], false), splat(own[0], true));
+    } else if constexpr (HOW == STORED_AS_IS) {
       return codes[pair];
     } else if constexpr (HOW == SUBNORMAL && KIND == F16) {
       // The lowest eleven bits of an f16 count in steps of 2^-24. Codes at the top of those leave scales most room.
@@ -271,13 +324,17 @@ struct Slab {
       });
       const u32 scales = own([&](int pair, bool high) { return parameter(pair, high, 0) * (KIND == F16 ? 1 : 64); });
       if constexpr (SIDES == 2) {
-        const u32 offsets = rounded_word<KIND>(pair, [&](int pair, bool) {
-          return KIND == F16 ? -(1024 >> lift(pair)) - zero_code(pair) : zero_code(pair) * (-1.0f / 64);
-        });
+        const u32 offsets = rounded_word<KIND>(pair, [&](int pair, bool) { return offset_for<KIND>(pair, zero_code(pair)); });
         return fused_pair<KIND>(shifted<KIND>(pair, splat(offsets, pair % 2)), scales, middles);
       } else {
         return fused_pair<KIND>(centred<KIND, ZERO>(pair), scales, middles);
       }
+    } else if constexpr (HOW == POINTED) {
+      // In bf16 the codes count over 64, which is the unit.
+      constexpr u32 FACTORS = KIND == F16 ? 0xBC00BC00 : (0x8000 | (127 - 6) << 7) * 0x10001u;
+      constexpr u32 BASES = KIND == F16 ? 0x80008000 | (25 - lift(1)) << 26 | 25 << 10 : MINUS_ZEROS;
+      const u32 offsets = splat(fused_pair<KIND>(recast<KIND>(word(pair, 1)), FACTORS, BASES), pair % 2);
+      return fused_pair<KIND>(shifted<KIND>(pair, offsets), splat(recast<KIND>(word(pair, 0)), pair % 2), MINUS_ZEROS);
     } else if constexpr (HOW == OFFSET) {
       const auto own = [&](int which) { return ACROSS ? word(pair, which) : splat(word(pair, which), pair % 2); };
       return fused_pair<F16>(centred<F16, 0>(pair), own(0), own(1));

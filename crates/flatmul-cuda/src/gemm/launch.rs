@@ -101,8 +101,9 @@ impl Task {
 
     /// Those of decode.cuh and product.cuh.
     pub(crate) fn settings(&self, tokens: usize) -> Settings {
+        let by_quads = self.arithmetic.scales_by_quads(self.problem.weights.packing.encoding, tokens);
         let settings =
-            self.layout.settings().declare::<Product>().set_type("OPERAND", self.arithmetic.operand);
+            self.layout.settings(by_quads).declare::<Product>().set_type("OPERAND", self.arithmetic.operand);
         let settings =
             settings.set_type("OUTPUT", self.problem.output).set_variant("FORM", self.arithmetic.form);
         fusion::settings(settings, &self.fusion, self.problem.rows)

@@ -14,7 +14,8 @@
 //!         groups whose scales fill whole words
 //! ```
 //!
-//! So one shift and one mask give both halves of an operand register, at any width.
+//! So one shift and one mask give both halves of an operand register, at any width. Only codes of four bits that index a
+//! table lie otherwise, since they are looked up four neighbours at a time: each pair is a byte, with its first code below.
 //!
 //! Where groups run along N, a record has the scales and then the biases of a thread's four columns in a step of 16:
 //! one for each group of rows, step and quarter. A group of 128 rows keeps its two tiles' units together, with the
@@ -22,7 +23,7 @@
 
 use std::ops::Range;
 
-use flatmul_core::format::{Code, Offset, Scale, bits};
+use flatmul_core::format::{Code, Levels, Offset, Scale, bits};
 use flatmul_core::packing::{Joined, Part};
 use flatmul_core::{Encoding, Matrix, Packing, declare};
 
@@ -73,6 +74,22 @@ fn weave<const BITS: usize>(codes: &Codes, row_pair: usize, slab: &mut [u8]) {
     }
 }
 
+/// [`weave`] for the codes of a table.
+fn weave_bytes(codes: &Codes, row_pair: usize, slab: &mut [u8]) {
+    for (index, byte) in slab[64 * row_pair..][..64].iter_mut().enumerate() {
+        let (row, column) = place(index / 16, index % 16);
+        *byte = (codes[row][column] | codes[row][column + 1] << 4) as u8;
+    }
+}
+
+/// One row of a slab that [`weave_bytes`] wrote.
+fn unweave_bytes(slab: &[u8], row: usize) -> [u32; SLAB_K] {
+    std::array::from_fn(|column| {
+        let (thread, pair) = (row / 2 * 4 + column % 8 / 2, column / 8 * 2 + row % 2);
+        u32::from(slab[16 * thread + pair] >> (column % 2 * 4) & 15)
+    })
+}
+
 /// One row of a slab.
 fn unweave(bits: usize, slab: &[u8], row: usize) -> [u32; SLAB_K] {
     std::array::from_fn(|column| {
@@ -111,6 +128,32 @@ fn write_codes(width: usize, codes: [u32; SLAB_K], stored: &mut [u8]) {
     }
 }
 
+/// A table as decode.cuh looks it up: each value is its distance from a pivot, which has seven bits.
+#[derive(Default)]
+struct Distances {
+    words: [u32; 4],
+    pivot: i8,
+    /// Whether the first eight values lie below the pivot. All others lie above it.
+    falls: bool,
+}
+
+impl Distances {
+    fn of(levels: Levels) -> Self {
+        let values = levels.values();
+        let least = values.iter().fold(0, |least, &value| value.min(least));
+        let falls = values.iter().any(|value| value.abs_diff(least) > 127);
+        let pivot = if falls { 0 } else { least };
+        let is_on_its_side = |code: usize| (values[code] < pivot) == (falls && code < 8);
+        assert!((0..16).all(is_on_its_side), "a wide table has its negative values first");
+        let bytes = values.map(|value| value.abs_diff(pivot));
+        Self {
+            words: std::array::from_fn(|word| u32::from_le_bytes(bytes.as_chunks().0[word])),
+            pivot,
+            falls,
+        }
+    }
+}
+
 declare! {
     /// What weights/prepare.cu needs of a [`Layout`].
     pub struct Sizes {
@@ -141,6 +184,10 @@ impl Layout {
         let (tiles, units) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(UNIT_K));
         let [code_bytes, scales, biases] = encoding.plane_bytes(TILE_ROWS, UNIT_K);
         Self { encoding, columns, tiles, units, unit_bytes: code_bytes + scales + biases, code_bytes }
+    }
+
+    fn has_pairs_in_bytes(&self) -> bool {
+        matches!(self.encoding.code, Code::Table(levels) if levels.bits() == 4)
     }
 
     /// The tiles that share their records.
@@ -190,18 +237,20 @@ impl Layout {
     }
 
     /// Those of decode.cuh.
-    pub(crate) fn settings(&self) -> Settings {
+    pub(crate) fn settings(&self, by_quads: bool) -> Settings {
         let (encoding, Kinds { code, scale, floats }) = (self.encoding, Kinds::of(self.encoding));
         let (table, zero) = match encoding.code {
-            Code::Table(levels) => (levels.words(), 128),
-            _ => ([0; 4], encoding.zero()),
+            Code::Table(levels) => (Distances::of(levels), 128),
+            _ => (Distances::default(), encoding.zero()),
         };
         Settings::default()
             .declare::<Form>()
             .declare::<Unit>()
             .set("BITS", encoding.bits())
             .set_variant("CODE", code)
-            .set("TABLE_WORDS", table.map(|word| format!("{word}u")).join(", "))
+            .set("TABLE_WORDS", table.words.map(|word| format!("{word}u")).join(", "))
+            .set("PIVOT", table.pivot)
+            .set("FALLS", table.falls)
             .set("ZERO", zero)
             .set("GROUP", encoding.scale.map_or(0, |_| encoding.group))
             .set_variant("SCALE", scale)
@@ -212,6 +261,7 @@ impl Layout {
             .set("POINTS", encoding.offset == Offset::Point)
             .set("ACROSS", encoding.across())
             .set("SPAN", self.span())
+            .set("BY_QUADS", by_quads)
     }
 
     /// Where a unit of the tile that has `row` starts, or that of the first of two twins.
@@ -271,6 +321,7 @@ impl Layout {
             1 => weave::<1>,
             2 => weave::<2>,
             3 => weave::<3>,
+            4 if self.has_pairs_in_bytes() => weave_bytes,
             4 => weave::<4>,
             5 => weave::<5>,
             6 => weave::<6>,
@@ -306,7 +357,13 @@ impl Layout {
         for (index, row) in rows.enumerate() {
             let [codes, scales, biases] = matrix.row_mut(index);
             for (slab, stored) in codes.chunks_mut(8 * width).enumerate() {
-                write_codes(width, unweave(width, &packed[self.slab(row, slab)], row % TILE_ROWS), stored);
+                let (slab, row) = (&packed[self.slab(row, slab)], row % TILE_ROWS);
+                let codes = if self.has_pairs_in_bytes() {
+                    unweave_bytes(slab, row)
+                } else {
+                    unweave(width, slab, row)
+                };
+                write_codes(width, codes, stored);
             }
             for (side, plane) in [scales, biases].into_iter().enumerate() {
                 self.each_number(row, side, |to, from| plane[to].copy_from_slice(&packed[from]));

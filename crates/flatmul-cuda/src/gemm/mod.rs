@@ -5,6 +5,7 @@
 
 mod arithmetic;
 mod fusion;
+pub mod gather;
 pub mod launch;
 pub(crate) mod layout;
 mod placement;

@@ -49,7 +49,7 @@ unsafe impl Kernel<Lookup> for Gather {
     }
 
     fn sources(&self, problem: &Lookup) -> Vec<Source> {
-        let settings = Layout::of(&problem.weights.packing).settings().declare::<Rows>();
+        let settings = Layout::of(&problem.weights.packing).settings(false).declare::<Rows>();
         vec![settings.set_type("OUTPUT", problem.dtype).set("THREADS", THREADS).over(&FILES)]
     }
 

@@ -33,7 +33,10 @@ DEVICE void weave(const Preparing& p, u64 index) {
     if (shift <= -bits || shift >= 16 || column / 8 * 8 >= from.columns) continue;
     // As on the host, zeros fill the last eight columns.
     const u32 code = column < from.columns ? from.code_at(own, column) : from.zero;
-    woven |= ((shift < 0 ? code >> -shift : code << shift) & 0xFFFF) << i % 2 * 16;
+    if (from.code == TABLED && bits == 4)
+      woven |= code << (2 * shift + i % 2 * 4);
+    else
+      woven |= ((shift < 0 ? code >> -shift : code << shift) & 0xFFFF) << i % 2 * 16;
     if (from.code == E4M3 || from.code == E5M2) {
       const float value = SmallFloat(from.code).decode(code);
       if (value - value != 0) p.note(0, value);

@@ -30,7 +30,12 @@ pub fn open(adapter: Adapter) -> Result<Device, Failed> {
 
 /// The failures of a run of the harness.
 pub fn failures(device: &Device, filter: &str, depth: Depth) -> Result<Vec<String>, Failed> {
-    let report = check::run(device, &Options { filter: filter.into(), depth }, &|_, _| ())?;
+    let progress = |done: usize, total: usize| {
+        if depth > Depth::Light && done.is_multiple_of(500) {
+            eprintln!("{done} of {total} cases are done");
+        }
+    };
+    let report = check::run(device, &Options { filter: filter.into(), depth }, &progress)?;
     println!("{} cases with {} programs", report.cases(), report.sources);
     Ok(report.failures().cloned().collect())
 }

@@ -131,6 +131,7 @@ fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result
     let lookup = |encoding: Encoding| Lookup { weights: weights(encoding, 1), dtype: encoding.dtype() };
     list.add(backend, Encoding::all().into_iter().step_by(7 * thinning).map(lookup), 1);
     list.programs.push(("the conversions of weights".into(), flatmul_cuda::weights::source()));
+    list.programs.push(("the gather of act-order".into(), flatmul_cuda::gemm::gather::source()));
     Ok(list.programs)
 }
 

@@ -2,6 +2,8 @@
 
 mod compile;
 mod disassembly;
+#[path = "../fibers/mod.rs"]
+mod fibers;
 mod replay;
 mod runner;
 mod search;

@@ -9,6 +9,7 @@ use flatmul_core::random::Random;
 use rayon::prelude::*;
 
 use super::Depth;
+use crate::data::shuffle;
 
 /// The picks that a pairwise cover shares out among the kernels. On a GPU each takes half a second to compile.
 const PICKS: usize = 500;
@@ -56,12 +57,6 @@ pub fn level<T: PartialEq>(known: &mut Vec<T>, value: T) -> usize {
         known.push(value);
         known.len() - 1
     })
-}
-
-pub fn shuffle<T>(items: &mut [T], random: &mut Random) {
-    for end in (1..items.len()).rev() {
-        items.swap(end, random.below(end + 1));
-    }
 }
 
 /// The first of the items with the highest score.
@@ -144,9 +139,42 @@ impl<'a> Cover<'a> {
         Self { variants, counts: [vec![kernels], counts].concat(), depth, homes, picks }
     }
 
+    /// In a thorough cover, adds picks until each family of kernels has met every format that it accepts. A family is the
+    /// kernels whose `names` agree up to the first digit, and they take turns. `format` tells that of a variant.
+    pub fn with_every_format<F: PartialEq>(
+        mut self,
+        names: &[String],
+        format: impl Fn(usize) -> F,
+        accepts: impl Fn(Pick) -> bool,
+    ) -> Self {
+        if self.depth != Depth::Thorough {
+            return self;
+        }
+        let (mut families, mut formats) = (Vec::new(), Vec::new());
+        let family = |name: &String| name.chars().take_while(|letter| !letter.is_ascii_digit()).count();
+        let family = Vec::from_iter(names.iter().map(|name| level(&mut families, &name[..family(name)])));
+        let format =
+            Vec::from_iter((0..self.variants.len()).map(|variant| level(&mut formats, format(variant))));
+        let pair = |pick: &Pick| (family[pick.kernel], format[pick.variant]);
+        let mut met: HashSet<_> = self.picks.iter().map(pair).collect();
+        let mut order = Vec::from_iter(0..self.variants.len());
+        shuffle(&mut order, &mut Random::new(4));
+        for variant in order {
+            let mut kernels = Vec::from_iter(0..names.len());
+            shuffle(&mut kernels, &mut Random::new(variant as u64));
+            for pick in kernels.into_iter().map(|kernel| Pick { kernel, variant }) {
+                if !met.contains(&pair(&pick)) && accepts(pick) {
+                    met.insert(pair(&pick));
+                    self.picks.push(pick);
+                }
+            }
+        }
+        self
+    }
+
     /// Makes cases of the picks, with free factors that have `free` values each. `make` refuses the
-    /// combinations that cannot run. Beyond what the cover needs, there are about `wanted` cases, or in a
-    /// light run `light_rounds` for each pick.
+    /// combinations that cannot run. Beyond what the cover needs, there are about `wanted` cases, or for each
+    /// pick `light_rounds` in a light run and one in a thorough one.
     pub fn cases<T>(
         &self,
         free: &[usize],
@@ -156,8 +184,11 @@ impl<'a> Cover<'a> {
         const TRIES: usize = 48;
         let mut seen = Seen::new(&[&self.counts, free].concat(), self.depth > Depth::Light);
         let (mut random, mut cases) = (Random::new(2), Vec::new());
-        let rounds =
-            if self.depth == Depth::Light { light_rounds } else { wanted.div_ceil(self.picks.len().max(1)) };
+        let rounds = match self.depth {
+            Depth::Light => light_rounds,
+            Depth::Thorough => 1,
+            _ => wanted.div_ceil(self.picks.len().max(1)),
+        };
         for round in 0.. {
             let before = cases.len();
             for &pick in &self.picks {
@@ -214,6 +245,23 @@ mod tests {
             let pairs: HashSet<_> = rows.iter().map(|row| (row[a], row[b])).collect();
             assert_eq!(pairs.len(), counts[a] * counts[b] - if (a, b) == (0, 2) { 2 } else { 0 }, "{a} {b}");
         }
+    }
+
+    #[test]
+    fn a_thorough_cover_has_every_format_in_each_family() {
+        let (variants, names) = (cross(), ["a-m1", "a-m2", "b-m1", "b-m2", "c-m1"].map(String::from));
+        let (accepts, format) = (|pick| accepts(&variants, pick), |variant: usize| variant % 21);
+        let pairs = |depth| {
+            let cover = Cover::new(5, &variants, depth, accepts).with_every_format(&names, format, accepts);
+            assert!(cover.picks.iter().all(|&pick| accepts(pick)));
+            cover
+                .picks
+                .iter()
+                .map(|pick| (pick.kernel / 2, format(pick.variant)))
+                .collect::<HashSet<_>>()
+                .len()
+        };
+        assert!(pairs(Depth::Pairwise) < 2 * 21 && pairs(Depth::Thorough) == 2 * 21);
     }
 
     #[test]

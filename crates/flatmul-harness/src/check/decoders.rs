@@ -32,6 +32,7 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
         ("tq2_0", F16, &[BF16, F16]),
         ("q2_k", F16, &[BF16, F16]),
         ("q3_k", F16, &[BF16]),
+        ("q4_k", F16, &[BF16, F16]),
     ] {
         for &dtype in dtypes {
             let variant = Variant {
@@ -40,7 +41,9 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
             };
             for inputs in [Inputs::Exact, Inputs::Channels] {
                 let setup = Setup { inputs, ..Setup::new(variant, 64, 512) };
-                add_planned(cases, "matmul-decoders", "exact or with outliers", setup, vec![1])?;
+                // On CUDA, tall tiles find these scales in another way.
+                let rows = if (format, dtype) == ("iq4_xs", BF16) { vec![1, 33] } else { vec![1] };
+                add_planned(cases, "matmul-decoders", "exact or with outliers", setup, rows)?;
             }
         }
     }

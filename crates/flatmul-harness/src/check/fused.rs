@@ -398,7 +398,7 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
             let wanted = match cases.depth {
                 Depth::Light => place < if height == 8 { 2 } else { 1 },
                 Depth::Pairwise => place < 2 || height == 8,
-                Depth::Full => true,
+                Depth::Thorough | Depth::Full => true,
             };
             let (scene, description) = (scenes[index], format!("{segments} segments, {:?}", scenes[index]));
             let body = move || scene.check(operands(number + index), Some(segments), Some(kernel), &rows);

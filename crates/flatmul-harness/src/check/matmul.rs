@@ -42,7 +42,7 @@ struct Variants {
 
 impl Variants {
     fn new(backend: &dyn Backend, depth: Depth) -> Result<Self> {
-        let (mut random, one_in) = (Random::new(3), [8, 3, 1][depth as usize]);
+        let (mut random, one_in) = (Random::new(3), [8, 3, 3, 1][depth as usize]);
         let (counts, mut magnitudes) = (segment_counts(backend), HashMap::new());
         let mut list = vec![Variant { segments: counts[0], output: DType::F32, ..Variant::usual() }];
         // Kernels cannot tell weights that were stored by columns from the usual ones.
@@ -99,7 +99,11 @@ pub fn add<'d>(cases: &mut Cases<'d>) -> Result<Vec<(&'d dyn Kernel<Matmul>, Var
     }
     let variants = Variants::new(backend, cases.depth)?;
     let accepts = |pick: Pick| variants.probe(backend, kernels[pick.kernel], pick.variant).is_some();
-    let cover = Cover::new(kernels.len(), &variants.levels, cases.depth, accepts);
+    let (names, format) = (Vec::from_iter(kernels.iter().map(|kernel| kernel.name())), |variant: usize| {
+        variants.list[variant].encoding
+    });
+    let cover = Cover::new(kernels.len(), &variants.levels, cases.depth, accepts)
+        .with_every_format(&names, format, accepts);
     add_edges(cases, &variants, &cover)?;
     add_kernels(cases, &variants, &cover)?;
     add_rows(cases, &variants)?;
@@ -119,14 +123,14 @@ fn edge_case(
     depth: Depth,
 ) -> Option<(Setup, usize, Spacing)> {
     let MatmulEdges { m, n, k } = edges;
-    let (step, light) = (variant.encoding.steps()[1], depth == Depth::Light);
+    let (step, light, small) = (variant.encoding.steps()[1], depth == Depth::Light, depth.is_small());
     let tile = k.next_multiple_of(step) * variant.segments.unwrap_or(1);
-    // Enough tiles in each segment to go twice round a ring of eight stages, or once in a light run.
-    let long = (tile * if light { 9 } else { 19 }).min(if light { 4096 } else { 20_480 }).max(2 * tile);
+    // Enough tiles in each segment to go twice round a ring of eight stages, or once on an emulated device.
+    let long = (tile * if small { 9 } else { 19 }).min(if small { 4096 } else { 20_480 }).max(2 * tile);
     let m = [1, m - 1, m, m + 1, 2 * m, 2 * m + m / 2 + 1][free[0]];
     let k = [step, tile - step, tile, tile + step, 3 * tile + step.max(8), long, long + step][free[2]];
     let around = [[0, 0], [n / 2 + 3, 5], [n, n + 1]][free[3]];
-    let n = [1, n - 1, n, n + 1, 2 * n + n / 2 + 3, if light { 2 * n } else { 5 * n }][free[1]];
+    let n = [1, n - 1, n, n + 1, 2 * n + n / 2 + 3, if small { 2 * n } else { 5 * n }][free[1]];
     let inputs = [Inputs::Normal, Inputs::Exact, Inputs::Extreme][free[6]];
     let sound = match inputs {
         Inputs::Exact => true,
@@ -205,18 +209,18 @@ impl Shared {
 /// One problem for each variant, under all the kernels that are compiled for that variant anyway.
 fn add_kernels(cases: &mut Cases<'_>, variants: &Variants, cover: &Cover<'_>) -> Result<()> {
     let (device, backend, kernels) = (cases.device, cases.backend, cases.kernels::<Matmul>());
-    let light = cases.depth == Depth::Light;
+    let small = cases.depth.is_small();
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     cover.picks.iter().for_each(|pick| groups.entry(pick.variant).or_default().push(pick.kernel));
     let setup = |variant: usize| {
         let variant = variants.list[variant];
-        Setup::new(variant, if light { 40 } else { 139 }, 128 * (1 + 4 * variant.segments.unwrap_or(1)))
+        Setup::new(variant, if small { 40 } else { 139 }, 128 * (1 + 4 * variant.segments.unwrap_or(1)))
     };
     let magnitudes = groups.par_iter().map(|(&v, _)| setup(v).magnitudes()).collect::<Result<Vec<_>>>()?;
     for ((variant, picked), magnitudes) in groups.into_iter().zip(magnitudes) {
         let (setup, shared) = (setup(variant), Shared::new(setup(variant)));
         for (index, &kernel) in kernels.iter().enumerate() {
-            let rows = if light { &[5, 1][..] } else { &[70, 33, 13, 5, 1] };
+            let rows = if small { &[5, 1][..] } else { &[70, 33, 13, 5, 1] };
             let mut problems = rows.iter().map(|&m| setup.problem(backend, m, magnitudes));
             let Some(problem) = problems.find(|problem| kernel.cost(problem).is_ok()) else { continue };
             let (sources, shared, m) = (kernel.sources(&problem), shared.clone(), problem.rows);
@@ -265,6 +269,7 @@ fn add_rows(cases: &mut Cases<'_>, variants: &Variants) -> Result<()> {
     let (rows, n, k): (Vec<_>, _, _) = match cases.depth {
         Depth::Light => (vec![1, 2, 8, 9, 17], 40, 256),
         Depth::Pairwise => ((1..=70).chain([512]).collect(), 328, 1408),
+        Depth::Thorough => ((1..=70).chain([130]).collect(), 40, 1024),
         Depth::Full => ((1..=130).chain([255, 256, 257, 512, 1000, 4096]).collect(), 328, 1408),
     };
     // Only an f32 output shows every bit of a sum.
@@ -306,9 +311,10 @@ fn add_rows_under_each(cases: &mut Cases<'_>, variants: &Variants, cover: &Cover
         return Ok(());
     }
     let (device, backend, kernels) = (cases.device, cases.backend, cases.kernels::<Matmul>());
-    let mut products = HashMap::new();
+    let (mut products, [n, k]) =
+        (HashMap::new(), if cases.depth.is_small() { [40, 1152] } else { [200, 2176] });
     for home in &cover.homes {
-        let (kernel, setup) = (kernels[home.kernel], Setup::new(variants.list[home.variant], 200, 2176));
+        let (kernel, setup) = (kernels[home.kernel], Setup::new(variants.list[home.variant], n, k));
         let (shared, magnitudes) = match products.entry(home.variant) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => place.insert((Shared::new(setup), setup.magnitudes()?)),

@@ -44,8 +44,17 @@ pub enum Depth {
     /// Each pair of values of two factors, the kernel being one factor.
     #[default]
     Pairwise,
+    /// Those pairs, each family of kernels in every format, and every suite, at sizes for emulated devices.
+    Thorough,
     /// Each kernel with every format, type and precision, and the large cases.
     Full,
+}
+
+impl Depth {
+    /// Whether its cases are small enough for an emulated device.
+    fn is_small(self) -> bool {
+        matches!(self, Self::Light | Self::Thorough)
+    }
 }
 
 #[derive(Clone, Debug, Default)]

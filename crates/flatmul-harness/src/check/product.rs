@@ -296,7 +296,7 @@ impl Product {
         let mut rows: Vec<_> = (0..m).map(|_| self.random.below(POOL)).collect();
         // The first rows differ, and the very first has been seen in every earlier run.
         rows.iter_mut().take(POOL).enumerate().for_each(|(place, row)| *row = place);
-        super::cover::shuffle(&mut rows, &mut self.random);
+        crate::data::shuffle(&mut rows, &mut self.random);
         let outputs = self.launch(plan, &rows, spacing, repeats);
         let check = |outputs: &Vec<Guarded>| {
             let outputs = outputs.iter().map(Guarded::read).collect::<Result<Vec<_>>>()?;

@@ -23,11 +23,11 @@ const RUNS: usize = 8000;
 type Shape = [usize; 3];
 
 pub fn add<'d>(cases: &mut Cases<'d>, homes: &[(&'d dyn Kernel<Matmul>, Variant)]) -> Result<()> {
-    if !(cases.depth == Depth::Full || cases.filter.names(SUITE)) {
+    if !(cases.depth >= Depth::Thorough || cases.filter.names(SUITE)) {
         return Ok(());
     }
-    let (device, backend, light) = (cases.device, cases.backend, cases.depth == Depth::Light);
-    let shapes: &[Shape] = match (light, backend.is_host()) {
+    let (device, backend, small) = (cases.device, cases.backend, cases.depth.is_small());
+    let shapes: &[Shape] = match (small, backend.is_host()) {
         (true, _) => &[[200, 1024, 24]],
         (false, true) => &[[1000, 1024, 128], [200, 256, 4096]],
         (false, false) => &[[4096, 4096, 256], [14_336, 4096, 128], [1152, 2048, 4096]],
@@ -56,7 +56,7 @@ pub fn add<'d>(cases: &mut Cases<'d>, homes: &[(&'d dyn Kernel<Matmul>, Variant)
             ));
         }
     }
-    let repeats = if light { 2 } else { (RUNS / (4 * list.len()).max(1)).clamp(4, 32) };
+    let repeats = if small { 2 } else { (RUNS / (4 * list.len()).max(1)).clamp(4, 32) };
     for (kernel, setup, shared, problem, rows) in list {
         cases.add(SUITE, Some(kernel.name()), setup, kernel.sources(&problem), move || {
             shared.with(device, |product| {

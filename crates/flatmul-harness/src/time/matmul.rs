@@ -16,7 +16,7 @@ use flatmul_core::{Encoding, Matrix, Packing};
 use flatmul_runtime::inspect;
 
 use super::{Rotation, Timing, check_size, copies_needed, default_budget};
-use crate::data::{DISTINCT_ROWS, Recipe, normals};
+use crate::data::{DISTINCT_ROWS, Recipe, normals, shuffle};
 use crate::judge::Tolerance;
 
 /// The activations repeat this many rows.
@@ -28,6 +28,8 @@ pub struct MatmulShape {
     pub format: Format,
     /// Whether the weights are `[K, N]`, with groups along N.
     pub transposed: bool,
+    /// Whether the columns meet the inputs in a random order, as after GPTQ's act-order.
+    pub act_order: bool,
     pub dtype: DType,
     pub precision: Precision,
     pub k: usize,
@@ -44,6 +46,7 @@ impl MatmulShape {
         Self {
             format,
             transposed: false,
+            act_order: false,
             dtype,
             precision: default_precision(dtype),
             k,
@@ -81,6 +84,7 @@ impl MatmulShape {
             precision,
             experts,
             separate: self.outputs > 1,
+            gathered: self.act_order,
             ..Matmul::plain(Part::whole(packing), rows, dtype)
         };
         problem.validate()?;
@@ -122,6 +126,7 @@ pub struct MatmulBench {
     y: Vec<Buffer>,
     recipe: Recipe,
     distinct: Matrix<'static>,
+    /// The distinct rows of x, in the order of the weights' columns.
     pool: Vec<f32>,
     /// The exact products of the rows of the pool that have been checked.
     references: HashMap<usize, Vec<Sum>>,
@@ -134,7 +139,13 @@ impl MatmulBench {
         let (MatmulShape { dtype, precision, k, n, .. }, backend) = (shape, inspect::backend(device));
         let recipe = Recipe::normal(shape.encoding()?, shape.height(), k);
         let distinct = recipe.distinct()?;
-        let weights = device.prepare(&inspect::stored(recipe.repeat(&distinct)?))?;
+        let (mut stored, mut order) =
+            (inspect::stored(recipe.repeat(&distinct)?), Vec::from_iter(0..k as u32));
+        if shape.act_order {
+            shuffle(&mut order, &mut Random::new(11));
+            stored = stored.with_order(&order)?;
+        }
+        let weights = device.prepare(&stored)?;
         let (top, operation) = (shape.top(), flatmul::Matmul::new(&weights, dtype).precision(precision));
         let problem =
             Matmul { weights: inspect::problem(device, &operation)?.weights, ..shape.problem(device, 1)? };
@@ -152,6 +163,7 @@ impl MatmulBench {
 
         let pool = normals(&mut Random::new(9), dtype, POOL.min(max_rows) * k, 1.0);
         let x = to_bytes(dtype, &pool).repeat(max_rows.div_ceil(POOL));
+        let pool = pool.chunks(k).flat_map(|row| order.iter().map(|&input| row[input as usize])).collect();
         Ok(Self {
             budget_micros: default_budget(backend),
             problem,

@@ -1,6 +1,6 @@
 //! From a checkpoint to a device: quantizing and packing, on all threads.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use flatmul::{Buffer, DType, Device, Format, Precision, Stored, View};
 use rayon::prelude::*;
 
@@ -130,9 +130,9 @@ impl<'a> Loader<'a> {
                 .context(layer.path.clone())
         });
         let bands = bands.collect::<Result<Vec<_>>>()?;
-        fn encoding<'a>(layer: &'a [Vec<Stored>]) -> (Format, Option<DType>, Option<&'a [u32]>) {
-            let first = &layer[0][0];
-            (first.format(), first.scales().map(|scales| scales.dtype()), first.order())
+        fn encoding<'a>(layer: &'a [Vec<Stored>]) -> (Format, Option<DType>, Vec<Option<&'a [u32]>>) {
+            let (first, orders) = (&layer[0][0], layer.iter().map(|expert| expert[0].order()));
+            (first.format(), first.scales().map(|scales| scales.dtype()), orders.collect())
         }
         let experts = layers[0].experts;
         let parts = bands.chunk_by(|a, b| encoding(a) == encoding(b)).map(|same| {
@@ -151,10 +151,6 @@ impl<'a> Loader<'a> {
             Matrix::Quantized(stored) => return Ok(vec![stored]),
             Matrix::Foreign(foreign) => {
                 let stored = foreign.read()?;
-                ensure!(
-                    layer.experts.is_none() || stored.order().is_none(),
-                    "act-order is not supported for experts"
-                );
                 return check_finite("it", &stored).map(|()| vec![stored]);
             }
             Matrix::Float(floats) => floats,

@@ -1,7 +1,5 @@
 //! `y = x · Wᵀ + bias`.
 
-use std::sync::Arc;
-
 use flatmul_core::options::default_precision;
 use flatmul_core::packing::Part;
 use flatmul_core::problem::{self, MAX_OUTPUTS, MatmulOperands};
@@ -81,7 +79,7 @@ impl Matmul {
         let (old, device) = (&self.weights, self.weights.device());
         let (Ok(before), Ok(weights)) = (self.problem(device), new.part_on(device)) else { return false };
         let packing = Packing { magnitudes: old.part.packing.magnitudes, ..weights.packing };
-        let [old_order, new_order] = [old, new].map(|own| own.order.as_ref().map(|order| &order.inputs));
+        let [old_order, new_order] = [old, new].map(|own| own.order.as_ref().map(|order| order.orders()));
         Part { packing, ..weights } == old.part
             && old_order == new_order
             && device.backend().same_arithmetic(&before, &problem::Matmul { weights, ..before })
@@ -105,8 +103,6 @@ impl Describe for Matmul {
 
     fn problem(&self, device: &Device) -> Result<Self::Problem> {
         let Self { dtype, output, precision, rows, experts, separate, .. } = *self;
-        let has_both = experts.is_some() && self.weights.order.is_some();
-        ensure!(!has_both, Unsupported, "matmul: weights with an order (act-order) cannot be experts");
         Ok(problem::Matmul {
             weights: self.weights.part_on(device)?,
             rows,
@@ -115,15 +111,15 @@ impl Describe for Matmul {
             precision,
             experts,
             separate,
+            gathered: self.weights.order.is_some(),
         })
     }
 
-    fn schedule(&self, device: &Device) -> Result<Arc<Schedule<Self::Problem>>> {
-        let schedule = Schedule::cheapest(device.backend(), self.problem(device)?)?;
-        let Some(order) = &self.weights.order else { return Ok(Arc::new(schedule)) };
+    fn complete(&self, schedule: Schedule<Self::Problem>) -> Result<Schedule<Self::Problem>> {
+        let Some(order) = &self.weights.order else { return Ok(schedule) };
         let (gather, own) = (order.gather(&schedule.problem)?, schedule.scratch_bytes);
         let scratch_bytes = Gather::scratch_bytes(&schedule.problem, own);
-        Ok(Arc::new(schedule.wrapped(scratch_bytes, |product| gather.before(product, own))))
+        Ok(schedule.wrapped(scratch_bytes, |product| gather.before(product, own)))
     }
 }
 

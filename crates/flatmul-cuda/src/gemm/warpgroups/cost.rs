@@ -65,17 +65,24 @@ impl Tile {
         let odd = 3.65 * (encoding.bits() % 2) as f64;
         let nested = if encoding.scale == Some(Scale::Nested) { 7.3 } else { 0.0 };
         let decoding = match task.arithmetic.form {
-            // The first four are counted in instructions, and not fitted.
+            // The first five are counted in instructions, and not fitted.
             Form::ThroughF32 => 23.0,
-            Form::Centred => 7.3 + odd + nested,
+            Form::Centred => 7.3 + odd + 0.6 * nested,
+            Form::Unbiased if matches!(encoding.code, Code::Table(_)) => 8.0 + 0.4 * nested,
             Form::Unbiased if matches!(encoding.code, Code::Small(_)) => 7.3,
             Form::Unbiased => 2.0 + odd + 2.0 * nested,
-            Form::Offset => 3.65,
+            Form::Pointed | Form::Offset => 3.65,
             _ => odd,
         };
         // Blocks that leave room for the next launch do not spread evenly, which shows once decoding is the limit.
         // Two on each multiprocessor then cost up to 35% on an H200. Counting their decoding twice is not fitted.
-        let decoding = if fitted.overlaps() && fitted.load > 1 { 2.0 * decoding } else { decoding };
+        // Without that room, it has cost a tenth more in two blocks than in one of twice the width, on an H100.
+        let decoding = decoding
+            * match fitted.load {
+                1 => 1.0,
+                _ if fitted.overlaps() => 2.0,
+                _ => 1.1,
+            };
         let tokens = self.tokens as f64;
         let shared = (c.shared_step + decoding + c.shared_token * tokens).max(c.tensor_token * tokens);
         let issue = match blocks * self.workers() {

@@ -7,11 +7,11 @@ use flatmul_core::problem::Epilogue;
 use super::{Constants, Tile};
 use crate::Hardware;
 use crate::gemm::arithmetic::Form;
-use crate::gemm::fusion;
 use crate::gemm::launch::{Cover, LoadSchedule};
 use crate::gemm::layout::UNIT_K;
 use crate::gemm::placement::{fewer_than_two_blocks, registers_each};
 use crate::gemm::task::Task;
+use crate::gemm::{fusion, gather};
 use crate::machine::Grid;
 
 // warpgroups.cu explains these two.
@@ -115,6 +115,11 @@ impl Tile {
         let room = hardware.shared_limit(resident).saturating_sub(beside + if claims { 128 } else { 0 });
         let stages = (room / stage).min(MAX_SLOTS / self.k_slices);
         require(stages >= 2, "too little shared memory")?;
+        // A block that is alone gives up the end of a deep ring, so that the next gather can wait beside it.
+        let gathering = gather::shared_bytes(&task.problem, hardware).filter(|_| resident == 1);
+        let spared =
+            gathering.map_or(0, |bytes| room.saturating_sub(bytes + hardware.reserved_bytes) / stage);
+        let stages = if spared >= 6 { stages.min(spared) } else { stages };
 
         let threads = self.workers() * 128 + if borrowed > 0 { 128 } else { 32 };
         let shared_bytes = beside + stages * stage;
@@ -165,7 +170,9 @@ impl Tile {
         // The assembler wants room for one instruction in what a thread has before it borrows.
         let pooled =
             if launched >= self.tokens / 2 + 30 { (pool / self.workers() / 8 * 8).min(240) } else { 0 };
-        let steps = [4, 2, 1].into_iter().find(|&steps| self.needed(task, steps) <= own.max(pooled))?;
+        // With its second multiply-add, this form is 1% faster at 64 rows on an H100 if it decodes between the products of a slab.
+        let most = if task.arithmetic.form == Form::Pointed && self.tokens == 64 { 2 } else { 4 };
+        let steps = [most, 2, 1].into_iter().find(|&steps| self.needed(task, steps) <= own.max(pooled))?;
         Some((steps, if self.needed(task, steps) > own { pooled } else { 0 }))
     }
 

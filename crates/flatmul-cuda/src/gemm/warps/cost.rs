@@ -23,7 +23,7 @@ fn decoding(task: &Task) -> f64 {
             Form::Subnormal => 10.0,
             Form::Unbiased if matches!(encoding.code, Code::Small(_)) => 23.0,
             Form::Unbiased => 12.0,
-            Form::Offset => 14.0,
+            Form::Pointed | Form::Offset => 14.0,
             Form::Centred => 21.0,
             Form::ThroughF32 => 36.0,
         }

@@ -11,16 +11,13 @@ use flatmul_core::{Result, ensure, error};
 use flatmul_wgpu::{Argument, ENTRY, Signature};
 use libloading::Library;
 
-use super::{Dispatch, Launch, Span};
+use super::{Dispatch, Span};
+use crate::fibers::{self, Launch};
 
 const COMPILER: &str = "g++";
 const INCLUDE: &str = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/tests/metal/twin/include");
-const RUNTIME: [&str; 4] = [
-    include_str!("prelude.hpp"),
-    include_str!("../../offline/twin/state.hpp"),
-    include_str!("../../offline/twin/threads.cpp"),
-    include_str!("runtime.cpp"),
-];
+const RUNTIME: [&str; 4] =
+    [include_str!("prelude.hpp"), fibers::STATE, fibers::THREADS, include_str!("runtime.cpp")];
 
 /// Gives a compiler a text, and returns its complaints as the error.
 fn compile(command: &mut Command, text: &str) -> Result<()> {
@@ -69,9 +66,7 @@ fn build(text: &str, flags: &[&str], runtime: Option<&Path>) -> Result<tempfile:
     let file = tempfile::Builder::new().suffix(".so").tempfile_in(env!("CARGO_TARGET_TMPDIR"));
     let path = file.map_err(|cause| error!(Device, "{cause}"))?.into_temp_path();
     let mut command = Command::new(COMPILER);
-    command.args(["-std=c++20", "-shared", "-fPIC", "-pipe", "-march=native", "-fno-semantic-interposition"]);
-    // The fortified longjmp refuses to change stacks.
-    command.args(["-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-Wno-attributes"]);
+    command.args(fibers::FLAGS).args(["-pipe", "-march=native", "-Wno-attributes"]);
     command.args(flags).args(["-xc++", "-", "-xnone"]).args(runtime).arg("-o").arg(&path);
     compile(&mut command, text).map(|()| path)
 }
@@ -82,7 +77,7 @@ fn runtime() -> Result<PathBuf> {
         let mut declarations = Declarations::default();
         [Span::SHAPE, Dispatch::SHAPE, Launch::SHAPE].into_iter().for_each(|shape| declarations.add(shape));
         let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("metal-twin-runtime.so");
-        let built = build(&(declarations.cpp() + &RUNTIME.concat()), &["-O2", "-ftree-vectorize"], None)?;
+        let built = build(&(declarations.cpp() + &RUNTIME.concat()), &["-O3"], None)?;
         built.persist(&path).map(|()| path).map_err(|cause| error!(Device, "{cause}"))
     };
     BUILT.get_or_init(build).clone()

@@ -6,7 +6,6 @@
 
 mod compiler;
 
-use std::ffi::{CStr, c_char, c_void};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -15,6 +14,7 @@ use flatmul_wgpu::{Signature, Twin, TwinKernel};
 use libloading::Library;
 
 pub use self::compiler::{check_address_spaces, clang, has_compiler};
+use crate::fibers::{Entry, Launch, Run};
 
 declare! {
     /// How a twin differs from the hardware that the kernels are written for.
@@ -48,22 +48,7 @@ declare! {
         grid: [usize; 3],
         quirk: Quirk,
     }
-
-    /// As the CUDA twin's fibers take it. The parameters are a [`Dispatch`], and the spans its buffers.
-    struct Launch {
-        kernel: usize,
-        parameters: usize,
-        blocks: usize,
-        threads: usize,
-        cluster: usize,
-        shared_bytes: usize,
-        spans: usize,
-        span_count: usize,
-    }
 }
-
-type Entry = unsafe extern "C" fn(*const c_void);
-type Run = unsafe extern "C" fn(&Launch) -> *const c_char;
 
 /// For each dispatch of a product, how often it read each byte of its weights.
 pub type Reads = Arc<Mutex<Vec<Vec<u32>>>>;
@@ -130,11 +115,8 @@ impl TwinKernel for Loaded {
             spans: spans.as_ptr().expose_provenance(),
             span_count: spans.len(),
         };
-        // SAFETY: both functions stay loaded, the spans lie in `memory`, and the result is null or a string literal.
-        unsafe {
-            let fault = (self.run)(&launch);
-            ensure!(fault.is_null(), Device, "{}", CStr::from_ptr(fault).to_string_lossy());
-        }
+        // SAFETY: both functions stay loaded, and the spans lie in `memory`.
+        unsafe { launch.run(self.run)? };
         if let Some((_, reads)) = counted {
             reads.lock().unwrap().push(counts);
         }

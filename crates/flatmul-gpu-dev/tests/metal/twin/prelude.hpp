@@ -1,4 +1,4 @@
-// What the CUDA twin's fibers, which follow, expect to find.
+// What the fibers, which follow, expect to find.
 
 #include <cmath>
 #include <cstdint>

@@ -1,5 +1,5 @@
 
-// Metal's threadgroups, on the CUDA twin's fibers. A SIMD group is a warp there, and a threadgroup a block.
+// Metal's threadgroups, on the fibers that it shares with CUDA's twin. A SIMD group is a warp there, and a threadgroup a block.
 
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -10,7 +10,7 @@ struct Dispatch { FIELDS_OF_Dispatch; };
 namespace twin {
 static const Dispatch& dispatch() { return *reinterpret_cast<const Dispatch*>(cluster->launch.parameters); }
 static const Span* buffers() { return reinterpret_cast<const Span*>(cluster->launch.spans); }
-static int lane() { return self->index % 32; }
+static u32 lane() { return self->index % 32u; }
 
 void require(bool condition, const char* fault) { ::require(condition, fault); }
 u32 thread_number() { return self->index; }
@@ -29,7 +29,7 @@ void* buffer(u32 number) {
 
 // An endless loop can freeze a Mac. One that loads, stores or meets other lanes is found here.
 static void spend() {
-  static thread_local struct { const Cluster* cluster; u64 events, steps; } last;
+  QUICK_LOCAL struct { const Cluster* cluster; u64 events, steps; } last;
   last = {cluster, cluster->events, last.cluster == cluster && last.events == cluster->events ? last.steps + 1 : 0};
   require(last.steps < 1 << 24 && cluster->events < 1 << 26, "an endless loop");
 }
@@ -38,8 +38,14 @@ static void spend() {
 void watch(const void* buffer, u32 at, u32 bytes) {
   spend();
   require(at % bytes == 0, "misaligned device memory");
-  for (const Span* span = buffers() + cluster->launch.span_count; span-- > buffers();) {
-    if (span->start != reinterpret_cast<u64>(buffer) || span->start + at + bytes > span->end) continue;
+  // Most accesses are to the last buffer, which has the weights, or to the other one that was met most recently.
+  QUICK_LOCAL u64 recent;
+  const u64 start = reinterpret_cast<u64>(buffer), count = cluster->launch.span_count;
+  const auto holds = [&](const Span* span) { return span->start == start && start + at + bytes <= span->end; };
+  if (recent < count && holds(buffers() + recent) && !buffers()[recent].counts) return;
+  for (const Span* span = buffers() + count; span-- > buffers();) {
+    if (!holds(span)) continue;
+    if (span + 1 < buffers() + count) recent = span - buffers();
     for (u32 byte = at; span->counts && byte < at + bytes; byte++) reinterpret_cast<u32*>(span->counts)[byte]++;
     return;
   }
@@ -55,8 +61,10 @@ struct Table {
   float left[16][16], right[16][32], sums[16][32];
 };
 
+using Tables = Table[2];
+QUICK_LOCAL Tables* tables;
+
 static Table& table_for(u32 operation) {
-  static thread_local Table tables[32][2];
   const Meeting& meeting = self->block->warps[self->index / 32].meeting;
   Table& table = tables[self->index / 32][meeting.round % 2];
   if (meeting.arrived == 0) table.operation = operation, spend();
@@ -75,29 +83,38 @@ const u32* gather(u32 value, u32 operation) {
 }
 
 // The lanes form 8 rows of 4 pieces: bits 1, 2 and 4 of a lane's number give its row, and bits 0 and 3 its piece.
-static int lane_row() { return (lane() >> 1 & 3) | (lane() >> 2 & 4); }
-static int lane_piece() { return (lane() & 1) | (lane() >> 2 & 2); }
+static u32 lane_row() { return (lane() >> 1 & 3) | (lane() >> 2 & 4); }
+static u32 lane_piece() { return (lane() & 1) | (lane() >> 2 & 2); }
 
 void multiply_matrices(const float* left, const float* right, float* sums) {
   Table& table = table_for(100);
   const int row = lane_row(), first = 2 * lane_piece();
-  const Quirk quirk = dispatch().quirk;
-  for (int i = 0; i < 2; i++) table.left[row][first + i] = left[i], table.right[row][first + i] = right[i];
-  meet(lanes(), 32);
-  for (int i = 0; i < 2; i++) {
-    float sum = quirk == MATRICES_ADD_LAST ? 0 : sums[i];
-    for (int k = 0; k < (quirk == WRONG_EVERYWHERE ? 7 : 8); k++) sum = std::fma(table.left[row][k], table.right[k][first + i], sum);
-    sums[i] = quirk == MATRICES_ADD_LAST ? sums[i] + sum : sum;
+  memcpy(&table.left[row][first], left, 8), memcpy(&table.right[row][first], right, 8), memcpy(&table.sums[row][first], sums, 8);
+  for (int i = 0; is_last_lane() && i < 8; i++) {
+    const Quirk quirk = dispatch().quirk;
+    float own[8];
+    for (int j = 0; j < 8; j++) own[j] = quirk == MATRICES_ADD_LAST ? 0 : table.sums[i][j];
+    for (int k = 0; k < (quirk == WRONG_EVERYWHERE ? 7 : 8); k++)
+      for (int j = 0; j < 8; j++) own[j] = std::fma(table.left[i][k], table.right[k][j], own[j]);
+    for (int j = 0; j < 8; j++) table.sums[i][j] = quirk == MATRICES_ADD_LAST ? table.sums[i][j] + own[j] : own[j];
   }
+  meet(lanes(), 32);
+  memcpy(sums, &table.sums[row][first], 8);
 }
 
 // A tensor is fragments of 16x16, of which a lane has four columns in each of two rows.
+struct Corner {
+  u32 row, column;
+};
+
+static Corner corner_of_lane() {
+  return dispatch().quirk == OTHER_LAYOUT ? Corner{lane() / 4, lane() % 4 * 4} : Corner{lane_row(), lane_piece() * 4};
+}
+
 int place_in_tensor(int element, int columns) {
-  const bool is_other = dispatch().quirk == OTHER_LAYOUT;
-  const int row = (is_other ? lane() / 4 : lane_row()) + element / 4 % 2 * 8;
-  const int column = (is_other ? lane() % 4 : lane_piece()) * 4 + element % 4;
+  const auto [row, column] = corner_of_lane();
   const int fragment = element / 8, across = columns / 16;
-  return (fragment / across * 16 + row) * columns + fragment % across * 16 + column;
+  return (fragment / across * 16 + row + element / 4 % 2 * 8) * columns + fragment % across * 16 + column + element % 4;
 }
 
 struct Tensors {
@@ -112,25 +129,31 @@ void multiply_tensors(const Tensors& own) {
   const Quirk quirk = dispatch().quirk;
   // Relaxed precision is taken at its worst: the digits beyond f16's are cut off.
   const auto operand = [&](float value) { return as_float(as_bits(value) & (own.is_relaxed ? ~0x1FFFu : ~0u)); };
-  for (int i = 0; i < 8; i++) {
-    const int at = place_in_tensor(i, 16);
-    table.left[at / 16][at % 16] = operand(own.left[i]);
-  }
-  int places[16];
-  for (int i = 0; i < 16; i++) {
-    const int at = places[i] = place_in_tensor(i, 32), turned = place_in_tensor(i, 16);
-    (own.transposes_right ? table.right[turned % 16][turned / 16] : table.right[at / 32][at % 32]) = operand(own.right[i]);
-    table.sums[at / 32][at % 32] = own.accumulates ? own.sums[i] : 0;
+  const auto [row, column] = corner_of_lane();
+  const auto sums = [&](int four) { return &table.sums[row + four % 2 * 8][four / 2 * 16 + column]; };
+  for (int four = 0; four < 4; four++) {
+    float values[4];
+    for (int i = 0; i < 4; i++) values[i] = operand(own.left[four % 2 * 4 + i]);
+    if (four < 2) memcpy(&table.left[row + four * 8][column], values, 16);
+    for (int i = 0; i < 4; i++) values[i] = operand(own.right[4 * four + i]);
+    if (own.transposes_right)
+      for (int i = 0; i < 4; i++) table.right[column + i][row + four * 8] = values[i];
+    else
+      memcpy(&table.right[row + four % 2 * 8][four / 2 * 16 + column], values, 16);
+    own.accumulates ? memcpy(sums(four), own.sums + 4 * four, 16) : memset(sums(four), 0, 16);
   }
   const bool is_wrong = quirk == WRONG_TENSORS || quirk == WRONG_EVERYWHERE || (quirk == WRONG_UNLESS_TRANSPOSED && !own.transposes_right);
-  for (int row = 0; is_last_lane() && row < 16; row++) {
+  for (int i = 0; is_last_lane() && i < 16; i++) {
+    float line[32];
+    memcpy(line, table.sums[i], sizeof line);
     for (int turn = is_wrong; turn < 16; turn++) {
-      const int k = quirk == ORDER_FOLLOWS_ROW ? (turn + row) % 16 : turn;
-      for (int column = 0; column < 32; column++) table.sums[row][column] += table.left[row][k] * table.right[k][column];
+      const int k = quirk == ORDER_FOLLOWS_ROW ? (turn + i) % 16 : turn;
+      for (int j = 0; j < 32; j++) line[j] += table.left[i][k] * table.right[k][j];
     }
+    memcpy(table.sums[i], line, sizeof line);
   }
   meet(lanes(), 32);
-  for (int i = 0; i < 16; i++) own.sums[i] = table.sums[places[i] / 32][places[i] % 32];
+  for (int four = 0; four < 4; four++) memcpy(own.sums + 4 * four, sums(four), 16);
 }
 }  // namespace twin
 
@@ -140,6 +163,7 @@ extern "C" const char* run_dispatch(const Launch& launch) {
   const u32 usual = _mm_getcsr();
   _mm_setcsr(usual | 0x8040);
 #endif
+  const std::unique_ptr<twin::Tables[]> tables(twin::tables = new twin::Tables[(launch.threads + 31) / 32]);
   const char* fault = run_launch(launch);
 #ifdef __SSE__
   _mm_setcsr(usual);

@@ -5,35 +5,18 @@ mod capture;
 mod memory;
 mod programs;
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 
 use flatmul_core::backend::{Capture, Memory, Source};
-use flatmul_core::{Result, declare, ensure, error};
+use flatmul_core::{Result, ensure, error};
 use flatmul_cuda::Hardware;
 use flatmul_cuda::compiler::in_parallel;
 use flatmul_cuda::machine::{Function, Grid, Machine, Slabs, TensorMap};
 
 use self::memory::Allocations;
 pub use self::programs::{Programs, has_compiler};
-
-declare! {
-    struct Launch {
-        /// The addresses of an [`Entry`], and of its parameter.
-        kernel: usize,
-        parameters: usize,
-        blocks: usize,
-        threads: usize,
-        cluster: usize,
-        shared_bytes: usize,
-        /// The address of the allocations' spans, which are in order.
-        spans: usize,
-        span_count: usize,
-    }
-}
-
-type Entry = unsafe extern "C" fn(*const c_void);
-type RunLaunch = unsafe extern "C" fn(&Launch) -> *const c_char;
+use crate::fibers::{Entry, Launch, Run};
 
 #[derive(Clone)]
 pub struct Twin {
@@ -55,7 +38,7 @@ struct Loaded {
     twin: Twin,
     parameter_bytes: usize,
     kernel: Entry,
-    run: RunLaunch,
+    run: Run,
 }
 
 impl Function for Loaded {
@@ -80,11 +63,8 @@ impl Function for Loaded {
             spans: spans.as_ptr().expose_provenance(),
             span_count: spans.len(),
         };
-        // SAFETY: the twin keeps both functions loaded, and the result is null or a string literal.
-        unsafe {
-            let fault = (self.run)(&launch);
-            ensure!(fault.is_null(), Device, "{}", CStr::from_ptr(fault).to_string_lossy());
-        }
+        // SAFETY: the twin keeps both functions loaded. The spans are the allocations', in order.
+        unsafe { launch.run(self.run)? };
         self.twin.after_launch.iter().for_each(|hook| hook());
         Ok(())
     }

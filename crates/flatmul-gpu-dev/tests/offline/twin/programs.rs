@@ -13,15 +13,15 @@ use flatmul_cuda::machine::Slabs;
 use libloading::Library;
 use tempfile::TempDir;
 
-use super::Launch;
 use super::memory::Span;
+use crate::fibers::{self, Launch};
 
 const COMPILER: &str = "g++";
 const PTX: &str = include_str!("ptx.hpp");
 const RUNTIME: [&str; 6] = [
     PTX,
-    include_str!("state.hpp"),
-    include_str!("threads.cpp"),
+    fibers::STATE,
+    fibers::THREADS,
     include_str!("memory.cpp"),
     include_str!("matrices.cpp"),
     include_str!("hopper.cpp"),
@@ -55,9 +55,7 @@ impl Programs {
             let library = input.with_extension("so");
             std::fs::write(&input, text)?;
             let mut command = Command::new(COMPILER);
-            command.args(["-std=c++20", "-shared", "-fPIC", "-fno-semantic-interposition", optimization]);
-            // The fortified longjmp refuses to change stacks.
-            command.args(["-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]);
+            command.args(fibers::FLAGS).arg(optimization);
             std::io::Result::Ok((command.arg(input).args(runtime).arg("-o").arg(&library).output()?, library))
         };
         let (output, library) = run().map_err(|cause| error!(Device, "cannot run {COMPILER}: {cause}"))?;

@@ -61,6 +61,14 @@ inline u32 pick_bytes(u32 a, u32 b, u32 order) {
   for (int i = 0; i < 4; i++) picked |= u32((u64(b) << 32 | a) >> 8 * (order >> 4 * i & 7) & 0xFF) << 8 * i;
   return picked;
 }
+inline u32 pick_bytes_or_zeros(u32 a, u32 b, u32 order) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; i++) {
+    const u32 byte = pick_bytes(a, b, order >> 4 * i) & 0xFF;
+    picked |= (order >> 4 * i & 8 ? byte / 128 * 0xFF : byte) << 8 * i;
+  }
+  return picked;
+}
 
 // ---- Memory. These two end the launch if the bytes are out of bounds or misaligned.
 
@@ -129,6 +137,7 @@ void arrive_at(int id, int threads, bool present);
 bool any_of_some(int id, int threads, bool condition);
 float exchange(float value, int lane_mask);
 u32 from_lane(u32 value, int lane);
+inline u32 from_quad(u32 value, int index) { return from_lane(value, thread_index() % 32 / 4 * 4 + index); }
 inline float from_lane(float value, int lane) { return as_float(from_lane(as_bits(value), lane)); }
 u32 lanes_with(bool condition);
 int uniform(int value);

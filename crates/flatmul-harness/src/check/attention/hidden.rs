@@ -16,7 +16,6 @@ use flatmul_core::random::Random;
 use super::runs::{RunConfig, bounded, launch};
 use super::scene::{Cached, ORIGINS, Part, Scene, Scores, Twists, place};
 use super::storage::{Placement, Storage};
-use crate::check::Depth;
 use crate::check::cases::{Cases, sources_of, with_witness};
 use crate::check::cover::{Cover, Pick};
 use crate::check::guarded::{Operands, Spacing};
@@ -224,7 +223,7 @@ fn run(
 /// the scores, the origin, the spacing, the storage, and the number in [`Harm::OneValue`].
 const FREE: [usize; 10] = [4, 4, 3, 3, 4, 4, 3, 4, 8, 3];
 
-fn case(base: Attention, edges: AttentionEdges, free: &[usize], light: bool) -> Option<(Attention, Twists)> {
+fn case(base: Attention, edges: AttentionEdges, free: &[usize], small: bool) -> Option<(Attention, Twists)> {
     let (AttentionEdges { rows, block, run, .. }, ratio) = (edges, [1, 3, 4][free[3]]);
     let queries = [2, 5, (rows / ratio).max(2) + 1, block + 7][free[0]];
     let keys = queries + [0, block - 1, run - 2, 2 * run + block / 2][free[1]];
@@ -235,16 +234,16 @@ fn case(base: Attention, edges: AttentionEdges, free: &[usize], light: bool) -> 
     let twists = Twists { scores, origin, sinks: free[3] == 1, ragged: batch > 1, ..Twists::default() };
     let hides = base.mask != Mask::None || window.is_some_and(|window| window < keys);
     let work = batch * problem.heads * queries * keys * (base.head_size + base.value_size);
-    let cheap = work < if light { 1 << 22 } else { 1 << 25 };
+    let cheap = work < if small { 1 << 22 } else { 1 << 25 };
     (hides && cheap && bounded(problem).validate().is_ok()).then_some((problem, twists))
 }
 
 /// The variants are those of `attention-edges`, so that no further program is compiled. `base` gives a pick's problem.
 pub fn add(cases: &mut Cases<'_>, cover: &Cover<'_>, base: impl Fn(Pick) -> Option<Attention>) {
-    let (device, kernels, light) = (cases.device, cases.kernels::<Attention>(), cases.depth == Depth::Light);
+    let (device, kernels, small) = (cases.device, cases.kernels::<Attention>(), cases.depth.is_small());
     let list = cover.cases(&FREE, [1, 1], |pick, free| {
         let (kernel, base) = (kernels[pick.kernel], base(pick)?);
-        let (problem, twists) = case(base, kernel.edges(&base), free, light)?;
+        let (problem, twists) = case(base, kernel.edges(&base), free, small)?;
         let (operands, storage) =
             (Operands { device, spacing: Spacing::ALL[free[7]] }, Storage::ALL[free[8]]);
         let config = RunConfig { operands, kernel: Some(kernel), storage, settled: free[9] };

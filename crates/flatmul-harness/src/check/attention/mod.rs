@@ -73,7 +73,7 @@ fn edge_case(
     base: Attention,
     edges: AttentionEdges,
     free: &[usize],
-    light: bool,
+    small: bool,
 ) -> Option<(Attention, Twists)> {
     let (AttentionEdges { rows, block, run, partitions }, ratio) = (edges, [6, 1, 3, 8][free[3]]);
     let (tile, deal) = ((rows / ratio).max(1), run * partitions);
@@ -98,8 +98,8 @@ fn edge_case(
     // An emulated device gets the long cases with little else, and no large ones.
     let work = batch * problem.heads * queries * keys * (base.head_size + base.value_size);
     let cheap = match free[1] < near.len() {
-        true => !light || work < 1 << 24,
-        false => batch == 1 && (!light || (kv_heads * queries == 1 && base.head_size <= 128)),
+        true => !small || work < 1 << 24,
+        false => batch == 1 && (!small || (kv_heads * queries == 1 && base.head_size <= 128)),
     };
     let sound = twists.scores != Scores::Pointed || (base.head_size >= Scores::POINTED_HEAD && !base.capped);
     (queries > 0 && cheap && sound && bounded(problem).validate().is_ok()).then_some((problem, twists))
@@ -116,7 +116,11 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
 /// A query's bits alone, in a block and in a prompt, in each storage.
 fn add_queries(cases: &mut Cases<'_>) {
     let light = cases.depth == Depth::Light;
-    let (length, middle) = if light { (80, 50) } else { (2048, 1000) };
+    let (length, middle) = match cases.depth {
+        Depth::Light => (80, 50),
+        Depth::Thorough => (420, 250),
+        _ => (2048, 1000),
+    };
     let parts = [
         middle..middle + 1,
         middle - 7..middle + 9,
@@ -200,7 +204,7 @@ pub fn add_planned(
 
 /// Each kernel at sizes around its tile and its deal, against the reference and against another kernel's bits.
 fn add_edges(cases: &mut Cases<'_>) {
-    let (device, kernels, light) = (cases.device, cases.kernels::<Attention>(), cases.depth == Depth::Light);
+    let (device, kernels, small) = (cases.device, cases.kernels::<Attention>(), cases.depth.is_small());
     let counts = [SIZES.len(), MASKS.len(), DTYPES.len(), LEVELS.len(), FORMATS.len(), 2];
     let digits = |index: usize| {
         (0..counts.len()).map(move |f| index / counts[..f].iter().product::<usize>() % counts[f])
@@ -210,12 +214,17 @@ fn add_edges(cases: &mut Cases<'_>) {
         Some(variant(&variants[pick.variant]))
             .filter(|p| p.validate().is_ok() && kernels[pick.kernel].cost(p).is_ok())
     };
-    let cover = Cover::new(kernels.len(), &variants, cases.depth, |pick| probe(pick).is_some());
+    let (names, accepts) =
+        (Vec::from_iter(kernels.iter().map(|kernel| kernel.name())), |pick| probe(pick).is_some());
+    // A cache's format, at each pair of head sizes.
+    let format = |variant: usize| (variants[variant][0], variants[variant][4]);
+    let cover =
+        Cover::new(kernels.len(), &variants, cases.depth, accepts).with_every_format(&names, format, accepts);
     hidden::add(cases, &cover, probe);
     packed::add(cases, &cover.picks, probe);
     let list = cover.cases(&FREE, [8, (100 * kernels.len()).clamp(450, 950)], |pick, free| {
         let (kernel, base) = (kernels[pick.kernel], probe(pick)?);
-        let (problem, twists) = edge_case(base, kernel.edges(&base), free, light)?;
+        let (problem, twists) = edge_case(base, kernel.edges(&base), free, small)?;
         let (operands, storage) =
             (Operands { device, spacing: Spacing::ALL[free[10]] }, Storage::ALL[free[11]]);
         let config = RunConfig { operands, kernel: Some(kernel), storage, settled: free[12] };

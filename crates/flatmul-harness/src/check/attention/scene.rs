@@ -12,8 +12,8 @@ use flatmul_core::random::Random;
 use flatmul_core::reference::{self, Scoring, Sum};
 use flatmul_runtime::inspect;
 
-use crate::check::cover::shuffle;
 use crate::data::normals;
+use crate::data::shuffle;
 use crate::judge::{ELEMENT_MULTIPLE, Tolerance, exactly};
 
 /// The multiply-adds that a scene's reference may take. Beyond them, only a sample of rows is judged.

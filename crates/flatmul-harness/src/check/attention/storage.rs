@@ -9,8 +9,8 @@ use flatmul_core::problem::Attention;
 use flatmul_core::random::Random;
 
 use super::scene::{Cached, Part, Scene};
-use crate::check::cover::shuffle;
 use crate::check::guarded::{Guarded, Operands};
+use crate::data::shuffle;
 
 /// The most slots that a storage adds to a sequence's keys.
 pub const SLACK: usize = 400;

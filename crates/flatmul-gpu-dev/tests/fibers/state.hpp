@@ -1,7 +1,6 @@
 // The state of a launch. One cluster runs at a time, on one host thread, with a fiber for each of its threads.
 
 #include <array>
-#include <csetjmp>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -49,12 +48,15 @@ struct Block {
   std::map<u32, Barrier> barriers;
 };
 
+// Where a fiber goes on. The compiler's own jumps save only the stack and the place, and are much quicker than the library's.
+using Place = void* [5];
+
 struct Thread {
   Block* block;
   int index;
   bool started = false, ended = false, waited = false;
   Queue copies, products;
-  jmp_buf place;
+  Place place;
 };
 
 struct Span { FIELDS_OF_Span; };
@@ -69,14 +71,20 @@ struct Cluster {
   u64 events = 0;  // while this grows, there is no deadlock
   u64 phases = 0;  // of all barriers, that have ended
   const char* fault = nullptr;
-  jmp_buf scheduler;
+  Place scheduler;
 };
 
-thread_local Cluster* cluster;
-thread_local Thread* self;
+// In a library, the usual kind of thread-local variable costs a call at each use. This kind has little room.
+#define QUICK_LOCAL [[gnu::tls_model("initial-exec")]] static thread_local
+QUICK_LOCAL Cluster* cluster;
+QUICK_LOCAL Thread* self;
 
-void yield() {
-  if (!_setjmp(self->place)) _longjmp(cluster->scheduler, 1);
+// A jump may not be in the function that saves its place.
+[[gnu::noinline]] static void jump_to(Place place) { __builtin_longjmp(place, 1); }
+
+// Without `noipa`, a caller would trust the registers that this seems to leave alone.
+[[gnu::noipa]] static void yield() {
+  if (!__builtin_setjmp(self->place)) jump_to(cluster->scheduler);
 }
 
 void require(bool condition, const char* fault) {

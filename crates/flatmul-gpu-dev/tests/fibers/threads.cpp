@@ -5,7 +5,8 @@
 
 #include <memory>
 
-constexpr size_t STACK_BYTES = 48 << 10;
+// The five more lines keep the tops of the stacks from all meeting in one set of the cache.
+constexpr size_t STACK_BYTES = (48 << 10) + 5 * 64;
 
 int thread_index() { return self->index; }
 int block_index() { return self->block->index; }
@@ -65,16 +66,18 @@ static void run_thread() {
   yield();
 }
 
-// Runs `self` until it yields.
-static void resume(char* stack) {
-  if (_setjmp(cluster->scheduler)) return;
-  if (self->started) _longjmp(self->place, 1);
+[[gnu::noinline]] static void start(char* stack) {
   self->started = true;
-  ucontext_t start;
-  getcontext(&start);
-  start.uc_stack = {.ss_sp = stack, .ss_flags = 0, .ss_size = STACK_BYTES};
-  makecontext(&start, run_thread, 0);
-  setcontext(&start);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = stack, .ss_flags = 0, .ss_size = STACK_BYTES};
+  makecontext(&context, run_thread, 0);
+  setcontext(&context);
+}
+
+// Runs `self` until it yields.
+[[gnu::noipa]] static void resume(char* stack) {
+  if (!__builtin_setjmp(cluster->scheduler)) self->started ? jump_to(self->place) : start(stack);
 }
 
 static const char* run_cluster(const Launch& launch, int first_block, char* stacks) {
@@ -114,7 +117,11 @@ static const char* run_cluster(const Launch& launch, int first_block, char* stac
 
 // Returns the first fault, or null.
 extern "C" const char* run_launch(const Launch& launch) {
-  const std::unique_ptr<char[]> stacks(new char[launch.cluster * launch.threads * STACK_BYTES]);
+  // They are kept, since touching new pages would take most of a small launch's time.
+  static thread_local std::unique_ptr<char[]> stacks;
+  static thread_local size_t room = 0;
+  const size_t bytes = launch.cluster * launch.threads * STACK_BYTES;
+  if (bytes > room) stacks.reset(new char[room = bytes]);
   for (u64 first = 0; first < launch.blocks; first += launch.cluster)
     if (const char* fault = run_cluster(launch, first, stacks.get())) return fault;
   return nullptr;
