@@ -107,8 +107,7 @@ def prepare_planes(
     device: Device,
     format: str,
     arrays: Sequence[Lent],
-    runs: Sequence[tuple[int, float | None]],
-    order: Sequence[int] | None,
+    runs: Sequence[tuple[int, float | None, Sequence[int] | None]],
     allocate: Callable[[int], Lent],
 ) -> str: ...
 def reopen(device: Device, description: str, memory: Lent) -> Weights: ...

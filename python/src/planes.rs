@@ -19,6 +19,9 @@ pub type Layer = HashMap<String, (String, Vec<usize>, PyBackedBytes)>;
 /// Some rows: their format, the type, shape and bytes of each array, the factor of their global scale, and their order.
 type Piece<'py> = (String, Vec<(String, Vec<usize>, Bound<'py, PyByteArray>)>, f32, Option<Vec<u32>>);
 
+/// A count of rows, with their global factor and their order.
+type Run = (usize, Option<f32>, Option<Vec<u32>>);
+
 fn piece<'py>(py: Python<'py>, stored: &Stored<'_>) -> Outcome<Piece<'py>> {
     let arrays = [Some(stored.codes()), stored.scales(), stored.biases()].into_iter().flatten();
     let arrays = arrays.map(|view| {
@@ -44,7 +47,7 @@ pub fn read_layer<'py>(py: Python<'py>, config: &str, layer: Layer) -> Outcome<P
     piece(py, &released(py, || read(&quantization, &layer))?)
 }
 
-/// One piece, or one for each sibling if their global scales differ.
+/// One piece, or one for each sibling if their global scales or orders differ.
 #[pyfunction]
 pub fn export_planes<'py>(py: Python<'py>, weights: &Weights) -> Outcome<Vec<Piece<'py>>> {
     let pieces = released(py, || match weights.inner.export() {
@@ -57,20 +60,19 @@ pub fn export_planes<'py>(py: Python<'py>, weights: &Weights) -> Outcome<Vec<Pie
 }
 
 /// Prepares matrices `arrays` of `format`, or floats that are quantized to it, and returns the description. `runs` cut the rows
-/// into siblings, each with its global factor. `allocate` gives the memory, given the bytes that it needs.
+/// into siblings. `allocate` gives the memory, given the bytes that it needs.
 #[pyfunction]
 pub fn prepare_planes(
     py: Python<'_>,
     device: &Device,
     format: &str,
     arrays: Vec<Array>,
-    runs: Vec<(usize, Option<f32>)>,
-    order: Option<Vec<u32>>,
+    runs: Vec<Run>,
     allocate: Bound<'_, PyAny>,
 ) -> Outcome<String> {
     let (format, whole): (Format, _) = (format.parse()?, views(device, &arrays)?);
     let mut end = 0usize;
-    let sibling = |(rows, factor): (usize, Option<f32>)| {
+    let sibling = |(rows, factor, order): Run| {
         let range = end..end.saturating_add(rows);
         end = range.end;
         let own = whole.iter().map(|view| view.narrow(0, range.clone())).collect::<Result<Vec<_>, _>>()?;

@@ -140,6 +140,27 @@ def test_experts_that_another_tool_keeps_apart_are_stacked(tmp_path):
     torch.testing.assert_close(loaded(TOKENS).logits, load(tmp_path / "floats")(TOKENS).logits)
 
 
+def test_each_expert_keeps_its_own_act_order(device):
+    name = next(name for name in CONFIGS if CONFIGS[name].get("desc_act"))
+    (first, _), config = layer(name), CONFIGS[name]
+    layers = [
+        first,
+        {**first, "g_idx": first["g_idx"].sort().values},
+        {**first, "g_idx": first["g_idx"].flip(0)},
+    ]
+    stack, other = (
+        QuantizedWeights.from_checkpoint(own, config).to(device) for own in (layers, layers[::-1])
+    )
+    other.load_state_dict(stack.state_dict())
+    x, ids = X.to(device, copy=True).requires_grad_(), torch.tensor([[2, 0, 1]], device=device)
+    with torch.enable_grad():
+        y = flatmul.torch.gather(x[None], QuantizedWeights.fuse(other, stack), ids)[0]
+        alone = [QuantizedLinear.from_checkpoint(layers[own], config).to(device)(x) for own in (2, 0, 1)]
+        wanted = torch.stack(alone).repeat(1, 2)
+        torch.testing.assert_close(y, wanted)
+        torch.testing.assert_close(*(torch.autograd.grad(own.square().sum(), x) for own in (y, wanted)))
+
+
 def test_siblings_keep_their_own_global_scales_when_fused_and_saved():
     (first, _), config = layer("modelopt-nvfp4"), CONFIGS["modelopt-nvfp4"]
     parts = [

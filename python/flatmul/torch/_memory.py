@@ -7,6 +7,7 @@ The tensor describes itself, so whatever torch does with it, a copy too, an oper
 Reading that takes a wait on a GPU. So what was read is kept on the tensor's storage, until torch counts a write.
 """
 
+import bisect
 import itertools
 import json
 import math
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 PLANES = ("weight", "scales", "biases")
 """The stored tensors that MLX has."""
 EXTRAS = ("order", "row_factors")
-"""Those of other tools' layers: the input that each column meets under act-order, and each row's global scale."""
+"""Those of other tools' layers: the input that each column meets under act-order (for each expert), and each row's global scale."""
 
 _TYPES = {
     "f32": torch.float32,
@@ -100,16 +101,26 @@ def opened_for(memory: Tensor, x: Tensor, precision: str | None) -> Weights:
     return known.weights
 
 
+def _runs(
+    rows: int, factors: Tensor | None, order: Tensor | None
+) -> list[tuple[int, float | None, list[int] | None]]:
+    """Cuts the rows where their factor changes, and between experts that have orders."""
+    orders = [None] if order is None else as_matrix(order).tolist()
+    if factors is None:
+        return [(rows // len(orders), None, own) for own in orders]
+    pairs = zip(factors.reshape(len(orders), -1).tolist(), orders, strict=True)
+    return [(len(list(run)), factor, own) for each, own in pairs for factor, run in itertools.groupby(each)]
+
+
 def prepare(format: str, tensors: Mapping[str, Tensor]) -> Tensor:
     """Prepares stored tensors of `format`. A "weight" of floats alone is quantized to it first."""
     weight, order, factors = (tensors.get(name) for name in ("weight", *EXTRAS))
     assert weight is not None
     arrays, stack, memory = torch_on(weight.device), weight.shape[:-2], weight
-    runs: list[tuple[int, float | None]] = [(math.prod(weight.shape[:-1]), None)]
-    if factors is not None:
-        runs = [(len(list(run)), factor) for factor, run in itertools.groupby(factors.flatten().tolist())]
+    runs = _runs(math.prod(weight.shape[:-1]), factors, order)
     # By the bounds of `Weights::description`. The size does not depend on the values of a usual layer's factors.
-    room = 1024 + 32 * max(len(runs), 4 * math.prod(stack)) + (0 if order is None else 9 * len(order))
+    orders = 0 if order is None else len(runs) * order.shape[-1]
+    room = 1024 + 32 * max(len(runs), 4 * math.prod(stack)) + 9 * orders
 
     def allocate(size: int) -> Any:
         nonlocal memory
@@ -122,8 +133,7 @@ def prepare(format: str, tensors: Mapping[str, Tensor]) -> Tensor:
         arrays.lend(as_matrix(tensors[name].detach()).contiguous()) for name in PLANES if name in tensors
     ]
     arrays.wait()
-    inputs = None if order is None else order.tolist()
-    described = _native.prepare_planes(arrays.device, format, planes, runs, inputs, allocate)
+    described = _native.prepare_planes(arrays.device, format, planes, runs, allocate)
     description = json.dumps({"stack": stack, "weights": described}).encode()
     end = description.rjust(room - 8, b"\0") + len(description).to_bytes(8, "little")
     memory[-room:] = torch.frombuffer(bytearray(end), dtype=torch.uint8)
@@ -139,8 +149,12 @@ def tensors_of(pieces: Sequence["Piece"], stack: Sequence[int] = ()) -> dict[str
         data = parts[0][2] if len(parts) == 1 else bytearray().join(part[2] for part in parts)
         flat = torch.frombuffer(data, dtype=_TYPES[dtype]) if data else torch.empty(0, dtype=_TYPES[dtype])
         tensors[name] = flat.view(*stack, len(flat) // width // math.prod(stack), width)
-    if (order := pieces[0][3]) is not None:
-        tensors["order"] = torch.tensor(order, dtype=torch.int32, device="cpu")
+    if given := next((piece[3] for piece in pieces if piece[3]), None):
+        # An expert has the order of the piece that holds its first row.
+        ends = list(itertools.accumulate(piece[1][0][1][0] for piece in pieces))
+        firsts = range(0, ends[-1], ends[-1] // math.prod(stack))
+        orders = [pieces[bisect.bisect(ends, first)][3] or range(len(given)) for first in firsts]
+        tensors["order"] = torch.tensor(orders, dtype=torch.int32, device="cpu").view(*stack, -1)
     if any(piece[2] != 1 for piece in pieces):
         factors = [
             torch.full([piece[1][0][1][0]], piece[2], dtype=torch.float32, device="cpu") for piece in pieces

@@ -81,7 +81,10 @@ class Prepared(nn.Module):
         if "row_factors" in self.layout:
             found.setdefault("row_factors", torch.ones(self.shape[:-1], dtype=torch.float32, device="cpu"))
         if "order" in self.layout:
-            found.setdefault("order", torch.arange(self.shape[-1], dtype=torch.int32, device="cpu"))
+            found.setdefault(
+                "order",
+                torch.arange(self.shape[-1], dtype=torch.int32, device="cpu").repeat(*self.shape[:-2], 1),
+            )
         return {name: found[name].to(device or self.memory.device) for name in self.layout}
 
     def take(self, new: "Prepared") -> None:

@@ -40,14 +40,9 @@ def joined(
     parts: Sequence[tuple[Scheme | None, Mapping[str, Tensor]]], stack: bool
 ) -> tuple[Scheme | None, dict[str, Tensor]]:
     """The stored tensors of several matrices as those of a stack, or else of one with all their rows."""
-    (scheme, first), names = parts[0], [name for name in PLANES if name in parts[0][1]]
+    scheme, names = parts[0][0], [name for name in PLANES if name in parts[0][1]]
     if any(own != scheme or [name for name in PLANES if name in tensors] != names for own, tensors in parts):
         raise ValueError(f"matrices that are joined must have one format, not {[own for own, _ in parts]}")
-    orders = [own["order"].tolist() if "order" in own else None for _, own in parts]
-    if any(order != orders[0] for order in orders) or (stack and orders[0]):
-        raise NotImplementedError(
-            "joined matrices must share one order of their columns, and experts have none (act-order)"
-        )
 
     def join(tensors: list[Tensor], axis: int) -> Tensor:
         if len({(own.dtype, own.shape if stack else own.shape[axis:][1:]) for own in tensors}) > 1:
@@ -57,8 +52,13 @@ def joined(
         return (torch.stack(signed) if stack else torch.cat(signed, axis)).view(tensors[0].dtype)
 
     tensors = {name: join([own[name] for _, own in parts], -2) for name in names}
-    if orders[0]:
-        tensors["order"] = first["order"]
+    if (given := next((own["order"] for _, own in parts if "order" in own), None)) is not None:
+        orders = [own.get("order", given.sort().values) for _, own in parts]
+        if not stack and not all(torch.equal(own, given) for own in orders):
+            raise NotImplementedError(
+                "matrices whose rows are joined must share one order of their columns (act-order)"
+            )
+        tensors["order"] = torch.stack(orders) if stack else given
     if any("row_factors" in own for _, own in parts):
         ones = [own["weight"].new_ones(own["weight"].shape[:-1], dtype=torch.float32) for _, own in parts]
         tensors["row_factors"] = join(
