@@ -6,7 +6,7 @@
 )]
 
 use std::arch::x86_64::*;
-use std::mem::transmute;
+use std::mem::{MaybeUninit, transmute};
 
 use super::{LANES, LINE, Line, Simd, intrinsics, unroll};
 
@@ -42,6 +42,16 @@ macro_rules! fold {
     }};
 }
 
+/// The same value, which the compiler must have in a register here. Integer sums may be reordered, and it would make all
+/// of a block's products first, and spill them.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pinned(mut v: __m256i) -> __m256i {
+    // SAFETY: it is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) v, options(nomem, nostack, preserves_flags)) };
+    v
+}
+
 #[allow(clippy::useless_transmute, reason = "the macros serve integer and float intrinsics alike")]
 impl Simd for Avx2 {
     type V = V;
@@ -58,6 +68,8 @@ impl Simd for Avx2 {
         #[target_feature(enable = "avx2,fma,f16c")]
         #[inline(never)]
         fn compiled<R>(work: impl FnOnce() -> R) -> R {
+            // An aligned local aligns the frame. Otherwise spilled registers can lie across cache lines and pages.
+            std::hint::black_box(&MaybeUninit::<__m256i>::uninit());
             work()
         }
         // SAFETY: `self` proves that the machine has these features.
@@ -162,7 +174,8 @@ impl Simd for Avx2 {
         unsafe {
             if BITS <= Self::NARROW_BITS {
                 let pairs: V = halves!(_mm256_maddubs_epi16, codes, x);
-                halves!(_mm256_add_epi16, sums, pairs)
+                let sums: V = halves!(_mm256_add_epi16, sums, pairs);
+                halves!(pinned, sums)
             } else if BITS < 8 {
                 self.add_integers(sums, self.widen_sums(halves!(_mm256_maddubs_epi16, codes, x)))
             } else {
