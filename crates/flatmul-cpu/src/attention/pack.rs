@@ -55,7 +55,8 @@ pub fn keys<P: Product, const WIDTH: usize>(
                             }
                             square = transpose(s, square);
                         }
-                        for (to, v) in to.iter_mut().zip(square) {
+                        // An iterator that owned the array would move each vector through unaligned temporaries.
+                        for (to, &v) in to.iter_mut().zip(&square) {
                             to[vector % WIDTH] = s.store(v);
                         }
                     }
