@@ -76,7 +76,8 @@ impl Tile {
             6.. => true,
             5 => alone.units <= 40,
             4 if alone.units <= 16 || self.groups == 4 => true,
-            3 | 4 => alone.units <= 26 && micros(halved) < micros(&whole),
+            // With registers for only one step, a tile of 112 rows loses 20%.
+            3 | 4 => alone.units <= 26 && halved.steps > 1 && micros(halved) < micros(&whole),
             _ => false,
         };
         Ok(at(2 * alone.load).filter(|halved| even && pays(halved)).unwrap_or(whole))
