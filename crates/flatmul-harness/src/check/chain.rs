@@ -14,7 +14,6 @@ use flatmul_core::planner::Choice;
 use flatmul_core::random::Random;
 use flatmul_runtime::inspect;
 
-use super::Depth;
 use super::attention::causal;
 use super::cases::Cases;
 use super::product::{Setup, Variant};
@@ -242,7 +241,7 @@ pub fn add(cases: &mut Cases<'_>) {
     let problem = Setup::new(Variant::usual(), 3072, 3072).problem(cases.backend, 200, Magnitudes::TYPICAL);
     let slow = Choice::cheapest(cases.backend.matmul_kernels(), problem)
         .is_ok_and(|choice| choice.cost().micros > 1e5);
-    let (device, small) = (cases.device, cases.depth == Depth::Light || cases.backend.is_host() || slow);
+    let (device, small) = (cases.device, cases.depth.is_small() || cases.backend.is_host() || slow);
     let base = Sizes { dtype: DType::BF16, heads: 2, kv_heads: 1, rows: 3, context: 40, blocks: 2 };
     let large = |(dtype, heads, rows)| Sizes { dtype, heads, kv_heads: 4, rows, context: 1100, blocks: 4 };
     let list = match small {
