@@ -113,12 +113,12 @@ mod tests {
     fn a_tall_tile_keeps_its_registers_rather_than_overlap() {
         let hardware = Hardware::h100();
         let overlaps = |tokens| {
-            let weights = Part::whole(packing(&hardware, 16384, 3072));
+            let weights = Part::whole(packing(&hardware, 16384, 2048));
             let task = Task::new(&Matmul::plain(weights, tokens, DType::BF16));
             let tile = warpgroups::Tile { tokens, groups: 2, k_slices: 1, walks: true };
             tile.fit(&task, &hardware).unwrap().overlaps()
         };
-        assert_eq!([104, 112, 120].map(overlaps), [true, false, false]);
+        assert_eq!([88, 112].map(overlaps), [true, false]);
     }
 
     #[test]

@@ -76,7 +76,7 @@ impl Tile {
             6.. => true,
             5 => alone.units <= 40,
             4 if alone.units <= 16 || self.groups == 4 => true,
-            // With registers for only one step, a tile of 112 rows loses 20%.
+            // Taller tiles would have registers for only one step, and one of 112 rows then loses 20% on an H100.
             3 | 4 => alone.units <= 26 && halved.steps > 1 && micros(halved) < micros(&whole),
             _ => false,
         };
