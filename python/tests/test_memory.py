@@ -143,5 +143,8 @@ def test_an_update_that_a_graph_in_float16_cannot_follow_is_refused():
     assert torch.equal(replay(), QuantizedLinear.from_floats(weight.flip(0))(x))
     with pytest.raises(RuntimeError, match="recapture=True"):
         update_weights(layer, {"weight": 8 * weight})
+    with pytest.raises(RuntimeError, match="recapture=True"):
+        layer.load_state_dict(QuantizedLinear.from_floats(8 * weight).state_dict())
+    assert torch.equal(replay(), QuantizedLinear.from_floats(weight.flip(0))(x))
     update_weights(layer, {"weight": 8 * weight}, recapture=True)
     assert torch.equal(captured(lambda: layer(x))(), QuantizedLinear.from_floats(8 * weight)(x))

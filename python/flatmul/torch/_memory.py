@@ -172,11 +172,11 @@ def export(memory: Tensor) -> dict[str, Tensor]:
 
 def stale_products(memory: Tensor, new: Tensor) -> list[torch.dtype]:
     """The types of x of the captured products that would be wrong if `new` took the place of `memory`'s bytes."""
-    known, weights = _all_opened(memory).get(memory.data_ptr()), opened(new)._native
+    known = _all_opened(memory).get(memory.data_ptr())
     return [
         dtype
         for (dtype, precision), old in (known.captured.items() if known else ())
-        if not old._native.can_refill(weights, SHORT_NAMES[dtype], precision)
+        if not old._native.can_refill(opened(new)._native, SHORT_NAMES[dtype], precision)
     ]
 
 

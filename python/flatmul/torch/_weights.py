@@ -316,6 +316,13 @@ class QuantizedWeights(nn.Module):
             self.prepared = self._staged(given, scheme)
             self._other_schemes = (old.scheme, *(own for own in self._other_schemes if own != scheme))
         elif any(key in state_dict for key in keys):
-            old.take(self._staged(given, scheme))
+            new = self._staged(given, scheme)
+            if _memory.stale_products(old.memory, new.memory):
+                errors.append(
+                    f"a graph that has captured {prefix}weight would be wrong for the new values, whose magnitude "
+                    "differs. Load them with update_weights(..., recapture=True), and capture it again"
+                )
+            else:
+                old.take(new)
         others = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(others, prefix, *rest)
