@@ -42,7 +42,8 @@ class Arrays(ABC):
     def device(self) -> _native.Device:
         return _devices.device(self.gpu)
 
-    def stream(self) -> "Stream":
+    def stream(self, lasting: bool = False) -> "Stream":
+        """On CUDA, the current one, and what allocates on it: scratch for one call, or else memory that is `lasting`."""
         return None
 
     def wait(self) -> None:  # noqa: B027
@@ -169,22 +170,22 @@ class _Torch(Arrays):
         self.uint8, self.uint32, self.of_thread = torch.uint8, torch.uint32, threading.local()
         self.kind, self.gpu = torch.Tensor, place.index if place.type == "cuda" else None
 
-    def stream(self) -> "Stream":
+    def stream(self, lasting: bool = False) -> "Stream":
         if self.gpu is None:
             return None
         # `torch.cuda.current_stream` takes longer than a launch. This is what torch's own compiled code calls.
         stream = self.torch._C._cuda_getCurrentRawStream(self.gpu)
-        return stream, self._scratch if stream else self._kept_scratch
+        return stream, self._allocate if stream or lasting else self._kept_scratch
 
-    def _scratch(self, size: int) -> "Lent":
+    def _allocate(self, size: int) -> "Lent":
         return self.capsule(self.torch.empty(size, dtype=self.torch.uint8, device=self.place))
 
     def _kept_scratch(self, size: int) -> "Lent":
         """No graph captures the default stream, and one thread's calls on it run in turn. So they can share a scratch."""
         if size > _KEPT_SCRATCH:
-            return self._scratch(size)
+            return self._allocate(size)
         if not hasattr(self.of_thread, "scratch"):
-            self.of_thread.scratch = self._scratch(_KEPT_SCRATCH)
+            self.of_thread.scratch = self._allocate(_KEPT_SCRATCH)
         return self.of_thread.scratch
 
     def wait(self) -> None:

@@ -63,5 +63,5 @@ def read(
     largest = max(every[0].values(), key=lambda own: 0 if own is None else own.nbytes)
     arrays, _ = enter([largest])
     arrays.wait()
-    adapter = _devices.adapter(device, arrays.gpu)
-    return arrays, NativeWeights.of_checkpoint(arrays.device, text, tensors, arrays.stream(), adapter), stack
+    adapter, stream = _devices.adapter(device, arrays.gpu), arrays.stream(lasting=True)
+    return arrays, NativeWeights.of_checkpoint(arrays.device, text, tensors, stream, adapter), stack

@@ -67,10 +67,10 @@ def read(
 
 
 def repack(arrays: Arrays, form: Form, planes: Sequence[Array], adapter: Adapter | None = None) -> "Weights":
-    stacks = [arrays.lend(as_stack(plane)) for plane in planes]
+    stacks, stream = [arrays.lend(as_stack(plane)) for plane in planes], arrays.stream(lasting=True)
     arrays.wait()
     native = NativeWeights(
-        arrays.device, form.format, stacks, form.global_scales, not form.transpose, arrays.stream(), adapter
+        arrays.device, form.format, stacks, form.global_scales, not form.transpose, stream, adapter
     )
     return wrap(native, arrays, [form], adapter)
 
@@ -356,5 +356,5 @@ def fuse(*weights: Weights) -> Weights:
     if len(places) > 1 or any(own._stack or len(own._parts) > 1 for own in weights):
         raise ValueError(f"fuse takes single matrices on one device, not {weights}")
     arrays.wait()
-    native = NativeWeights.fuse([own._native for own in weights], arrays.stream())
+    native = NativeWeights.fuse([own._native for own in weights], arrays.stream(lasting=True))
     return wrap(native, arrays, [own._parts[0] for own in weights], adapter)

@@ -40,6 +40,20 @@ def test_each_layout_has_its_makers_weights(name):
     assert torch.equal(flatmul.fuse(weights, weights).matmul(X), weights.matmul(X).repeat(2))
 
 
+def test_weights_outlive_those_that_are_prepared_after_them(device):
+    """On CUDA their memory comes from torch, as does the scratch that calls share."""
+    (tensors, product), x = layer("awq"), X.to(device)
+    floats = torch.randn(32, 256, device=device)
+    read = flatmul.prepare(
+        {key: own.to(device) for key, own in tensors.items()}, quantization_config=CONFIGS["awq"]
+    )
+    dense = flatmul.prepare(floats)
+    fused = flatmul.fuse(dense, dense)
+    flatmul.prepare(torch.zeros(4, 32, 256, device=device))
+    for weights, wanted in (read, product.to(device)), (dense, floats @ x), (fused, (floats @ x).repeat(2)):
+        assert (weights.matmul(x) - wanted).norm() < 1e-5 * wanted.norm()
+
+
 def test_each_expert_has_its_own_global_scale():
     (first, _), config = layer("modelopt-nvfp4"), CONFIGS["modelopt-nvfp4"]
     second = {**first, "weight_scale_2": 2 * first["weight_scale_2"]}
