@@ -6,7 +6,7 @@ use std::time::Instant;
 use crate::format::Placed;
 use crate::packing::{Joined, Magnitudes};
 use crate::planner::{Accepted, Cost, Declined};
-use crate::problem::{Attention, Fused, Layers, Lookup, Matmul, Problem};
+use crate::problem::{Attention, Convolution, DeltaRule, Fused, Hadamard, Layers, Lookup, Matmul, Problem};
 use crate::{DType, Encoding, Matrix, Operand, Packing, Precision, Result};
 
 /// Every allocation, prepared matrix and scratch area starts at a multiple of this.
@@ -268,6 +268,18 @@ pub unsafe trait Backend: Send + Sync {
     fn attention_kernels(&self) -> &[Box<dyn Kernel<Attention>>];
     fn layer_kernels(&self) -> &[Box<dyn Kernel<Layers>>];
     fn lookup_kernels(&self) -> &[Box<dyn Kernel<Lookup>>];
+
+    fn convolution_kernels(&self) -> &[Box<dyn Kernel<Convolution>>] {
+        &[]
+    }
+
+    fn delta_kernels(&self) -> &[Box<dyn Kernel<DeltaRule>>] {
+        &[]
+    }
+
+    fn hadamard_kernels(&self) -> &[Box<dyn Kernel<Hadamard>>] {
+        &[]
+    }
 
     /// Those that do all of a fused problem in one launch. What none takes, a plan does with separate ones.
     fn fused_kernels(&self) -> &[Box<dyn Kernel<Fused>>] {

@@ -1,6 +1,7 @@
 //! Every operation in plain f64, on contiguous row-major arrays. This is what "right" means.
 
 use crate::format::Small;
+use crate::problem::{DELTA_EPSILON, DeltaRule};
 use crate::{Activation, Matrix, Pairing};
 
 /// An exact result, with the size of what was summed to get it.
@@ -131,4 +132,58 @@ pub fn gate(gate: f32, up: f32, activation: Activation) -> f64 {
         Activation::GeluTanh => 2.0 * std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x),
     };
     x / (1.0 + (-logit).exp()) * f64::from(up)
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// The causal convolution of one sequence `x` `[T, channels]` with `weights` `[taps, channels]`, and then perhaps SiLU.
+pub fn convolution(x: &[f32], weights: &[f32], channels: usize, silu: bool) -> Vec<Sum> {
+    let element = |index: usize| {
+        let inputs = x[..=index].iter().rev().step_by(channels);
+        let taps = weights[index % channels..].iter().step_by(channels).rev();
+        let Sum { value, norm } = sum(inputs.zip(taps).map(|(&x, &w)| f64::from(x) * f64::from(w)));
+        Sum { value: if silu { value * sigmoid(value) } else { value }, norm }
+    };
+    (0..x.len()).map(element).collect()
+}
+
+/// The gated delta rule over one sequence, from a state of zeros. A row of `x` is a token's q, k, v, a and b, side by side.
+pub fn delta_rule(problem: &DeltaRule, x: &[f32], decay: &[f32]) -> Vec<Sum> {
+    let DeltaRule { key_heads, value_heads, key_size, value_size, .. } = *problem;
+    let (keys, values) = (key_heads * key_size, value_heads * value_size);
+    // For each column, its state. Beside each element lie the squares of all that was added to it, faded alike.
+    let (mut columns, mut y) = (vec![vec![[0.0; 2]; key_size]; values], Vec::new());
+    for row in x.chunks(2 * keys + values + 2 * value_heads) {
+        for (head, columns) in columns.chunks_mut(value_size).enumerate() {
+            let [q, k] = [(0, key_size as f64), (keys, 1.0)].map(|(first, divisor)| {
+                let own = &row[first + problem.key_head(head) * key_size..][..key_size];
+                let length = ((products(own, own).sum::<f64>() + f64::from(DELTA_EPSILON)) * divisor).sqrt();
+                Vec::from_iter(own.iter().map(|&value| f64::from(value) / length))
+            });
+            let [a, b] = [0, value_heads].map(|first| f64::from(row[2 * keys + values + first + head]));
+            let step = a + f64::from(decay[value_heads + head]);
+            let fading =
+                (-f64::from(decay[head]).exp() * ((-step.abs()).exp().ln_1p() + step.max(0.0))).exp();
+            for (state, &v) in columns.iter_mut().zip(&row[2 * keys + head * value_size..]) {
+                state.iter_mut().for_each(|own| *own = [own[0] * fading, own[1] * fading * fading]);
+                let missed = sum(state.iter().zip(&k).map(|(own, k)| -own[0] * k).chain([v.into()]));
+                for (own, k) in state.iter_mut().zip(&k) {
+                    let share = k * sigmoid(b);
+                    *own = [own[0] + share * missed.value, own[1] + (share * missed.norm).powi(2)];
+                }
+                let norm = state.iter().zip(&q).map(|(own, q)| own[1] * q * q).sum::<f64>().sqrt();
+                y.push(Sum { value: state.iter().zip(&q).map(|(own, q)| own[0] * q).sum(), norm });
+            }
+        }
+    }
+    y
+}
+
+/// The orthonormal Walsh-Hadamard transform of one block.
+pub fn hadamard(x: &[f64]) -> Vec<Sum> {
+    let scale = (x.len() as f64).sqrt().recip();
+    let entry = |i: usize, j: usize| if (i & j).count_ones().is_multiple_of(2) { scale } else { -scale };
+    (0..x.len()).map(|i| sum(x.iter().enumerate().map(|(j, x)| entry(i, j) * x))).collect()
 }

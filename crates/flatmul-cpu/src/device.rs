@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use flatmul_core::backend::{Backend, Kernel, Memory, Work};
 use flatmul_core::packing::{Extremes, Joined, Magnitudes};
-use flatmul_core::problem::{Attention, Layers, Lookup, Matmul};
+use flatmul_core::problem::{Attention, Convolution, DeltaRule, Hadamard, Layers, Lookup, Matmul};
 use flatmul_core::{Encoding, Matrix, Packing, Result};
 
 use crate::ceilings::{self, Ceilings};
@@ -14,6 +14,7 @@ use crate::layout::{self, Panels};
 use crate::memory::{Allocation, exclusive, shared};
 use crate::simd::Simd;
 use crate::simd::product::{Product, Singles};
+use crate::sole::Sole;
 use crate::threads::{Cut, Threads};
 use crate::{attention, gemm, layers};
 
@@ -29,12 +30,16 @@ pub struct Cpu<S> {
     matmul: Vec<Box<dyn Kernel<Matmul>>>,
     attention: Vec<Box<dyn Kernel<Attention>>>,
     layers: [Box<dyn Kernel<Layers>>; 1],
+    convolution: [Box<dyn Kernel<Convolution>>; 1],
+    delta: [Box<dyn Kernel<DeltaRule>>; 1],
+    hadamard: [Box<dyn Kernel<Hadamard>>; 1],
     lookup: [Box<dyn Kernel<Lookup>>; 1],
 }
 
 impl<S: Simd> Cpu<S> {
     pub fn new(instruction_set: &'static str, simd: S, threads: &Threads) -> Self {
         let status = Arc::new(AtomicU32::new(0));
+        let sole = Sole { simd, threads: threads.clone(), status: status.clone() };
         Self {
             instruction_set,
             simd,
@@ -43,6 +48,9 @@ impl<S: Simd> Cpu<S> {
             matmul: gemm::kernels(simd, threads, &status),
             attention: attention::kernels(Singles(simd), false, threads, &status),
             layers: [Box::new(layers::RowWise { simd, threads: threads.clone(), status: status.clone() })],
+            convolution: [Box::new(sole.clone())],
+            delta: [Box::new(sole.clone())],
+            hadamard: [Box::new(sole)],
             lookup: [Box::new(layers::Gather { simd, threads: threads.clone(), status: status.clone() })],
             status,
         }
@@ -142,6 +150,18 @@ unsafe impl<S: Simd> Backend for Cpu<S> {
 
     fn layer_kernels(&self) -> &[Box<dyn Kernel<Layers>>] {
         &self.layers
+    }
+
+    fn convolution_kernels(&self) -> &[Box<dyn Kernel<Convolution>>] {
+        &self.convolution
+    }
+
+    fn delta_kernels(&self) -> &[Box<dyn Kernel<DeltaRule>>] {
+        &self.delta
+    }
+
+    fn hadamard_kernels(&self) -> &[Box<dyn Kernel<Hadamard>>] {
+        &self.hadamard
     }
 
     fn lookup_kernels(&self) -> &[Box<dyn Kernel<Lookup>>] {

@@ -13,6 +13,7 @@ mod layout;
 mod memory;
 mod sequence;
 mod simd;
+mod sole;
 mod threads;
 
 use std::num::NonZero;

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use flatmul_core::backend::{Backend, Capture, ColumnGather, Converter, Kernel, Memory, Source, Work};
 use flatmul_core::packing::Joined;
-use flatmul_core::problem::{Attention, Fused, Layers, Lookup, Matmul};
+use flatmul_core::problem::{Attention, Convolution, DeltaRule, Fused, Hadamard, Layers, Lookup, Matmul};
 use flatmul_core::{Encoding, Matrix, Packing, Precision, Result};
 
 use crate::machine::{Machine, Reporting};
+use crate::sole::Sole;
 use crate::{attention, gemm, layers, weights};
 
 struct Cuda {
@@ -19,6 +20,9 @@ struct Cuda {
     fused: Vec<Box<dyn Kernel<Fused>>>,
     attention: Vec<Box<dyn Kernel<Attention>>>,
     layers: [Box<dyn Kernel<Layers>>; 1],
+    convolution: [Box<dyn Kernel<Convolution>>; 1],
+    delta: [Box<dyn Kernel<DeltaRule>>; 1],
+    hadamard: [Box<dyn Kernel<Hadamard>>; 1],
     lookup: [Box<dyn Kernel<Lookup>>; 1],
 }
 
@@ -32,6 +36,9 @@ pub fn backend(machine: Arc<dyn Machine>) -> Result<Arc<dyn Backend>> {
         status: reporting.status.clone(),
         attention: attention::kernels(&reporting),
         layers: [Box::new(layers::Rowwise(reporting.clone()))],
+        convolution: [Box::new(Sole(reporting.clone()))],
+        delta: [Box::new(Sole(reporting.clone()))],
+        hadamard: [Box::new(Sole(reporting.clone()))],
         lookup: [Box::new(layers::Gather(reporting))],
         machine,
     }))
@@ -114,6 +121,18 @@ unsafe impl Backend for Cuda {
 
     fn layer_kernels(&self) -> &[Box<dyn Kernel<Layers>>] {
         &self.layers
+    }
+
+    fn convolution_kernels(&self) -> &[Box<dyn Kernel<Convolution>>] {
+        &self.convolution
+    }
+
+    fn delta_kernels(&self) -> &[Box<dyn Kernel<DeltaRule>>] {
+        &self.delta
+    }
+
+    fn hadamard_kernels(&self) -> &[Box<dyn Kernel<Hadamard>>] {
+        &self.hadamard
     }
 
     fn lookup_kernels(&self) -> &[Box<dyn Kernel<Lookup>>] {

@@ -12,6 +12,7 @@ mod hardware;
 mod layers;
 pub mod machine;
 mod settings;
+mod sole;
 pub mod weights;
 
 use std::sync::Arc;

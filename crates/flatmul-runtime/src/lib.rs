@@ -35,7 +35,8 @@ pub use device_id::DeviceId;
 use flatmul_core::{DType, rowwise as __rowwise};
 pub use flatmul_macros::kernel;
 pub use ops::{
-    Append, Attention, DenseMatmul, Fused, Heads, Kernel, KernelFunction, Layers, Lookup, Matmul, Sequences,
+    Append, Attention, DeltaRule, DenseMatmul, Fused, Hadamard, Heads, Kernel, KernelFunction, Layers,
+    Lookup, Matmul, Sequences, ShortConvolution, StateSlots,
 };
 pub use plan::{Call, Operation, Plan};
 pub use quantization::{Quantization, QuantizedLayer, RawTensor};

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use flatmul_core::backend::{Backend, Capture, Kernel, Memory, Source, Work};
 use flatmul_core::packing::Joined;
-use flatmul_core::problem::{Attention, Fused, Layers, Lookup, Matmul};
+use flatmul_core::problem::{Attention, Convolution, DeltaRule, Fused, Hadamard, Layers, Lookup, Matmul};
 use flatmul_core::{Encoding, Matrix, Packing, Result, error};
 
 use crate::gemm::Layout;
 use crate::metal::Ladder;
+use crate::sole::Sole;
 use crate::{Gpu, Hardware, attention, gemm, layers, metal};
 
 /// What kernels are planned for and, unless it is only described, run on.
@@ -36,6 +37,9 @@ pub struct Wgpu {
     attention: Vec<Box<dyn Kernel<Attention>>>,
     fused: Vec<Box<dyn Kernel<Fused>>>,
     layers: [Box<dyn Kernel<Layers>>; 1],
+    convolution: [Box<dyn Kernel<Convolution>>; 1],
+    delta: [Box<dyn Kernel<DeltaRule>>; 1],
+    hadamard: [Box<dyn Kernel<Hadamard>>; 1],
     lookup: [Box<dyn Kernel<Lookup>>; 1],
 }
 
@@ -46,6 +50,9 @@ impl Wgpu {
             attention: metal::attention::kernels(&target).chain(attention::kernels(&target)).collect(),
             fused: metal::product::fused_kernels(&target),
             layers: [Box::new(layers::Rowwise(target.clone()))],
+            convolution: [Box::new(Sole(target.clone()))],
+            delta: [Box::new(Sole(target.clone()))],
+            hadamard: [Box::new(Sole(target.clone()))],
             lookup: [Box::new(layers::Gather(target.clone()))],
             target,
         }
@@ -115,6 +122,18 @@ unsafe impl Backend for Wgpu {
 
     fn layer_kernels(&self) -> &[Box<dyn Kernel<Layers>>] {
         &self.layers
+    }
+
+    fn convolution_kernels(&self) -> &[Box<dyn Kernel<Convolution>>] {
+        &self.convolution
+    }
+
+    fn delta_kernels(&self) -> &[Box<dyn Kernel<DeltaRule>>] {
+        &self.delta
+    }
+
+    fn hadamard_kernels(&self) -> &[Box<dyn Kernel<Hadamard>>] {
+        &self.hadamard
     }
 
     fn lookup_kernels(&self) -> &[Box<dyn Kernel<Lookup>>] {

@@ -10,6 +10,7 @@ mod hardware;
 mod layers;
 mod metal;
 mod shader;
+mod sole;
 
 use std::sync::Arc;
 

@@ -23,8 +23,8 @@
 //! # Ok::<(), flatmul::Error>(())
 //! ```
 //!
-//! The operations are [`Matmul`], [`DenseMatmul`], [`Fused`], [`Attention`], [`Append`], [`Lookup`] and [`Layers`], and [`kernel`] makes
-//! row-wise ones of your own. Their operands are strided [`View`]s
+//! The operations are [`Matmul`], [`DenseMatmul`], [`Fused`], [`Attention`], [`Append`], [`DeltaRule`], [`ShortConvolution`],
+//! [`Hadamard`], [`Lookup`] and [`Layers`], and [`kernel`] makes row-wise ones of your own. Their operands are strided [`View`]s
 //! of slices, of [`Buffer`]s or, with `unsafe`, of memory that the caller allocated.
 //!
 //! A program that follows these docs keeps working, unless the changelog gives an upgrade step. Results keep their
@@ -72,9 +72,9 @@ pub use flatmul_core::{
 /// ```
 pub use flatmul_runtime::kernel;
 pub use flatmul_runtime::{
-    Append, Attention, Buffer, Call, DenseMatmul, Device, DeviceBuilder, DeviceId, Fused, Heads, Kernel,
-    KernelFunction, Layers, Lookup, Matmul, Operation, Plan, Quantization, QuantizedLayer, RawTensor,
-    Recorder, Recording, Sequences, Status, Stored, View, ViewMut, Weights, quantize, quantize_ternary,
-    quantize_with_global_scale, quantize_with_search,
+    Append, Attention, Buffer, Call, DeltaRule, DenseMatmul, Device, DeviceBuilder, DeviceId, Fused,
+    Hadamard, Heads, Kernel, KernelFunction, Layers, Lookup, Matmul, Operation, Plan, Quantization,
+    QuantizedLayer, RawTensor, Recorder, Recording, Sequences, ShortConvolution, StateSlots, Status, Stored,
+    View, ViewMut, Weights, quantize, quantize_ternary, quantize_with_global_scale, quantize_with_search,
 };
 pub use half::{bf16, f16};

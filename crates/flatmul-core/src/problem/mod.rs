@@ -4,10 +4,12 @@ mod append;
 mod attention;
 mod cache;
 mod fused;
+mod hadamard;
 mod layers;
 mod lookup;
 mod matmul;
 mod packed;
+mod recurrent;
 mod routes;
 
 use std::fmt;
@@ -16,9 +18,14 @@ pub use append::AppendOperands;
 pub use attention::{Attention, AttentionEdges, AttentionOperands, MAX_HEAD_SIZE, MAX_TREE_QUERIES};
 pub use cache::{Cache, CacheFormat, Planes, Sequences};
 pub use fused::{Epilogue, Fused, FusedOperands, Fusion, HeadOperands, Heads, Rope};
+pub use hadamard::{Hadamard, HadamardOperands, MAX_HADAMARD};
 pub use layers::{ArgmaxOperands, LayerOperands, Layers, RequantizeOperands, TopKOperands};
 pub use lookup::{Lookup, LookupOperands};
 pub use matmul::{MAX_OUTPUTS, Matmul, MatmulEdges, MatmulOperands, Upcoming};
+pub use recurrent::{
+    Convolution, ConvolutionOperands, DELTA_EPSILON, DELTA_STEP, DeltaOperands, DeltaRule, MAX_DELTA_SIZE,
+    MAX_TAPS, Rollback, StateSlots,
+};
 pub use routes::{Along, Route, Routes, Routing};
 
 use crate::backend::{Backend, Kernel};

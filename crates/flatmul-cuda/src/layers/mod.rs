@@ -26,7 +26,7 @@ use crate::machine::{Function, Grid, Machine, Reporting};
 const THREADS: usize = 256;
 
 /// The cost of a kernel that has no rival, for a problem that states no sizes.
-const ONE_LAUNCH: Cost = Cost { bytes: 0.0, operations: 0.0, fill: 1.0, micros: 2.0 };
+pub(crate) const ONE_LAUNCH: Cost = Cost { bytes: 0.0, operations: 0.0, fill: 1.0, micros: 2.0 };
 
 pub struct Rowwise(pub Reporting);
 

@@ -9,7 +9,8 @@ use flatmul_core::format::Container;
 use flatmul_core::packing::{Magnitudes, Part};
 use flatmul_core::planner::Choice;
 use flatmul_core::problem::{
-    Attention, Cache, CacheFormat, Epilogue, Fused, Fusion, Heads, Lookup, Matmul, Problem, Rope,
+    Attention, Cache, CacheFormat, Convolution, DeltaRule, Epilogue, Fused, Fusion, Hadamard, Heads, Lookup,
+    Matmul, Problem, Rope,
 };
 use flatmul_core::{DType, Encoding, Format, Mask, Packing, Result};
 use flatmul_cuda::compiler::{Compiled, Compiler, in_parallel};
@@ -130,6 +131,12 @@ fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result
     list.add(backend, FLOATS.map(inspect::layers).into_iter().rev().step_by(thinning), 1);
     let lookup = |encoding: Encoding| Lookup { weights: weights(encoding, 1), dtype: encoding.dtype() };
     list.add(backend, Encoding::all().into_iter().step_by(7 * thinning).map(lookup), 1);
+    let dtype = DType::BF16;
+    list.add(backend, [Convolution { dtype, taps: 4, silu: true }], 1);
+    let delta =
+        DeltaRule { dtype, key_heads: 16, value_heads: 48, key_size: 128, value_size: 128, tiled: false };
+    list.add(backend, [delta], 1);
+    list.add(backend, [Hadamard { dtype, block: 1024, inverse: false }], 1);
     list.programs.push(("the conversions of weights".into(), flatmul_cuda::weights::source()));
     list.programs.push(("the gather of act-order".into(), flatmul_cuda::gemm::gather::source()));
     Ok(list.programs)

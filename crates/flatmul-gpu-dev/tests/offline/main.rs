@@ -171,6 +171,13 @@ fn main() {
     let fusing = "fused wgmma-m8-,fused wgmma-m24-,fused wgmma-m128-";
     let run = || none_of(failures(backend(90, None)?, fusing, Depth::Pairwise)?);
     trials.push(Trial::test("twin_fused_pairwise", run).with_ignored_flag(true));
+    // Every shape of the recurrent operations, and of the Hadamard transform.
+    let run = || none_of(failures(backend(90, None)?, "recurrent,hadamard", Depth::Pairwise)?);
+    trials.push(Trial::test("twin_recurrent", run).with_ignored_flag(true));
+    let run =
+        || catches(90, "recurrent delta", Depth::Light, ["if (first + i == after) wait", "if (false) wait"]);
+    trials
+        .push(Trial::test("twin_catches_a_state_that_a_replay_leaves_unstored", run).with_ignored_flag(true));
     // Each decoder of other tools' formats, and act-order.
     let run = || none_of(failures(backend(90, None)?, "matmul-decoders,matmul-order", Depth::Pairwise)?);
     trials.push(Trial::test("twin_decoders", run).with_ignored_flag(true));

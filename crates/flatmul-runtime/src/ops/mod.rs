@@ -4,10 +4,12 @@ mod append;
 mod attention;
 mod dense;
 mod fused;
+mod hadamard;
 mod kernel;
 mod layers;
 mod lookup;
 mod matmul;
+mod recurrent;
 mod sequences;
 
 pub use append::Append;
@@ -15,10 +17,12 @@ pub use attention::Attention;
 pub(crate) use attention::Extras;
 pub use dense::DenseMatmul;
 pub use fused::{Fused, Heads};
+pub use hadamard::Hadamard;
 pub use kernel::{Kernel, KernelFunction};
 pub use layers::Layers;
 pub use lookup::Lookup;
 pub use matmul::Matmul;
+pub use recurrent::{DeltaRule, ShortConvolution, StateSlots};
 pub use sequences::Sequences;
 
 /// The most rows or queries in a call, unless the description says otherwise.

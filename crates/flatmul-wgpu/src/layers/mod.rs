@@ -14,13 +14,13 @@ use flatmul_core::planner::{Accepted, Cost, Declined};
 use flatmul_core::problem::{LayerOperands, Layers};
 
 pub use self::lookup::Gather;
-pub use self::rowwise::LoadedFunction;
+pub use self::rowwise::{ARITHMETIC, LoadedFunction};
 use crate::Hardware;
 use crate::backend::Target;
 use crate::gpu::{Gpu, Program};
 
 /// The cost of a kernel that has no rival, for a problem that states no sizes.
-fn one_dispatch(target: &Target) -> Cost {
+pub fn one_dispatch(target: &Target) -> Cost {
     Cost { bytes: 0.0, operations: 0.0, fill: 1.0, micros: target.hardware.rates().dispatch_micros }
 }
 

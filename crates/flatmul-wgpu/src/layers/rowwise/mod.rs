@@ -13,7 +13,8 @@ use crate::Hardware;
 use crate::gpu::{Dispatch, Gpu, Grid, Program};
 use crate::shader::{NUMBERS, REDUCE, Settings};
 
-static FILES: [&str; 4] = [NUMBERS, REDUCE, include_str!("arithmetic.wgsl"), include_str!("rows.wgsl")];
+pub const ARITHMETIC: &str = include_str!("arithmetic.wgsl");
+static FILES: [&str; 4] = [NUMBERS, REDUCE, ARITHMETIC, include_str!("rows.wgsl")];
 
 declare! {
     /// What an array needs beside the strides of its binding.
