@@ -73,10 +73,8 @@ impl Dispatch {
     }
 }
 
-/// Dispatches that are ready to be submitted, any number of times.
-pub(super) struct Batch(Vec<Bound>);
-
-struct Bound {
+/// A dispatch that is ready to be submitted, any number of times.
+pub(super) struct Bound {
     program: Arc<Program>,
     group: wgpu::BindGroup,
     grid: Grid,
@@ -114,7 +112,7 @@ impl Gpu {
     fn drain(&self, streams: &mut Streams) -> Result<()> {
         match std::mem::take(&mut streams.own) {
             none if none.is_empty() => Ok(()),
-            dispatches => self.submit(&self.batch(dispatches)?, None),
+            dispatches => self.submit(&self.bind(dispatches)?, None),
         }
     }
 
@@ -130,17 +128,17 @@ impl Gpu {
     }
 
     /// What `calls` puts on the device's own stream, which then does not run it.
-    pub(super) fn collect(&self, calls: &mut dyn FnMut() -> Result<()>) -> Result<Batch> {
+    pub(super) fn collect(&self, calls: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Bound>> {
         self.flush()?;
         lock(&self.streams).held = true;
         let outcome = calls();
         let mut streams = lock(&self.streams);
         streams.held = false;
         let dispatches = std::mem::take(&mut streams.own);
-        outcome.and_then(|()| self.batch(dispatches))
+        outcome.and_then(|()| self.bind(dispatches))
     }
 
-    fn batch(&self, dispatches: Vec<Dispatch>) -> Result<Batch> {
+    fn bind(&self, dispatches: Vec<Dispatch>) -> Result<Vec<Bound>> {
         let ([first, second], device) = (UNIFORM_BYTES, &self.driver.device);
         let mut bytes = vec![0; dispatches.len() * (first + second)];
         for (bytes, dispatch) in bytes.chunks_mut(first + second).zip(&dispatches) {
@@ -179,21 +177,21 @@ impl Gpu {
         };
         self.driver.attempt("bind operands", || {
             self.driver.queue.write_buffer(buffer, 0, &bytes);
-            Batch(dispatches.into_iter().enumerate().map(bind).collect())
+            dispatches.into_iter().enumerate().map(bind).collect()
         })
     }
 
     /// `clock` takes the times of the start and the end.
-    pub(super) fn submit(&self, batch: &Batch, clock: Option<&wgpu::QuerySet>) -> Result<()> {
+    pub(super) fn submit(&self, batch: &[Bound], clock: Option<&wgpu::QuerySet>) -> Result<()> {
         let mut start = 0;
-        for (index, Bound { program, call, .. }) in batch.0.iter().enumerate() {
+        for (index, Bound { program, call, .. }) in batch.iter().enumerate() {
             if let (Pipeline::Twin(kernel), Some(call)) = (&program.pipeline, call) {
-                self.submit_pass(&batch.0[start..index], None)?;
+                self.submit_pass(&batch[start..index], None)?;
                 self.run_on_twin(&**kernel, &program.writable, call)?;
                 start = index + 1;
             }
         }
-        self.submit_pass(&batch.0[start..], clock)
+        self.submit_pass(&batch[start..], clock)
     }
 
     fn submit_pass(&self, dispatches: &[Bound], clock: Option<&wgpu::QuerySet>) -> Result<()> {
@@ -250,18 +248,21 @@ unsafe impl Capture for Recorder {
     }
 
     fn finish(self: Box<Self>) -> Result<Box<dyn Replay>> {
-        Ok(Box::new(Recording { batch: self.gpu.batch(self.take())?, gpu: self.gpu.clone() }))
+        Ok(Box::new(Recording { dispatches: self.gpu.bind(self.take())?, gpu: self.gpu.clone() }))
     }
 }
 
 struct Recording {
     gpu: Arc<Gpu>,
-    batch: Batch,
+    dispatches: Vec<Bound>,
 }
 
 impl Replay for Recording {
     unsafe fn run(&self) -> Result<()> {
-        self.gpu.flush()?;
-        self.gpu.submit(&self.batch, None)
+        // The lock keeps other threads' work from coming between the submissions.
+        let mut streams = lock(&self.gpu.streams);
+        self.gpu.drain(&mut streams)?;
+        // wgpu cannot keep encoded commands. In batches, the GPU works on one while the host encodes the next.
+        self.dispatches.chunks(BATCH).try_for_each(|batch| self.gpu.submit(batch, None))
     }
 }

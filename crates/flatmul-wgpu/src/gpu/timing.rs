@@ -7,7 +7,7 @@ use flatmul_core::backend::Context;
 use flatmul_core::{Result, declare};
 use wgpu::BufferUsages as Usages;
 
-use super::stream::Batch;
+use super::stream::Bound;
 use super::{Dispatch, Gpu, Grid};
 use crate::shader::{NUMBERS, Settings};
 
@@ -27,7 +27,7 @@ impl Gpu {
     }
 
     /// By the adapter's clock. If it has none, the host's also counts the submission.
-    fn micros(&self, batch: &Batch) -> Result<f64> {
+    fn micros(&self, batch: &[Bound]) -> Result<f64> {
         let driver = &self.driver;
         if !driver.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
             let start = Instant::now();
