@@ -145,6 +145,20 @@ def test_an_update_that_a_graph_in_float16_cannot_follow_is_refused():
         update_weights(layer, {"weight": 8 * weight})
     with pytest.raises(RuntimeError, match="recapture=True"):
         layer.load_state_dict(QuantizedLinear.from_floats(8 * weight).state_dict())
+    with pytest.raises(RuntimeError, match="recapture=True"):
+        layer.state_dict()["scales"].mul_(8)
     assert torch.equal(replay(), QuantizedLinear.from_floats(weight.flip(0))(x))
     update_weights(layer, {"weight": 8 * weight}, recapture=True)
     assert torch.equal(captured(lambda: layer(x))(), QuantizedLinear.from_floats(8 * weight)(x))
+
+
+@needs_cuda
+def test_a_load_that_would_move_weights_from_under_a_graph_is_refused():
+    model, ids = build("llama").cuda(), TOKENS.cuda()
+    floats = model.model.embed_tokens.state_dict()
+    table = quantize_model(model).model.embed_tokens
+    replay = captured(lambda: table(ids))
+    before = replay()
+    with pytest.raises(RuntimeError, match="another layout"):
+        table.load_state_dict(floats)
+    assert torch.equal(replay(), before) and torch.equal(table(ids), before)

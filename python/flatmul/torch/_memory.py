@@ -94,7 +94,7 @@ def opened(memory: Tensor) -> Weights:
 
 
 def opened_for(memory: Tensor, x: Tensor, precision: str | None) -> Weights:
-    """`opened`, for a product with `x`."""
+    """`opened`, for a product with `x`, or for a lookup of those ids."""
     known = _opened(memory)
     if x.is_cuda and torch._C._cuda_isCurrentStreamCapturing():
         known.captured[x.dtype, precision] = known.weights
@@ -170,13 +170,20 @@ def export(memory: Tensor) -> dict[str, Tensor]:
     return tensors_of(_native.export_planes(weights._native), weights.shape[:-2])
 
 
+def is_captured(memory: Tensor) -> bool:
+    """Whether a CUDA graph may hold its address."""
+    known = _all_opened(memory).get(memory.data_ptr())
+    return bool(known and known.captured)
+
+
 def stale_products(memory: Tensor, new: Tensor) -> list[torch.dtype]:
     """The types of x of the captured products that would be wrong if `new` took the place of `memory`'s bytes."""
     known = _all_opened(memory).get(memory.data_ptr())
     return [
         dtype
         for (dtype, precision), old in (known.captured.items() if known else ())
-        if not old._native.can_refill(opened(new)._native, SHORT_NAMES[dtype], precision)
+        if dtype.is_floating_point
+        and not old._native.can_refill(opened(new)._native, SHORT_NAMES[dtype], precision)
     ]
 
 

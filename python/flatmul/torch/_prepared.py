@@ -87,6 +87,18 @@ class Prepared(nn.Module):
             )
         return {name: found[name].to(device or self.memory.device) for name in self.layout}
 
+    def graph_fault(self, new: "Prepared", name: str) -> str | None:
+        """Why a graph that has captured these weights would be wrong once `new` has taken their place, if it would."""
+        if not _memory.is_captured(self.memory):
+            return None
+        if (self.scheme, self.memory.shape) != (new.scheme, new.memory.shape):
+            cause = "need another layout. Load them into a model that no graph has captured"
+        elif _memory.stale_products(self.memory, new.memory):
+            cause = "have another magnitude. Load them with update_weights(..., recapture=True), and capture it again"
+        else:
+            return None
+        return f"a graph that has captured {name} would be wrong for the new values, which {cause}"
+
     def take(self, new: "Prepared") -> None:
         """Takes the weights of `new`, which has the same scheme and shape, and in place if they have the same size."""
         if (self.memory.shape, self.memory.device) != (new.memory.shape, new.memory.device):

@@ -136,7 +136,7 @@ _gather = define(
 )
 _lookup = define(
     "lookup(Tensor ids, Tensor memory, int width, ScalarType dtype) -> Tensor",
-    lambda ids, memory, _, dtype: _memory.opened(memory).lookup(ids, dtype),
+    lambda ids, memory, _, dtype: _memory.opened_for(memory, ids, None).lookup(ids, dtype),
     lambda ids, _, width, dtype: ids.new_empty((*ids.shape, width), dtype=dtype),
 )
 _dense_linear = define(

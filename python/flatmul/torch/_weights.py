@@ -90,7 +90,10 @@ class _Link:
                 f"this {name} is from before its layer last changed, so writing it cannot reach the layer; "
                 "take a new state_dict(), or write a clone()"
             )
-        layer.prepared.take(layer._staged({name: plane}, layer.prepared.scheme))
+        new = layer._staged({name: plane}, layer.prepared.scheme)
+        if fault := layer.prepared.graph_fault(new, f"this {name}"):
+            raise RuntimeError(fault)
+        layer.prepared.take(new)
         self.generation = layer.prepared.generation
 
 
@@ -311,18 +314,15 @@ class QuantizedWeights(nn.Module):
         missing.extend(key for key in keys if key not in state_dict)
         if faults := self._faults(given, scheme, prefix):
             errors.extend(faults)
-        elif scheme != old.scheme:
-            # A layer that was tied to this one keeps the old weights.
-            self.prepared = self._staged(given, scheme)
-            self._other_schemes = (old.scheme, *(own for own in self._other_schemes if own != scheme))
         elif any(key in state_dict for key in keys):
             new = self._staged(given, scheme)
-            if _memory.stale_products(old.memory, new.memory):
-                errors.append(
-                    f"a graph that has captured {prefix}weight would be wrong for the new values, whose magnitude "
-                    "differs. Load them with update_weights(..., recapture=True), and capture it again"
-                )
-            else:
+            if fault := old.graph_fault(new, f"{prefix}weight"):
+                errors.append(fault)
+            elif scheme == old.scheme:
                 old.take(new)
+            else:
+                # A layer that was tied to this one keeps the old weights.
+                self.prepared = new
+                self._other_schemes = (old.scheme, *(own for own in self._other_schemes if own != scheme))
         others = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(others, prefix, *rest)
