@@ -231,9 +231,10 @@ DEVICE bool met_bad_page(const Attention& p, const Shared& shared) {
 }
 
 // Two warpgroups take turns at the softmax, so that the tensor cores work for the other one meanwhile (ping-pong).
-// Left alone they would stay in step, since they wait for the same keys.
+// Left alone they would stay in step, since they wait for the same keys. With a quantized cache the loaders set the pace,
+// and turns cost 2% on an H100.
 struct Turns {
-  static constexpr bool TAKEN = ROWS > 64 && !WALK;
+  static constexpr bool TAKEN = ROWS > 64 && !WALK && !BITS;
   const int own;
   const bool shared;
 

@@ -12,6 +12,10 @@ pub struct Constants {
     /// The fixed time of a launch that overlaps the last, and what one that cannot adds to it.
     pub start: ByForm,
     pub late_start: ByForm,
+    /// What an overlap adds for each sum past 32 tokens. It hides the first loads, but not the end of a tall tile.
+    pub overlapped_sums: f64,
+    /// The share of the time that each such token adds, where blocks of large clusters share a multiprocessor.
+    pub crowding: f64,
     /// The share of the time to read the weights that shows, without and with that overlap.
     pub reading: f64,
     pub overlapped_reading: f64,
@@ -45,6 +49,8 @@ impl Constants {
         clock_factor: [0.9268, 1.057, 0.9602, 1.041, 0.9771, 0.9931, 1.029],
         start: [1.23, 0.957, 1.09, 1.575, 1.148, 0.9479, 1.507],
         late_start: [0.6882, 0.5279, 1.363, 0.5745, 0.257, 1.561, 0.5726],
+        overlapped_sums: 0.008,
+        crowding: 0.002,
         reading: 0.9498,
         overlapped_reading: 0.9884,
         loading: 0.01053,
@@ -69,7 +75,7 @@ impl Constants {
         all.extend([&mut self.sending, &mut self.hop, &mut self.hop_sums, &mut self.restart]);
         all.extend([&mut self.rereading, &mut self.lone_step, &mut self.lone_token, &mut self.shared_step]);
         all.extend([&mut self.shared_token, &mut self.tensor_token, &mut self.chain]);
-        all.extend([&mut self.corner, &mut self.step_corner]);
+        all.extend([&mut self.corner, &mut self.step_corner, &mut self.overlapped_sums, &mut self.crowding]);
         all.extend(self.clock_factor.iter_mut().chain(&mut self.start).chain(&mut self.late_start));
         all.extend(&mut self.latency);
         all

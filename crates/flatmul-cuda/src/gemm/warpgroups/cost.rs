@@ -45,17 +45,23 @@ impl Tile {
         let merging = c.sending * sums * sent + (c.hop + c.hop_sums * sums) * hops;
         let restarts = if self.walks { 0.0 } else { c.restart * (load.div_ceil(active) - 1) as f64 };
         let rereading = if task.rows > self.tokens { c.rereading } else { 0.0 };
+        let tall = self.tokens.saturating_sub(32) as f64;
+        let (ending, crowding) = match cluster {
+            ..=2 if fitted.overlaps() => (c.overlapped_sums * tall * (load * self.workers()) as f64, 0.0),
+            3.. if fitted.load > 1 => (0.0, c.crowding * tall),
+            _ => (0.0, 0.0),
+        };
         // The model's errors must not make a tile that is too tall look better than the one that fits.
         let spare_steps = self.tokens.saturating_sub(task.rows) / 8;
         let norming =
             task.fusion.norm.map_or(0.0, |_| NORM_MICROS * (1 + task.rows.div_ceil(self.workers())) as f64);
-        let start = start + task.grouping_micros() + norming;
+        let start = start + task.grouping_micros() + norming + ending;
         let micros = start + soft_max(c.corner, &[exposed * reading, busy]) + merging + restarts + rereading;
         Cost {
             bytes: loaded,
             operations: stages * (2 * UNIT_K * TILE_ROWS * self.groups * self.tokens) as f64,
             fill: blocks as f64 / (load * hardware.multiprocessors) as f64,
-            micros: micros * (1.0 + 0.1 * spare_steps as f64),
+            micros: micros * (1.0 + crowding) * (1.0 + 0.1 * spare_steps as f64),
         }
     }
 
@@ -77,10 +83,12 @@ impl Tile {
         // Blocks that leave room for the next launch do not spread evenly, which shows once decoding is the limit.
         // Two on each multiprocessor then cost up to 35% on an H200. Counting their decoding twice is not fitted.
         // Without that room, it has cost a tenth more in two blocks than in one of twice the width, on an H100.
+        // Small floats have cost less in two.
         let decoding = decoding
             * match fitted.load {
                 1 => 1.0,
                 _ if fitted.overlaps() => 2.0,
+                _ if matches!(encoding.code, Code::Small(_)) => 0.9,
                 _ => 1.1,
             };
         let tokens = self.tokens as f64;
