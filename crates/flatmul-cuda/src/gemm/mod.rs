@@ -110,7 +110,7 @@ mod tests {
     }
 
     #[test]
-    fn a_tall_tile_keeps_its_registers_rather_than_overlap() {
+    fn a_tall_tile_takes_a_deep_ring_rather_than_overlap() {
         let hardware = Hardware::h100();
         let overlaps = |tokens| {
             let weights = Part::whole(packing(&hardware, 16384, 2048));
@@ -118,7 +118,7 @@ mod tests {
             let tile = warpgroups::Tile { tokens, groups: 2, k_slices: 1, walks: true };
             tile.fit(&task, &hardware).unwrap().overlaps()
         };
-        assert_eq!([88, 112].map(overlaps), [true, false]);
+        assert_eq!([32, 80, 112].map(overlaps), [true, false, false]);
     }
 
     #[test]
