@@ -1,5 +1,6 @@
 //! The time that a tile takes.
 
+use flatmul_core::DType;
 use flatmul_core::format::{Code, Scale};
 use flatmul_core::planner::{Cost, Declined};
 
@@ -71,11 +72,13 @@ impl Tile {
         let odd = 3.65 * (encoding.bits() % 2) as f64;
         let nested = if encoding.scale == Some(Scale::Nested) { 7.3 } else { 0.0 };
         let decoding = match task.arithmetic.form {
-            // The first five are counted in instructions, and not fitted.
+            // Most of these are counted in instructions, and not fitted.
             Form::ThroughF32 => 23.0,
             Form::Centred => 7.3 + odd + 0.6 * nested,
             Form::Unbiased if matches!(encoding.code, Code::Table(_)) => 8.0 + 0.4 * nested,
             Form::Unbiased if matches!(encoding.code, Code::Small(_)) => 7.3,
+            // With scales that need no rounding, this has timed the same as affine codes.
+            Form::Unbiased if encoding.scale == Some(Scale::Float(DType::BF16)) => odd,
             Form::Unbiased => 2.0 + odd + 2.0 * nested,
             Form::Pointed | Form::Offset => 3.65,
             _ => odd,
