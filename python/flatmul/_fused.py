@@ -26,6 +26,12 @@ def _check(arrays: Arrays, x: Array, weights: Weights) -> str:
     return _layers.check_rows(arrays, x)
 
 
+def _upcoming(prefetch: Weights | None) -> _native.Weights | None:
+    if prefetch is not None and not isinstance(prefetch, Weights):
+        raise TypeError(f"prefetch must come from `prepare` or `fuse`, not be a {type(prefetch).__name__}")
+    return None if prefetch is None else prefetch._native
+
+
 def check_epilogue(outputs: int, activation: str | None, residual: Array | None) -> None:
     if activation is not None:
         _layers.check_activation(activation)
@@ -61,6 +67,7 @@ def fused_linear(
     activation: str | None = None,
     residual: Array | None = None,
     precision: str | None = None,
+    prefetch: Weights | None = None,
 ) -> Array:
     """`weights.matmul(x)` with an RMS norm of x before it, and with a gate or a residual after it, in few launches.
 
@@ -68,6 +75,7 @@ def fused_linear(
         norm_weight: `[K]`, for the norm. `eps` is its epsilon.
         activation: "silu" or "gelu". The result is then `gate` of the product's first half and its second.
         residual: `[..., N]`. The product is added to it in place, and it is the result.
+        prefetch: the weights of the next product, which a GPU may start to load. It changes no result.
     """
     arrays, (rows, offsets, gains, y) = enter([x], [bias, norm_weight, residual])
     dtype, outputs = _check(arrays, rows, weights), weights.shape[-2]
@@ -91,6 +99,7 @@ def fused_linear(
         activation or ("" if residual is None else "residual"),
         None,
         precision,
+        _upcoming(prefetch),
         arrays.stream(),
     )
     if residual is None:
@@ -154,7 +163,14 @@ def qkv_apart(
     return q, k, v
 
 
-def qkv(x: Array, weights: Weights, bias: Array | None, heads: Sequence[int], options: Heads) -> Array:
+def qkv(
+    x: Array,
+    weights: Weights,
+    bias: Array | None,
+    heads: Sequence[int],
+    options: Heads,
+    prefetch: Weights | None = None,
+) -> Array:
     """All the heads of `fused_qkv`, as one array."""
     caches = *_caches.planes(options.key_cache), *_caches.planes(options.value_cache)
     optional = (
@@ -190,6 +206,7 @@ def qkv(x: Array, weights: Weights, bias: Array | None, heads: Sequence[int], op
         "",
         ([*heads, size], head_norm, rope, written),
         options.precision,
+        _upcoming(prefetch),
         arrays.stream(),
     )
     _caches.mark_written(caches, [x])
@@ -197,7 +214,13 @@ def qkv(x: Array, weights: Weights, bias: Array | None, heads: Sequence[int], op
 
 
 def fused_qkv(
-    x: Array, weights: Weights, bias: Array | None = None, *, heads: Sequence[int], **options: Any
+    x: Array,
+    weights: Weights,
+    bias: Array | None = None,
+    *,
+    heads: Sequence[int],
+    prefetch: Weights | None = None,
+    **options: Any,
 ) -> tuple[Array, Array, Array]:
     """The queries, keys and values `[T, heads, D]` of `x` `[T, K]`, ready for attention, in few launches.
 
@@ -210,10 +233,11 @@ def fused_qkv(
         key_cache, value_cache, slots: as `write_cache` takes them, to store the keys and values last.
         key_scale, value_scale: those of FP8 caches.
         precision: as in `Weights.matmul`.
+        prefetch: as in `fused_linear`.
     """
     known = Heads(**options)
     if not _is_tracked(x, bias, known.norm_weight, known.head_weights):
-        return split_heads(qkv(x, weights, bias, heads, known), heads)
+        return split_heads(qkv(x, weights, bias, heads, known, prefetch), heads)
     known.head_size(x, weights.shape[-2], heads)
 
     def product(normed: Array) -> Array:

@@ -81,6 +81,7 @@ def multiply_fused(
     ]
     | None,
     precision: str | None,
+    next: Weights | None,
     stream: Stream,
 ) -> None: ...
 def attention(

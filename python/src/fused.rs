@@ -61,7 +61,7 @@ fn epsilon_bits(norm: &Norm) -> Option<u32> {
     norm.as_ref().map(|(_, epsilon)| epsilon.to_bits())
 }
 
-/// Without `heads`, `epilogue` is "residual", "silu", "gelu" or anything else for none.
+/// Without `heads`, `epilogue` is "residual", "silu", "gelu" or anything else for none. `next` are the weights to prefetch.
 #[pyfunction]
 #[expect(clippy::too_many_arguments, reason = "the call's operands")]
 pub fn multiply_fused(
@@ -74,6 +74,7 @@ pub fn multiply_fused(
     epilogue: &str,
     mut heads: Option<HeadOperands>,
     precision: Option<&str>,
+    next: Option<&Weights>,
     stream: Stream<'_>,
 ) -> Outcome {
     let epilogue = match (&heads, epilogue) {
@@ -102,6 +103,7 @@ pub fn multiply_fused(
     let call = optional(&bias, device)?
         .into_iter()
         .fold(plan.call(x.matrix(device)?, y), |call, bias| call.bias(bias));
+    let call = next.into_iter().fold(call, |call, next| call.prefetch(&next.inner));
     let mut call = optional(&gains, device)?.into_iter().fold(call, |call, gains| call.norm_weight(gains));
     if let Some(HeadOperands(_, norm, rope, caches)) = &mut heads {
         if let Some((gains, _)) = norm {

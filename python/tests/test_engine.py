@@ -97,6 +97,19 @@ def test_a_fused_gate_and_residual_have_the_bits_of_separate_calls(device, compi
     assert torch.equal(y, wanted) and torch.equal(x, wanted)
 
 
+def test_prefetching_changes_no_bit(device):
+    x, first, second = (
+        torch.randn(shape, device=device).bfloat16() for shape in [(3, 64), (128, 64), (64, 64)]
+    )
+    weights, upcoming = flatmul.prepare(first), flatmul.prepare(second)
+    wanted = flatmul.fused_linear(x, weights, activation="silu")
+    assert torch.equal(flatmul.fused_linear(x, weights, activation="silu", prefetch=upcoming), wanted)
+    q = flatmul.fused_qkv(x, weights, heads=(2, 1, 1), prefetch=upcoming)[0]
+    assert torch.equal(q.flatten(1), weights.matmul(x)[:, :64])
+    with pytest.raises(TypeError, match="prefetch must come from"):
+        flatmul.fused_linear(x, weights, prefetch=second)
+
+
 def test_a_tree_is_the_mask_of_its_ancestors_and_a_ring_holds_the_last_keys():
     q, (k, v) = normal(rng, 1, 2, 3, 16), normal(rng, 2, 1, 1, 9, 16)
     mask = np.ones((3, 9), bool)
