@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import ml_dtypes
 import numpy as np
@@ -29,3 +30,8 @@ def assert_close(got, wanted):
     assert got.shape == wanted.shape
     errors, wanted = got.astype("float64") - wanted.astype("float64"), wanted.astype("float64")
     assert np.abs(errors).max(initial=0) <= TOLERANCE[got.dtype.name] * np.abs(wanted).max(initial=0)
+
+
+def skip_without_vllm():
+    if not find_spec("vllm") and "vllm" not in os.environ.get("FLATMUL_REQUIRE", ""):
+        pytest.skip("no vLLM", allow_module_level=True)

@@ -10,18 +10,11 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from .._scheme import Scheme
 from ._experts import STACKS
-from ._memory import EXTRAS, PLANES
 from ._plan import Target
-from ._weights import joined, read_layer
+from ._stored import SIGNS, Stored, stored_of
+from ._weights import joined
 
-Stored = tuple[Scheme | None, dict[str, Tensor]]
-
-# Only a quantized layer has one of these.
-_SIGNS = {"scales", "qweight", "weight_packed", "weight_scale", "weight_scale_inv", "scale"}
-# MLX's global scale is the weight that this product of a code and a scale stands for.
-_LARGEST_NVFP4 = 2688
 # The gate, the up and the down of an expert, in most models and in Mixtral.
 _PROJECTIONS = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
 
@@ -48,7 +41,7 @@ class Checkpoint:
         self.layers = dict(self.layers)
 
     def _is_quantized(self, path: str) -> bool:
-        return bool(_SIGNS & self.layers.get(path, {}).keys())
+        return bool(SIGNS & self.layers.get(path, {}).keys())
 
     def paths(self, target: Target, module: nn.Module) -> dict[str, list[list[str]]] | None:
         """For each of a quantized target's matrices: the layers of the checkpoint whose rows it has, in turn, each
@@ -77,7 +70,7 @@ class Checkpoint:
         return [
             path
             for path, parts in self.layers.items()
-            if path not in read and (_SIGNS - {"scale"}) & parts.keys()
+            if path not in read and (SIGNS - {"scale"}) & parts.keys()
         ]
 
     def tensors(self, path: str) -> dict[str, Tensor]:
@@ -90,30 +83,8 @@ class Checkpoint:
         return tensors
 
     def _stored(self, path: str, tensors: dict[str, Tensor]) -> Stored:
-        if self.config.get("quant_method", "flatmul") != "flatmul" or "quantization" in self.config:
-            return (
-                read_layer(tensors, self.config)
-                if self._is_quantized(path)
-                else (None, {"weight": tensors["weight"]})
-            )
-        if "weight" not in tensors:
-            raise ValueError("tensor `weight` is missing")
-        stored = {name: tensors[name] for name in (*PLANES, *EXTRAS) if name in tensors}
-        if "scales" not in tensors:
-            return None, stored
-        if "global_scale" in tensors:
-            factor = tensors["global_scale"].float().reshape(*stored["weight"].shape[:-2], 1) / _LARGEST_NVFP4
-            stored["row_factors"] = factor.expand(stored["weight"].shape[:-1])
-        # As in mlx-lm, a layer may have settings of its own, under its name in the checkpoint.
-        own = self.config.get(self.layers[path]["weight"][1].removesuffix(".weight"))
-        settings = own if isinstance(own, Mapping) else self.config
-        group_size, bits, mode = (
-            settings.get("group_size"),
-            settings.get("bits"),
-            settings.get("mode", "affine"),
-        )
-        is_foreign = mode in ("int", "uint", "fp8")
-        return Scheme(mode, group_size, bits) if is_foreign else Scheme.of(group_size, bits, mode), stored  # type: ignore[arg-type]
+        _, key = next(iter(self.layers[path].values()))
+        return stored_of(tensors, self.config, key.rpartition(".")[0])
 
     def read(self, groups: list[list[str]]) -> tuple[Stored, Tensor | None]:
         """One of the matrices of `paths`, on the CPU, and its bias."""
