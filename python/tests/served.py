@@ -75,7 +75,9 @@ def as_gptq(folder, act_order=False):
         tensors[f"{path}qweight"] = torch.randint(-(2**31), 2**31, (columns // 8, rows), dtype=torch.int32)
         tensors[f"{path}qzeros"] = torch.full((columns // 128, rows // 8), 0x77777777, dtype=torch.int32)
         tensors[f"{path}scales"] = (0.01 * torch.randn(columns // 128, rows)).half()
-        tensors[f"{path}g_idx"] = groups[torch.randperm(columns)] if act_order else groups
+        # Layers with one input have one order.
+        order = torch.randperm(columns, generator=torch.Generator().manual_seed(0))
+        tensors[f"{path}g_idx"] = groups[order] if act_order else groups
     config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": act_order}
     rewrite(folder, tensors, quantization_config=config)
     return folder
