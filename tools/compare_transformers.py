@@ -1,56 +1,57 @@
 #!/usr/bin/env python3
 """Compare flatmul's logits at `exact` with those of transformers in f32, on a small model of each kind.
 
-    pip install torch transformers
+    pip install torch transformers 'mlx[cpu]' mlx-lm
     cargo build --release --examples
     python3 tools/compare_transformers.py
 
 The kinds are the lines of architectures.jsonl. Each model gets random weights, and flatmul reads it as transformers
-saves it. The exit code is 1 if a position's relative L2 error is above 1e-3.
+saves it. transformers lacks Bonsai 2, which is compared with mlx-lm. The exit code is 1 if a position's relative L2
+error is above 1e-5.
 """
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from random_models import ROOT, TESTS, TOKENS, Logits, draw, error, our_logits, transformers_model
 
-BOUND = 1e-3
-ROOT = Path(__file__).resolve().parents[1]
-CASES = ROOT / "crates/flatmul-llm/tests/architectures.jsonl"
-# As in that folder's common/mod.rs.
-SEED = 7
-TOKENS = [(index * index + 31 * index + 5) % 251 for index in range(48)]
+BOUND = 1e-5
+CASES = TESTS / "architectures.jsonl"
 
 
-def unstack_experts(path: Path) -> None:
-    """Rewrites mlx-lm's stacks of experts as the single tensors that transformers reads."""
-    tensors: dict[str, torch.Tensor] = {}
-    for name, tensor in load_file(path).items():
-        parts = enumerate(tensor) if "switch_mlp" in name else [(0, tensor)]
-        tensors |= {name.replace("switch_mlp", f"experts.{index}"): part.clone() for index, part in parts}
-    save_file(tensors, path, {"format": "pt"})
+def mlx_logits(folder: Path) -> Logits:
+    """Of a model that is packed as Bonsai 2 is."""
+    import mlx.core as mx
+    from mlx_lm.models import prism_hadamard_qwen35 as bonsai
+    from mlx_lm.utils import load_model
+
+    config = json.loads((folder / "config.json").read_text())
+    model = load_model(folder, model_config={"text_config": config})[0]
+    model.set_dtype(mx.float32)
+    # Its own lookup rounds to f16 whatever the model's type.
+    table = model.model.embed_tokens
+    rows = mx.dequantize(
+        table.weight, table.scales, table.biases, group_size=table.group_size, bits=table.bits
+    )
+    embedded = bonsai.hadamard_rotate(rows[mx.array([TOKENS])], table.block, table.signs, inverse=True)
+    return np.array(model(mx.array([TOKENS]), input_embeddings=embedded)[0])
 
 
-def both_logits(examples: Path, config: dict[str, object]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+def both_logits(examples: Path, case: dict[str, Any]) -> tuple[Logits, Logits]:
     with tempfile.TemporaryDirectory() as scratch:
         drawn, saved = Path(scratch, "drawn"), Path(scratch, "saved")
-        flags = ["--seed", str(SEED), "--config", json.dumps(config)]
-        subprocess.run([str(examples / "random_checkpoint"), str(drawn), *flags], check=True)
-        unstack_experts(drawn / "model.safetensors")
-        model = AutoModelForCausalLM.from_pretrained(drawn, dtype=torch.float32)
+        if "rotated" in case:
+            draw(examples, drawn, case["config"], "--rotated", str(case["rotated"]))
+            return our_logits(examples, drawn), mlx_logits(drawn)
+        model = transformers_model(drawn, draw(examples, drawn, case["config"]))
         model.save_pretrained(saved)
-        command = [str(examples / "logits"), "--device", "cpu", str(saved), *map(str, TOKENS)]
-        output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-        theirs = model(torch.tensor([TOKENS])).logits[0].detach().numpy()
-    return np.frombuffer(output, dtype="<f4").reshape(theirs.shape), theirs
+        return our_logits(examples, saved), model(torch.tensor([TOKENS])).logits[0].detach().numpy()
 
 
 def main(argv: list[str]) -> int:
@@ -63,10 +64,9 @@ def main(argv: list[str]) -> int:
 
     cases, passed = [json.loads(line) for line in CASES.read_text().splitlines()], True
     for case in cases:
-        ours, theirs = both_logits(arguments.examples, case["config"])
-        error = np.max(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
-        print(f"{case['name']:36} {error:.1e}")
-        passed &= bool(error <= BOUND)
+        ours, theirs = both_logits(arguments.examples, case)
+        print(f"{case['name']:48} {error(ours, theirs):.1e}")
+        passed &= error(ours, theirs) <= BOUND
         case["logits"] = {row: [round(float(logit), 5) for logit in theirs[row, :12]] for row in (1, 20, 47)}
     if arguments.write:
         CASES.write_text("".join(json.dumps(case) + "\n" for case in cases))

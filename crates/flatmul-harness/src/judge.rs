@@ -22,6 +22,8 @@ pub struct Tolerance {
 impl Tolerance {
     /// Only the rounding of the exact result.
     pub const NONE: Self = Self::new(0.0);
+    /// Of a recurrent layer: a few roundings of f32 for each term, and a relative 2e-6 for each exponential.
+    pub const RECURRENT: Self = Self::new(3e-6);
 
     pub const fn new(ceiling: f64) -> Self {
         Self { ceiling, samples: usize::MAX }

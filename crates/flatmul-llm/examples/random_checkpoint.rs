@@ -17,7 +17,7 @@ use serde_json::{Map, Value};
 struct Arguments {
     /// A new or empty folder
     folder: PathBuf,
-    /// tiny, small, 1b, 8b or 30b-a3b
+    /// tiny, small, 1b, 8b, 27b or 30b-a3b
     #[arg(long, default_value = "tiny")]
     size: String,
     /// A JSON object whose settings replace those of the size's config
@@ -26,14 +26,26 @@ struct Arguments {
     /// Quantize every matrix, as mlx-lm would store it [default: bf16 weights]
     #[arg(long)]
     format: Option<Format>,
+    /// Pack a dense Qwen3.5 as Bonsai 2 is, with rotations in blocks of this size. It needs --as-drawn
+    #[arg(long, value_name = "BLOCK", requires = "as_drawn")]
+    rotated: Option<usize>,
+    /// Write every tensor as it is drawn, and no tokenizer, for the scripts in tools
+    #[arg(long, conflicts_with = "format")]
+    as_drawn: bool,
     /// The same seed and size give the same weights
     #[arg(long, default_value_t = 0)]
     seed: u64,
 }
 
 fn main() -> anyhow::Result<()> {
-    let Arguments { folder, size, config: changes, format, seed } = Arguments::parse();
+    let Arguments { folder, size, config: changes, format, rotated, as_drawn, seed } = Arguments::parse();
     let mut config = random::preset(&size)?;
     changes.into_iter().for_each(|(key, value)| config[key] = value);
+    if let Some(block) = rotated {
+        config = random::rotated(config, block)?;
+    }
+    if as_drawn {
+        return random::write_as_drawn(&folder, &config, seed);
+    }
     random::write(&folder, &config, seed, |_| format)
 }

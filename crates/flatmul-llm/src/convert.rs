@@ -66,6 +66,11 @@ impl Conversion {
             "{} is already quantized; give the float checkpoint",
             folder.display()
         );
+        ensure!(
+            !checkpoint.config().is_draft_head(),
+            "{} is a drafter, which is quantized as it is loaded",
+            folder.display()
+        );
         let recipe = pool::run(self.threads, || Recipe::new(&checkpoint, self.format, self.bits_per_weight))?;
         Ok(Source { folder: folder.to_owned(), checkpoint, recipe })
     }

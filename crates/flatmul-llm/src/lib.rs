@@ -1,4 +1,4 @@
-//! A runner for Llama and its kin, written once for every device on flatmul's public API.
+//! A runner for Llama, Qwen, Gemma and gpt-oss, written once for every device on flatmul's public API.
 //!
 //! [`hub::locate`] finds a model's folder or GGUF file. A [`Checkpoint`] reads it, and a [`Model`] holds its weights on a
 //! device. A [`Session`] joins that to a pool of pages, and an [`Engine`] schedules requests on a session.
@@ -27,6 +27,6 @@ pub use engine::{
 };
 pub use files::read_text;
 pub use flatmul_numerics::Sampling;
-pub use model::{KvBits, LoadOptions, Model, PAGE_TOKENS, Work, cache_format};
+pub use model::{DraftHead, KvBits, LoadOptions, Model, PAGE_TOKENS, Work, cache_format};
 pub use session::{Bounds, PROMPT_ROWS, Session};
 pub use text::{TextStream, Tokenizer};

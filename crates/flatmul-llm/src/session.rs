@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use crate::model::{Feed, Forward, Model, Room};
+use crate::MAX_DRAFT_TOKENS;
+use crate::model::{DraftHead, Feed, Forward, Model, Room};
 use crate::pages::{Demand, Pool, Table};
 
 /// The most tokens of prompts in one step. A longer prompt is fed in pieces, which changes no bit.
@@ -26,7 +27,8 @@ pub struct Bounds {
     pub rows: usize,
     /// Rows of logits from one step.
     pub logit_rows: usize,
-    /// A sequence may be truncated to this many tokens before its last step's first. Windows keep their pages for that.
+    /// A sequence may be truncated to this many tokens before its last step's first. Windows keep their pages for that. With
+    /// recurrent blocks, it may be truncated to this many tokens before the furthest that it has reached.
     pub undo: usize,
 }
 
@@ -44,6 +46,17 @@ struct Queued {
     /// Its tokens, among those of the step.
     rows: Range<usize>,
     logit_rows: usize,
+    /// The tokens in its recurrent state, before the step and after.
+    held: [usize; 2],
+}
+
+/// How far a sequence can be taken back.
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    /// The tokens that never will be.
+    settled: usize,
+    /// The tokens in its recurrent state, which cannot be. It is 0 in a model without one.
+    held: usize,
 }
 
 /// The plans, KV cache and activations of some sequences. Once it is made, only a GPU's recordings allocate.
@@ -54,6 +67,10 @@ pub struct Session<'m> {
     pool: Pool,
     /// For each batch index.
     tables: Vec<Table>,
+    progress: Vec<Progress>,
+    /// The tokens in the log of a recurrent state, if the model has one.
+    log_rows: Option<usize>,
+    head: Option<&'m DraftHead>,
     /// The next step.
     queued: Vec<Queued>,
     tokens: Vec<u32>,
@@ -62,13 +79,23 @@ pub struct Session<'m> {
 
 impl<'m> Session<'m> {
     pub fn new(model: &'m Model, bounds: Bounds) -> Result<Self> {
-        Self::choosing_among(model, bounds, model.config().vocabulary)
+        Self::with(model, None, bounds, model.config().vocabulary)
+    }
+
+    /// A session that can also [`guess`](Self::guess) up to `bounds.undo` tokens.
+    pub fn with_head(model: &'m Model, head: &'m DraftHead, bounds: Bounds) -> Result<Self> {
+        Self::with(model, Some(head), bounds, model.config().vocabulary)
     }
 
     /// A session whose logits and likeliest tokens are those of the first `candidates` tokens.
-    pub(crate) fn choosing_among(model: &'m Model, bounds: Bounds, candidates: usize) -> Result<Self> {
+    pub(crate) fn with(
+        model: &'m Model,
+        head: Option<&'m DraftHead>,
+        bounds: Bounds,
+        candidates: usize,
+    ) -> Result<Self> {
         let Bounds { sequences, tokens, cache_tokens, rows, logit_rows, undo } = bounds;
-        let (context, windows) = (model.config().context, model.windows());
+        let (context, windows) = (model.config().context, model.windows(head));
         ensure!(tokens <= context, "{tokens} tokens are more than the model's context of {context}");
         ensure!(
             tokens <= cache_tokens,
@@ -80,13 +107,17 @@ impl<'m> Session<'m> {
         );
         let demand = Demand { sequences, tokens: cache_tokens, rows, undo };
         let pages = windows.iter().map(|&window| demand.pages(window)).collect();
-        let forward = Forward::new(model, &Room { sequences, tokens, rows, logit_rows, pages }, candidates)?;
+        let room = Room { sequences, tokens, rows, logit_rows, undo, windows: windows.clone(), pages };
+        let forward = Forward::new(model, head, &room, candidates)?;
         let pool = Pool::new(windows, demand);
         Ok(Self {
             bounds,
             vocabulary: model.config().vocabulary,
             forward,
             tables: (0..sequences).map(|_| pool.table(tokens)).collect(),
+            progress: vec![Progress::default(); sequences],
+            log_rows: model.config().is_recurrent().then(|| room.log_rows()),
+            head,
             pool,
             queued: Vec::with_capacity(sequences),
             tokens: Vec::with_capacity(rows),
@@ -136,6 +167,7 @@ impl<'m> Session<'m> {
             batch_index,
             rows: self.tokens.len()..self.tokens.len() + tokens.len(),
             logit_rows,
+            held: [0; 2],
         });
         self.tokens.extend(tokens);
         self.logit_rows += logit_rows;
@@ -144,17 +176,65 @@ impl<'m> Session<'m> {
 
     /// Runs what is queued. On a GPU it returns before the work has ended.
     pub fn run(&mut self) -> Result<()> {
-        let result =
-            self.forward.run(self.queued.iter().map(|Queued { batch_index, rows, logit_rows }| Feed {
-                start: self.tables[*batch_index].len() - rows.len(),
-                tokens: &self.tokens[rows.clone()],
-                logit_rows: *logit_rows,
-                pages: self.tables[*batch_index].pages(),
-            }));
+        for Queued { batch_index, held, .. } in self.queued.iter_mut().filter(|_| self.log_rows.is_some()) {
+            let (end, Progress { settled, held: before }) =
+                (self.tables[*batch_index].len(), self.progress[*batch_index]);
+            // The state takes in all that is settled, and all that its log has no room for.
+            let after = if Some(end - before) > self.log_rows {
+                end
+            } else {
+                settled.max(end.saturating_sub(self.bounds.undo)).clamp(before, end)
+            };
+            (*held, self.progress[*batch_index].held) = ([before, after], after);
+        }
+        let result = self.forward.run(feeds(&self.queued, &self.tables, &self.tokens));
+        self.clear_queue();
+        result
+    }
+
+    fn clear_queue(&mut self) {
         self.queued.clear();
         self.tokens.clear();
         self.logit_rows = 0;
-        result
+    }
+
+    /// Has the draft head guess `count` tokens for some sequences, each given with the token that follows those in its cache.
+    /// Nothing may be queued, and the last step's logits are lost.
+    ///
+    /// It passes over the sequences that there is no room for. `guessed` gets the batch indices of the others, and `guesses` their
+    /// tokens in the same order.
+    pub fn guess(
+        &mut self,
+        sequences: impl Iterator<Item = (usize, u32)>,
+        count: usize,
+        [guessed, guesses]: [&mut Vec<u32>; 2],
+    ) -> Result<()> {
+        let head = self.head.context("the session has no draft head")?;
+        let most = self.bounds.undo.min(head.guesses()[1]).min(MAX_DRAFT_TOKENS);
+        ensure!((1..=most).contains(&count), "the draft head guesses 1 to {most} tokens, not {count}");
+        ensure!(self.queued.is_empty(), "guesses are made between steps");
+        let mut block = [head.placeholder(); 1 + MAX_DRAFT_TOKENS];
+        guessed.clear();
+        guesses.clear();
+        for (batch_index, token) in sequences {
+            let (cached, rows) =
+                (self.cached(batch_index), self.free_rows().min(self.bounds.logit_rows - self.logit_rows));
+            block[0] = token;
+            if cached > 0
+                && cached + count < self.bounds.tokens
+                && count < rows
+                && self.queue(batch_index, &block[..=count], 1 + count)?.is_some()
+            {
+                guessed.push(batch_index as u32);
+            }
+        }
+        if !self.queued.is_empty() {
+            self.forward.guess(feeds(&self.queued, &self.tables, &self.tokens), guesses)?;
+        }
+        self.clear_queue();
+        guessed
+            .iter()
+            .try_for_each(|&index| self.truncate(index as usize, self.cached(index as usize) - 1 - count))
     }
 
     /// Queues and runs one sequence's tokens, in as many steps as they take.
@@ -182,20 +262,29 @@ impl<'m> Session<'m> {
     /// Forgets all but a sequence's first `length` tokens. The others leave no trace.
     pub fn truncate(&mut self, batch_index: usize, length: usize) -> Result<()> {
         ensure!(
-            self.pool.truncate(&mut self.tables[batch_index], length),
+            length >= self.progress[batch_index].held
+                && self.pool.truncate(&mut self.tables[batch_index], length),
             "the cache cannot go back to {length} tokens"
         );
         Ok(())
     }
 
+    /// Declares that a sequence's first `length` tokens, which need not be fed yet, will never be taken back. A recurrent state then
+    /// takes them in at once, and spares the next step their replay.
+    pub fn settle(&mut self, batch_index: usize, length: usize) {
+        self.progress[batch_index].settled = length;
+    }
+
     /// Forgets a sequence.
-    pub(crate) fn release(&mut self, batch_index: usize) {
+    pub fn release(&mut self, batch_index: usize) {
+        self.progress[batch_index] = Progress::default();
         self.pool.release(&mut self.tables[batch_index]);
     }
 
     /// Starts `sequence`, with as much of it cached as others have shared, short of its last token. It
     /// refuses if the pool has no room for the rest.
     pub(crate) fn start(&mut self, batch_index: usize, sequence: &[u32]) -> bool {
+        self.progress[batch_index] = Progress::default();
         self.pool.adopt(&mut self.tables[batch_index], &sequence[..sequence.len() - 1]);
         let has_room = self.has_room(batch_index, sequence.len());
         if !has_room {
@@ -212,6 +301,25 @@ impl<'m> Session<'m> {
     /// Lets others use what this one has of `sequence`, which it will never take back. That holds from the next
     /// step on, since each block stores all of a step's keys before it reads any.
     pub(crate) fn share(&mut self, batch_index: usize, sequence: &[u32]) {
-        self.pool.share(&mut self.tables[batch_index], sequence);
+        self.settle(batch_index, sequence.len());
+        // Pages are of no use without the recurrent state at their end, which is not kept.
+        if self.log_rows.is_none() {
+            self.pool.share(&mut self.tables[batch_index], sequence);
+        }
     }
+}
+
+fn feeds<'a>(
+    queued: &'a [Queued],
+    tables: &'a [Table],
+    tokens: &'a [u32],
+) -> impl Iterator<Item = Feed<'a>> + Clone {
+    queued.iter().map(|&Queued { batch_index, ref rows, logit_rows, held }| Feed {
+        batch_index,
+        held,
+        start: tables[batch_index].len() - rows.len(),
+        tokens: &tokens[rows.clone()],
+        logit_rows,
+        pages: tables[batch_index].pages(),
+    })
 }

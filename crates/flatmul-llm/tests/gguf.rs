@@ -2,6 +2,7 @@
 
 mod common;
 
+use std::collections::BTreeMap;
 use std::fs;
 
 use common::gguf::{Gguf, Tensor};
@@ -9,6 +10,7 @@ use common::{F32_BOUND, SEED, assert_close, assert_same_bits, config, cpu, load,
 use flatmul::Precision;
 use flatmul_llm::checkpoint::random;
 use flatmul_llm::{Checkpoint, Tokenizer};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 fn opened(bytes: &[u8]) -> anyhow::Result<(Checkpoint, Tokenizer)> {
@@ -97,6 +99,42 @@ fn the_amplitude_of_rope_follows_the_keys_that_llama_cpp_reads() {
     }
 }
 
+/// tools/compare_conversions.py has kept the form of files that llama.cpp converted. It gave them these weights, and kept the logits of
+/// a flatmul that agreed with transformers.
+#[test]
+fn files_of_the_newer_architectures_keep_their_logits() {
+    #[derive(Deserialize)]
+    struct Case {
+        settings: Value,
+        shapes: BTreeMap<String, Vec<usize>>,
+        logits: Vec<f32>,
+    }
+
+    for line in include_str!("gguf.jsonl").lines() {
+        let Case { settings, shapes, logits: kept } = serde_json::from_str(line).unwrap();
+        let tensors = shapes.into_iter().enumerate().map(|(number, (name, shape))| {
+            let offset = if shape.len() > 1 {
+                0.0
+            } else if name.ends_with("ssm_a") {
+                -1.0
+            } else {
+                1.0
+            };
+            let weight = |index| offset + (((index * index + 31 * number) % 1021) as f32 - 510.0) / 4096.0;
+            (name, Tensor::floats(&shape, (0..shape.iter().product::<usize>()).map(weight)))
+        });
+        let (family, file) = (
+            settings["general.architecture"].to_string(),
+            tempfile::NamedTempFile::with_suffix(".gguf").unwrap(),
+        );
+        fs::write(&file, Gguf { settings, tensors: tensors.collect() }.bytes().0).unwrap();
+        let checkpoint = Checkpoint::open(file.path()).unwrap();
+        assert_eq!(checkpoint.mtp().is_ok(), checkpoint.config().is_recurrent(), "{family}");
+        let ours = logits(&load(&checkpoint, &cpu(1), "f32", Precision::Exact), &tokens(20), 20);
+        assert_close(&[ours[19][..kept.len()].to_vec()], &[kept], 1e-3, &family);
+    }
+}
+
 #[test]
 fn a_quantized_embedding_serves_as_the_missing_output_layer() {
     let source = checkpoint(json!({ "tie_word_embeddings": true }));
@@ -153,6 +191,20 @@ fn sentence_piece_merges_by_score_and_falls_back_on_bytes() {
     assert_eq!((tokenizer.decode(&tokens).unwrap().as_str(), tokenizer.stop_tokens()), (" ab aé", &[2][..]));
 }
 
+#[test]
+fn gemma_4_merges_by_rank_within_lines_and_always_starts_a_text() {
+    let settings = json!({
+        "tokenizer.ggml.model": "gemma4", "tokenizer.ggml.add_bos_token": false,
+        "tokenizer.ggml.tokens": ["<bos>", "<0xC3>", "<0xA9>", "▁", "a", "b", "\n", "▁a", "ab", "b\n"],
+        "tokenizer.ggml.token_type": [3, 6, 6, 1, 1, 1, 1, 1, 1, 1],
+        "tokenizer.ggml.merges": ["b \n", "▁ a", "a b"],
+    });
+    let (_, tokenizer) = opened(&with(Gguf::of("llama", &tiny()), settings).bytes().0).unwrap();
+    let tokens = tokenizer.encode_raw("ab ab\né").unwrap();
+    assert_eq!(tokens, [0, 8, 7, 5, 6, 1, 2]);
+    assert_eq!(tokenizer.decode(&tokens).unwrap(), "ab ab\né");
+}
+
 fn assert_refused(bytes: &[u8], expected: &str) {
     let message = opened(bytes).err().map_or("no error".to_owned(), |error| format!("{error:#}"));
     assert!(message.contains(expected) && message.contains("mon modèle"), "`{message}` lacks `{expected}`");
@@ -161,7 +213,8 @@ fn assert_refused(bytes: &[u8], expected: &str) {
 #[test]
 fn settings_that_we_do_not_implement_are_refused_by_name() {
     let cases = [
-        ("general.architecture", json!("gemma3"), "`gemma3`"),
+        ("general.architecture", json!("mamba"), "`mamba`"),
+        ("prism.hadamard.block_size", json!(1024), "weights are rotated"),
         ("llama.expert_count", json!(8), "`llama.expert_count` is not supported"),
         ("llama.attention.sliding_window", json!(64), "`llama.attention.sliding_window`"),
         ("llama.rope.dimension_count", json!(32), "`llama.rope.dimension_count` is 32"),

@@ -8,6 +8,7 @@ mod common;
 use common::answers::assert_draft_changes_no_bit;
 use common::architectures::{feeds_batches_and_drafts_change_no_bit, logits_are_those_of_transformers};
 use common::batches::{Truth, requests};
+use common::draft_heads;
 use common::gguf::Gguf;
 use common::overflow::a_rejected_draft_token_may_overflow;
 use common::{assert_close, assert_same_bits, cpu, load, logits, tiny, tokens};
@@ -73,6 +74,15 @@ fn forty_requests_get_what_each_gets_alone(gpu: &Device) {
     Truth::new(&model, &[], requests(40, 300, 40)).check_every_way(&draft);
 }
 
+fn draft_heads_give_their_makers_guesses(gpu: &Device) {
+    draft_heads::guesses_are_their_makers(gpu);
+}
+
+fn draft_heads_change_no_bit(gpu: &Device) {
+    draft_heads::any_count_of_accepted_tokens_leaves_no_trace(gpu);
+    draft_heads::answers_are_those_of_plain_decoding(gpu);
+}
+
 fn main() -> std::process::ExitCode {
     let (required, mut trials) = (std::env::var("FLATMUL_REQUIRE").unwrap_or_default(), Vec::new());
     for (name, id) in [("cuda", DeviceId::Cuda(0)), ("wgpu", DeviceId::Wgpu)] {
@@ -101,6 +111,8 @@ fn main() -> std::process::ExitCode {
             forty_requests_get_what_each_gets_alone,
             logits_are_those_of_transformers,
             feeds_batches_and_drafts_change_no_bit,
+            draft_heads_give_their_makers_guesses,
+            draft_heads_change_no_bit,
             a_gguf_agrees_with_the_cpu
         );
     }

@@ -5,7 +5,7 @@ mod common;
 use common::{BF16_BOUND, F16_BOUND, F32_BOUND, SEED};
 use common::{assert_close, assert_same_bits, bits, config, cpu, load, logits, tiny, tokens};
 use flatmul::{DType, Format, Precision, View, bf16};
-use flatmul_llm::checkpoint::{Layer, Matrix, Norm, random};
+use flatmul_llm::checkpoint::{Layer, Matrix, random};
 use flatmul_llm::{Bounds, Checkpoint, LoadOptions, Model, Session};
 use serde_json::{Value, json};
 
@@ -54,7 +54,18 @@ impl Reference<'_> {
     }
 
     fn norm(&self, path: &str, x: &[Vec<f64>]) -> Vec<Vec<f64>> {
-        let weight = floats(self.checkpoint.norm(&Norm { path: path.to_owned(), size: x[0].len() }).unwrap());
+        let weight = floats(
+            self.checkpoint
+                .vector(
+                    &self
+                        .checkpoint
+                        .config()
+                        .vectors()
+                        .find(|own| own.name == format!("{path}.weight"))
+                        .unwrap(),
+                )
+                .unwrap(),
+        );
         let size =
             |x: &[f64]| (dot(x, x) / x.len() as f64 + self.config["rms_norm_eps"].as_f64().unwrap()).sqrt();
         x.iter()
@@ -63,7 +74,10 @@ impl Reference<'_> {
     }
 
     fn rope(&self, mut x: Vec<Vec<f64>>) -> Vec<Vec<f64>> {
-        let (size, theta) = (self.checkpoint.config().head_size, self.config["rope_theta"].as_f64().unwrap());
+        let (size, theta) = (
+            self.checkpoint.config().blocks[0].attention().unwrap().head_size,
+            self.config["rope_theta"].as_f64().unwrap(),
+        );
         for (position, row) in x.iter_mut().enumerate() {
             for head in row.chunks_mut(size) {
                 for pair in 0..size / 2 {
@@ -79,7 +93,7 @@ impl Reference<'_> {
     }
 
     fn attend(&self, query: &[f64], keys: &[Vec<f64>], values: &[Vec<f64>]) -> Vec<f64> {
-        let config = self.checkpoint.config();
+        let config = self.checkpoint.config().blocks[0].attention().unwrap();
         let (size, mut out) = (config.head_size, Vec::new());
         for (head, query) in query.chunks(size).enumerate() {
             let start = head / (config.heads / config.kv_heads) * size;
@@ -95,7 +109,7 @@ impl Reference<'_> {
     fn logits(&self, tokens: &[u32]) -> Vec<Vec<f64>> {
         let embedding = self.weights("model.embed_tokens");
         let mut x: Vec<_> = tokens.iter().map(|&token| embedding[token as usize].clone()).collect();
-        for block in 0..self.checkpoint.config().blocks {
+        for block in 0..self.checkpoint.config().blocks.len() {
             let at = |layer: &str| format!("model.layers.{block}.{layer}");
             let normed = self.norm(&at("input_layernorm"), &x);
             let [q, k, v] =

@@ -4,6 +4,8 @@ mod attention;
 mod matmul;
 mod model;
 mod plot;
+mod recurrent;
+mod rounds;
 
 use anyhow::Result;
 use flatmul::{DType, Device};
@@ -32,6 +34,8 @@ enum Subject {
     Matmul(matmul::Arguments),
     /// Time attention over a batch of sequences
     Attention(attention::Arguments),
+    /// Time the convolution and the gated delta rule of one layer
+    Recurrent(recurrent::Arguments),
     /// Time one forward step of a model, with logits for every row
     Model(model::Arguments),
 }
@@ -42,6 +46,7 @@ pub fn run(arguments: &Arguments, common: &Common) -> Result<()> {
     match &arguments.subject {
         Subject::Matmul(subject) => matmul::run(subject, &device, dtype, common),
         Subject::Attention(subject) => attention::run(subject, &device, dtype, common),
+        Subject::Recurrent(subject) => recurrent::run(subject, &device, dtype, common),
         Subject::Model(subject) => model::run(subject, &device, arguments.dtype, common),
     }
 }

@@ -6,17 +6,19 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use flatmul::{DType, Device};
+use flatmul::{DType, Device, Format};
 use flatmul_core::backend::Work;
 use flatmul_core::random::Random;
 use flatmul_llm::checkpoint::random;
 use flatmul_llm::{
-    Bounds, Checkpoint, KvBits, LoadOptions, MAX_SEQUENCES, Model, PAGE_TOKENS, PROMPT_ROWS, Session,
+    Bounds, Checkpoint, DraftHead, KvBits, LoadOptions, MAX_SEQUENCES, Model, PAGE_TOKENS, PROMPT_ROWS,
+    Session,
 };
 use flatmul_runtime::inspect;
 use indicatif::ProgressBar;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::rounds;
 use crate::common::{Common, List, ModelFormat, note};
 use crate::download;
 
@@ -28,7 +30,7 @@ const MIN_TIME: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A model as for `generate`, or random weights: random:tiny, random:small, random:1b, random:8b or random:30b-a3b
+    /// A model as for `generate`, or random weights: random:tiny, random:small, random:1b, random:8b, random:27b or random:30b-a3b
     #[arg(long, default_value = download::DEFAULT_MODEL)]
     model: PathBuf,
     /// What a float checkpoint is quantized to, or auto
@@ -46,6 +48,12 @@ pub struct Arguments {
     /// Sequences in the step, like 1,16,64
     #[arg(long, value_name = "LIST", default_value = "1")]
     sequences: List,
+    /// Also time a whole round of a draft head and its verify step: a DFlash checkpoint, dflash for a random one, or mtp
+    #[arg(long, value_name = "dflash|mtp|MODEL")]
+    draft: Option<PathBuf>,
+    /// Also time a prompt of this many tokens
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    prompt: Option<u32>,
 }
 
 /// How many sequences a step has, and how many rows each.
@@ -64,6 +72,14 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: Option<DType>, common:
         context.saturating_add(rows) <= room,
         "{context} cached tokens and {rows} rows do not fit the model's context of {room}"
     );
+    let prompt = arguments.prompt.map(|tokens| tokens as usize);
+    ensure!(prompt <= Some(room), "the prompt does not fit the model's context of {room}");
+    let head = arguments
+        .draft
+        .as_deref()
+        .map(|draft| open_head(draft, &checkpoint))
+        .transpose()
+        .context("--draft")?;
     let threads = common.threads.map(usize::from);
     let options = LoadOptions {
         format: arguments.format.0,
@@ -88,13 +104,14 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: Option<DType>, common:
         undo: rows,
     };
     let session = Session::new(&model, bounds)?;
-    let texts =
+    let texts: Vec<Vec<u32>> =
         (0..sequences).map(|_| (0..tokens).map(|_| random.below(vocabulary) as u32).collect()).collect();
     let of_count = |&count: &usize| arguments.rows.0.iter().map(move |&rows| (count, rows));
     let cells = Vec::from_iter(arguments.sequences.0.iter().flat_map(of_count));
-    let medians = Bench { session, device, texts, context }.medians(cells.iter().copied().collect())?;
+    let medians =
+        Bench { session, device, texts: &texts, context }.medians(cells.iter().copied().collect())?;
     for cell @ &(sequences, m) in &cells {
-        let flatmul_llm::Work { bytes, operations, precision } = model.work(sequences, context, m);
+        let flatmul_llm::Work { bytes, operations, precision } = model.work(sequences, context, m)?;
         let floor = inspect::backend(device).floor_micros(Work {
             bytes,
             operations,
@@ -112,7 +129,39 @@ pub fn run(arguments: &Arguments, device: &Device, dtype: Option<DType>, common:
         );
         common.print(&object, format!("context {context} sequences {sequences:<4} M={m:<4} {times}"))?;
     }
-    Ok(())
+
+    let print = |mut object: Value, text: String, time: Duration| {
+        let (micros, over_first) = (time.as_nanos() as f64 / 1e3, time.div_duration_f64(medians[&cells[0]]));
+        (object["device"], object["us"]) = (device.id().to_string().into(), micros.into());
+        common.print(&object, format!("{text} {micros:>12.1} us {over_first:>6.2}x the first"))
+    };
+    if let Some(head) = head {
+        let head =
+            DraftHead::load(&head, &model, LoadOptions { format: Some(Format::affine(4, 64)?), ..options })?;
+        let guesses = head.guesses()[0];
+        for &sequences in &arguments.sequences.0 {
+            let texts = Vec::from_iter(texts[..sequences].iter().map(|text| &text[..context]));
+            let object = json!({ "context": context, "sequences": sequences, "guesses": guesses });
+            let text = format!("context {context} sequences {sequences:<4} a round of {guesses} guesses");
+            print(object, text, rounds::round(&model, &head, &texts, guesses)?)?;
+        }
+    }
+    let Some(tokens) = prompt else { return Ok(()) };
+    let text = Vec::from_iter((0..tokens).map(|_| random.below(vocabulary) as u32));
+    print(
+        json!({ "prompt": tokens }),
+        format!("a prompt of {tokens} tokens"),
+        rounds::prompt(&model, device, &text)?,
+    )
+}
+
+fn open_head(draft: &Path, target: &Checkpoint) -> Result<Checkpoint> {
+    let head = match draft.to_str() {
+        Some("dflash") => random::checkpoint(&random::dflash(target.config()), 1)?,
+        Some("mtp") => target.mtp()?,
+        _ => Checkpoint::open(&download::locate(draft)?)?,
+    };
+    DraftHead::check(head.config(), target.config()).map(|()| head)
 }
 
 fn open(model: &Path) -> Result<Checkpoint> {
@@ -126,7 +175,7 @@ struct Bench<'a> {
     session: Session<'a>,
     device: &'a Device,
     /// For each sequence: its context, and then its rows in the largest step. No two share a page.
-    texts: Vec<Vec<u32>>,
+    texts: &'a [Vec<u32>],
     context: usize,
 }
 
@@ -135,6 +184,7 @@ impl Bench<'_> {
     fn medians(&mut self, cells: BTreeSet<Cell>) -> Result<BTreeMap<Cell, Duration>> {
         let bar = ProgressBar::new((self.texts.len() + MIN_ROUNDS * cells.len()) as u64);
         for (batch_index, text) in self.texts.iter().enumerate() {
+            self.session.settle(batch_index, self.context);
             self.session.feed(batch_index, &text[..self.context], 0)?;
             bar.inc(1);
         }

@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use flatmul::{Device, Format};
 use flatmul_llm::{
-    Checkpoint, Draft, Engine, KvBits, Limits, LoadOptions, MAX_DRAFT_TOKENS, Model, Settings, Tokenizer,
+    Checkpoint, Draft, DraftHead, Engine, KvBits, Limits, LoadOptions, MAX_DRAFT_TOKENS, Model, Settings,
+    Tokenizer,
 };
 
 use crate::common::{Common, ModelFormat, budget, check_budget, note};
@@ -29,10 +30,11 @@ pub struct ModelFlags {
     /// The tokens that the KV cache holds, for all requests together [default: what they need, up to a cap on memory]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
     cache_tokens: Option<u32>,
-    /// Draft tokens with a smaller model, or by lookup in the text so far. The output stays the same
-    #[arg(long, value_name = "MODEL|ngram")]
+    /// Draft tokens with a smaller model or a DFlash drafter, with the model's own MTP head, or by lookup in the text so far.
+    /// The output stays the same
+    #[arg(long, value_name = "MODEL|mtp|ngram")]
     draft: Option<PathBuf>,
-    /// Draft tokens in each step [default: adapts]
+    /// Draft tokens in each step [default: adapts; for DFlash its whole block, and for MTP 3]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=MAX_DRAFT_TOKENS as i64))]
     draft_tokens: Option<u8>,
 }
@@ -44,11 +46,17 @@ pub struct Files<'a> {
     checkpoint: Checkpoint,
 }
 
-/// A model on its device, and its draft model.
+/// A model on its device, and what drafts for it.
 pub struct Loaded<'a> {
     flags: &'a ModelFlags,
     model: Model,
-    draft: Option<Model>,
+    drafter: Option<Drafter>,
+}
+
+enum Drafter {
+    Ngram,
+    Model(Box<Model>),
+    Head(Box<DraftHead>),
 }
 
 impl ModelFlags {
@@ -67,7 +75,31 @@ impl ModelFlags {
 /// Downloads a model if need be, and says what a user should know of it.
 pub fn open(model: &Path) -> Result<(Checkpoint, Tokenizer)> {
     let path = download::locate(model)?;
-    let (checkpoint, tokenizer) = (Checkpoint::open(&path)?, Tokenizer::open(&path)?);
+    let checkpoint = Checkpoint::open(&path)?;
+    ensure!(
+        !checkpoint.config().is_draft_head(),
+        "{} only drafts for another model; give it as --draft",
+        model.display()
+    );
+    with_tokenizer(checkpoint, &path)
+}
+
+/// The checkpoint that `--draft` names, if it can draft for `target`.
+fn open_draft(draft: &Path, target: &Checkpoint, tokenizer: &Tokenizer) -> Result<Checkpoint> {
+    let path =
+        (draft.as_os_str() != "mtp").then(|| download::locate(draft)).transpose().context("--draft")?;
+    let checkpoint = path.as_deref().map_or_else(|| target.mtp(), Checkpoint::open).context("--draft")?;
+    let Some(path) = path.filter(|_| !checkpoint.config().is_draft_head()) else {
+        return DraftHead::check(checkpoint.config(), target.config())
+            .context("--draft")
+            .map(|()| checkpoint);
+    };
+    let (checkpoint, theirs) = with_tokenizer(checkpoint, &path).context("--draft")?;
+    tokenizer.check_draft(&theirs).map(|()| checkpoint)
+}
+
+fn with_tokenizer(checkpoint: Checkpoint, path: &Path) -> Result<(Checkpoint, Tokenizer)> {
+    let tokenizer = Tokenizer::open(path)?;
     tokenizer.warnings().iter().for_each(note);
     checkpoint.remark().inspect(|remark| note(remark));
     Ok((checkpoint, tokenizer))
@@ -102,8 +134,7 @@ impl<'a> Files<'a> {
     pub fn load(self, tokenizer: &Tokenizer, device: &Device, common: &Common) -> Result<Loaded<'a>> {
         let Self { flags, checkpoint } = self;
         let draft = flags.draft.as_deref().filter(|draft| draft.as_os_str() != "ngram");
-        let draft = draft.map(open).transpose().context("--draft")?;
-        draft.as_ref().map(|(_, theirs)| tokenizer.check_draft(theirs)).transpose()?;
+        let draft = draft.map(|draft| open_draft(draft, &checkpoint, tokenizer)).transpose()?;
         if flags.format.0.is_some() && checkpoint.is_quantized() {
             note("the checkpoint is already quantized, so --format has no effect");
         }
@@ -112,21 +143,24 @@ impl<'a> Files<'a> {
         }
 
         let (precision, threads) = (common.precision, common.threads.map(usize::from));
-        let load = |checkpoint: Checkpoint, format, bits_per_weight, kv_bits| {
-            Model::load(
-                &checkpoint,
-                device,
-                LoadOptions { format, bits_per_weight, precision, dtype: None, kv_bits, threads },
-            )
-        };
-        let model = load(checkpoint, flags.format.0, flags.bits_per_weight, flags.kv_bits)?;
+        let options = LoadOptions { precision, threads, ..LoadOptions::default() };
+        let (format, bits_per_weight, kv_bits) = (flags.format.0, flags.bits_per_weight, flags.kv_bits);
+        let model =
+            Model::load(&checkpoint, device, LoadOptions { format, bits_per_weight, kv_bits, ..options })?;
+        drop(checkpoint);
         if model.recipe().has_choices() {
             note(model.recipe());
         }
         // A draft decides only the speed, so it does not follow the model into a wide format.
-        let draft_format = flags.format.0.and(Some(Format::affine(4, 64)?));
-        let draft = draft.map(|(checkpoint, _)| load(checkpoint, draft_format, None, None));
-        Ok(Loaded { flags, model, draft: draft.transpose().context("--draft")? })
+        let options = LoadOptions { format: format.and(Some(Format::affine(4, 64)?)), ..options };
+        let drafter = match draft {
+            Some(head) if head.config().is_draft_head() => {
+                DraftHead::load(&head, &model, options).map(|own| Some(Drafter::Head(own.into())))
+            }
+            Some(draft) => Model::load(&draft, device, options).map(|own| Some(Drafter::Model(own.into()))),
+            None => Ok(flags.draft.is_some().then_some(Drafter::Ngram)),
+        };
+        Ok(Loaded { flags, drafter: drafter.context("--draft")?, model })
     }
 }
 
@@ -148,7 +182,11 @@ impl Loaded<'_> {
         let settings = Settings {
             limits: Limits { sequences, tokens, prompt_tokens, cache_tokens: self.flags.cache_tokens() },
             stop_tokens: tokenizer.stop_tokens(),
-            draft: self.flags.draft.as_ref().map(|_| self.draft.as_ref().map_or(Draft::Ngram, Draft::Model)),
+            draft: self.drafter.as_ref().map(|drafter| match drafter {
+                Drafter::Ngram => Draft::Ngram,
+                Drafter::Model(model) => Draft::Model(model),
+                Drafter::Head(head) => Draft::Head(head),
+            }),
             draft_tokens: self.flags.draft_tokens.map(usize::from),
         };
         Engine::new(&self.model, settings)

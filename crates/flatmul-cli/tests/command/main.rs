@@ -143,8 +143,11 @@ fn benchmarks_print_a_line_for_each_cell() {
         shell.objects(paged, "device mask kl ql sequences prompt tokens kernel us floor_us")[0]["tokens"],
         8
     );
-    let model = "bench model --model random:tiny --context 16 --rows 1,4";
-    assert_eq!(shell.objects(model, "device context m us").len(), 2);
+    let recurrent = "bench recurrent --key-heads 1 --value-heads 2 --head-dim 32 --rows 3";
+    assert_eq!(shell.objects(recurrent, "device sequences m kernel us floor_us").len(), 1);
+    let model = "bench model --model random:tiny --context 16 --rows 1,4 --draft dflash --prompt 9";
+    let cells = shell.objects(model, "device us");
+    assert_eq!([&cells[0]["m"], &cells[1]["m"], &cells[2]["guesses"], &cells[3]["prompt"]], [1, 4, 15, 9]);
 }
 
 #[test]
@@ -169,6 +172,7 @@ fn bad_input_gets_one_message_that_names_the_cause() {
     let long = format!("generate {} --model model", "a".repeat(100_000));
     for (line, code, cause) in [
         ("generate hi --model nobody/nothing", 1, "nobody/nothing"),
+        ("generate hi --model model --draft mtp", 1, "MTP"),
         ("generate hi --model model --kv-bits 5", 2, "4 or 8 bits"),
         ("bench attention --keys 100 --page-size 16", 1, "whole pages"),
         ("generate hi --model ./absent", 1, "absent"),

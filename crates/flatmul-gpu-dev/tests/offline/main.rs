@@ -190,13 +190,16 @@ fn main() {
         catches(90, "attention-packed q8-split", Depth::Pairwise, edit)
     };
     trials.push(Trial::test("twin_catches_a_walk_of_one_tile", run).with_ignored_flag(true));
-    let run = || {
-        Ok(runner::recorded_steps_give_the_bits_of_a_prompt(&inspect::device(
-            DeviceId::Cuda(0),
-            backend(90, None)?,
-        ))?)
-    };
-    trials.push(Trial::test("twin_runs_a_model", run).with_ignored_flag(no_twin));
+    for (name, model, is_ignored) in [
+        ("twin_runs_a_model", runner::with_experts as fn(&_) -> _, no_twin),
+        ("twin_runs_a_recurrent_model", runner::recurrent, true),
+    ] {
+        let run = move || {
+            let device = inspect::device(DeviceId::Cuda(0), backend(90, None)?);
+            Ok(runner::recorded_steps_give_the_bits_of_a_prompt(model, &device)?)
+        };
+        trials.push(Trial::test(name, run).with_ignored_flag(is_ignored));
+    }
     for (name, capability, filter, edit) in FAULTS {
         let run = move || catches(capability, filter, Depth::Light, edit);
         let skipped = no_twin || SLOW_FAULTS.contains(&name);

@@ -10,7 +10,7 @@ const TOKENS: [u32; 6] = [0, 37, 74, 111, 148, 185];
 /// The logits after a token, and its likeliest successor with that one's log-probability.
 type Row = (Vec<f32>, (u32, f32));
 
-fn model(device: &Device) -> Result<Model> {
+pub fn with_experts(device: &Device) -> Result<Model> {
     let mut config = random::preset("tiny")?;
     // One block has an MLP, and the other has experts.
     config["model_type"] = "qwen3_moe".into();
@@ -28,6 +28,18 @@ fn model(device: &Device) -> Result<Model> {
         ..LoadOptions::default()
     };
     Model::load(&random::checkpoint(&config, 1)?, device, options)
+}
+
+/// Packed as Bonsai 2 is. One block has the gated delta rule, and the other has attention.
+pub fn recurrent(device: &Device) -> Result<Model> {
+    let mut config = random::preset("tiny")?;
+    config["model_type"] = "qwen3_5".into();
+    for (key, size) in
+        [("full_attention_interval", 2), ("linear_num_key_heads", 1), ("linear_num_value_heads", 2)]
+    {
+        config[key] = size.into();
+    }
+    Model::load(&random::checkpoint(&random::rotated(config, 256)?, 1)?, device, LoadOptions::default())
 }
 
 /// The rows of `N` sequences of the same tokens. `steps` says how many tokens each step takes of each. In the first step
@@ -52,7 +64,10 @@ fn logits<const N: usize>(model: &Model, steps: &[[usize; N]]) -> Result<[Vec<Ro
 }
 
 /// A step is run call by call at first. When its shape comes again it is recorded, and then replayed.
-pub fn recorded_steps_give_the_bits_of_a_prompt(device: &Device) -> Result<()> {
+pub fn recorded_steps_give_the_bits_of_a_prompt(
+    model: fn(&Device) -> Result<Model>,
+    device: &Device,
+) -> Result<()> {
     let (ours, on_cpu) = (model(device)?, model(&Device::open(DeviceId::Cpu)?)?);
     let [whole] = logits(&ours, &[[1], [5]])?;
     ensure!(logits(&ours, &[[2], [1], [1], [1]])?[0] == whole[1..5], "the bits differ");

@@ -16,8 +16,6 @@ use super::guarded::{Guarded, Operands, Spacing};
 use crate::judge::{Tolerance, in_matrix, same_bits};
 
 const SUITE: &str = "recurrent";
-/// A few roundings of f32 for each term, and a relative 2e-6 for each exponential.
-const TOLERANCE: Tolerance = Tolerance::new(3e-6);
 /// The most tokens that a sequence takes back.
 const UNDO: usize = 19;
 /// Enough for a replay, a certain token and a draft.
@@ -214,7 +212,7 @@ fn check(operands: Operands<'_>, subject: Subject, lengths: [usize; 3]) -> Resul
     });
     let truth = bench.call(&whole, |_| ())?;
     for (part, got) in whole.iter().zip(&truth) {
-        TOLERANCE.judge(dtype, got, &bench.reference(&part.rows), in_matrix(outputs))?;
+        Tolerance::RECURRENT.judge(dtype, got, &bench.reference(&part.rows), in_matrix(outputs))?;
     }
     let states = bench.pool()?;
 

@@ -18,6 +18,7 @@
 
 mod attention;
 mod matmul;
+mod recurrent;
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -32,6 +33,7 @@ use flatmul_runtime::inspect;
 
 pub use attention::{AttentionBench, Staging};
 pub use matmul::{MatmulBench, MatmulShape};
+pub use recurrent::recurrent_layer;
 
 /// The most bytes in one operand of a benchmark.
 pub const MAX_OPERAND_BYTES: usize = 4 << 30;

@@ -30,7 +30,7 @@ fn sensitivity(role: Role, block: usize, blocks: usize) -> f64 {
     match role {
         Role::Head => 3.0 * blocks as f64,
         Role::Embedding => 0.2 * blocks as f64,
-        Role::Query | Role::Key | Role::Value => 0.8,
+        Role::Query | Role::Key | Role::Value | Role::Other => 0.8,
         Role::Output => 0.6,
         Role::Gate | Role::Up => 1.1 * depth,
         Role::Down => 1.3 * depth,
@@ -89,17 +89,13 @@ impl Auto {
     ) -> Result<Self> {
         let head = if tied { Layer { role: Role::Head, ..config.embedding() } } else { config.head() };
         let ends = [Some(head.clone()), (!tied).then(|| config.embedding())].into_iter().flatten();
-        let blocks = (0..config.blocks).flat_map(|index| {
-            let block = config.block(index);
-            block
-                .products
-                .into_iter()
-                .chain(block.router.map(|router| vec![router]))
-                .map(move |layers| (layers, index))
-        });
+        let ends = ends.filter(|_| !config.is_draft_head());
+        let groups = config.groups().enumerate();
+        let blocks =
+            groups.flat_map(|(index, group)| group.products.into_iter().map(move |layers| (layers, index)));
         let product = |(layers, block): (Vec<Layer>, usize)| {
             let sensitivity: f64 =
-                layers.iter().map(|layer| sensitivity(layer.role, block, config.blocks)).sum();
+                layers.iter().map(|layer| sensitivity(layer.role, block, config.blocks.len())).sum();
             Product { layers, sensitivity, width: if sensitivity.is_finite() { 0 } else { WIDTHS.len() - 1 } }
         };
         let mut products = Vec::from_iter(ends.map(|layer| (vec![layer], 0)).chain(blocks).map(product));
@@ -180,7 +176,7 @@ mod tests {
         keys.split(' ').zip(sizes).for_each(|(key, size)| json[key] = size.into());
         json["head_dim"] = (sizes[1] / sizes[4]).into();
         let config = Config::parse(&json).unwrap();
-        let norms = config.norms().map(|norm| norm.size as u64).sum::<u64>();
+        let norms = config.vectors().map(|norm| norm.shape[0] as u64).sum::<u64>();
         let auto = Auto::new(&config, tied, budget, ([norms, 16 * norms], 16.0))?;
         let format = |layer: &Layer| auto.choose(layer).0.unwrap();
 
@@ -190,14 +186,14 @@ mod tests {
             bits += count * (f64::from(format.bits()) + 32.0 / format.group_size().unwrap() as f64);
             weights += count;
         }
-        for products in (0..config.blocks).flat_map(|block| config.block(block).products) {
+        for products in (0..config.blocks.len()).flat_map(|block| config.block(block).products) {
             assert!(products.iter().all(|layer| format(layer) == format(&products[0])));
         }
         let down = |block| config.block(block).products[3][0].clone();
         let layers = [
             if tied { config.embedding() } else { config.head() },
-            down(config.blocks / 2),
-            down(config.blocks - 1),
+            down(config.blocks.len() / 2),
+            down(config.blocks.len() - 1),
         ];
         Ok((layers.map(|layer| format(&layer).bits()), bits / weights))
     }

@@ -1,103 +1,228 @@
-//! `config.json`. A setting that would change the result and is not implemented is refused by name.
+//! What a model computes. Each of the [`architectures`](super::architectures) describes itself in these terms, and nothing that
+//! loads or runs a model knows any of them by name.
 
-use anyhow::{Result, bail, ensure};
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
 use flatmul::{Activation, Pairing};
 use serde_json::Value;
 
-use super::architecture::{Architecture, Experts};
+use super::architectures;
 use super::quantization::Quantization;
 use super::rope::Rope;
-use super::settings::{MAX_SIZE, optional, size};
-
-const MAX_BLOCKS: usize = 1024;
-/// The limit of flatmul's attention.
-const MAX_HEAD: usize = 576;
 
 /// The shape and settings of a transformer.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub vocabulary: usize,
     pub hidden: usize,
-    /// The width of an MLP without experts, or 0 if there is none.
-    pub intermediate: usize,
-    pub blocks: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
+    pub blocks: Vec<BlockConfig>,
     /// The most tokens in a sequence.
     pub context: usize,
     pub(crate) epsilon: f32,
     pub(crate) activation: Activation,
     pub(crate) pairing: Pairing,
-    pub(crate) rope: Rope,
+    /// That of the blocks without a window is the first.
+    pub(crate) ropes: Vec<Rope>,
+    pub(crate) embedding_scale: Option<f32>,
+    /// A logit `x` becomes `cap * tanh(x / cap)`.
+    pub(crate) logit_cap: Option<f32>,
+    /// The width of a second embedding, which each block has a part of.
+    pub(crate) block_inputs: Option<usize>,
+    /// Whether its activations are known to exceed f16.
+    pub(crate) overflows_f16: bool,
+    /// What it is, if it only guesses tokens for another model. It then has no embedding and no head.
+    pub(crate) drafting: Option<Drafting>,
+    /// The block of the head that predicts one more token, which a checkpoint may have beside the model.
+    pub(super) mtp_block: Option<BlockConfig>,
+    /// For the path of each layer whose weights are in a rotated basis, the size of a block of its Hadamard transform.
+    pub(super) rotations: HashMap<String, usize>,
+    pub(super) gains: Gains,
     pub(super) tied: Option<bool>,
     pub(super) quantization: Quantization,
-    /// For each block, how many keys a query sees, if not all.
-    pub(crate) windows: Vec<Option<usize>>,
+    pub(super) names: Names,
+}
+
+/// A mixer, which looks back along the sequence, and then an MLP.
+#[derive(Clone, Debug)]
+pub struct BlockConfig {
+    pub mixer: MixerConfig,
+    /// The width of the gated MLP. With experts, it is the one that every token takes beside them.
+    pub mlp: Option<usize>,
     pub(crate) experts: Option<Experts>,
+    pub(super) mlp_bias: bool,
+    /// Whether the output of each half is normed before it is added.
+    pub(crate) norms_outputs: bool,
+    /// Whether the block's result is multiplied by a number of its own.
+    pub(super) is_scaled: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum MixerConfig {
+    Attention(AttentionConfig),
+    Delta(DeltaConfig),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AttentionConfig {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    /// How many keys a query sees, its own included, if not all.
+    pub(crate) window: Option<usize>,
+    pub(crate) is_causal: bool,
+    /// Whether position 0 has no key.
+    pub(crate) skips_first: bool,
+    /// An index into [`Config::ropes`].
+    pub(crate) rope: usize,
+    /// The factor of the scores, if it is not `1 / sqrt(head size)`.
+    pub(crate) scale: Option<f32>,
     /// Whether each head of the queries and keys has a norm.
-    pub(super) head_norms: bool,
-    /// Whether these must have a bias: Q, K and V; the attention's output; the MLP.
-    pub(super) biases: [bool; 3],
-    /// Whether tensors have GGUF's names.
-    pub(super) gguf: bool,
+    pub(crate) head_norms: bool,
+    /// Whether each head of the values has one, without weights.
+    pub(crate) value_norm: bool,
+    /// Whether each head of queries is followed by as many gates, whose sigmoid multiplies its output.
+    pub(crate) is_gated: bool,
+    pub(super) has_sinks: bool,
+    pub(crate) keys: Keys,
+    /// Whether these must have a bias: Q, K and V; the output.
+    pub(super) biases: [bool; 2],
+}
+
+/// Where a block's keys and values come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keys {
+    Own,
+    /// One product gives both.
+    AlsoValues,
+    /// It reads the cache of this earlier block.
+    Borrowed(usize),
+}
+
+/// A short convolution, and then the gated delta rule.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaConfig {
+    pub(crate) key_heads: usize,
+    pub(crate) value_heads: usize,
+    pub(crate) key_size: usize,
+    pub(crate) value_size: usize,
+    pub(crate) taps: usize,
+}
+
+/// MLPs of which each token chooses a few.
+#[derive(Clone, Copy, Debug)]
+pub struct Experts {
+    pub count: usize,
+    pub chosen: usize,
+    pub width: usize,
+    /// Whether the shares of the chosen are scaled to a sum of 1.
+    pub renormalize: bool,
+    /// Whether they and their router have biases.
+    pub has_biases: bool,
+    /// A slope and a limit: the activation is then `(up + 1) * gate * sigmoid(slope * gate)`, of clamped inputs.
+    pub clamp: Option<[f32; 2]>,
+    /// Whether the router, the experts and the MLP beside them each have norms of their own, and each expert a factor. Otherwise
+    /// all share an input, and that MLP's share is the sigmoid of one more product.
+    pub is_apart: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Drafting {
+    /// One block that turns a token and the state before it into the next state.
+    Mtp,
+    Block(BlockDrafting),
+}
+
+/// DFlash: blocks that attend to the target's features, and guess a whole block of tokens at once.
+#[derive(Clone, Debug)]
+pub struct BlockDrafting {
+    /// The target's blocks whose outputs make a token's feature.
+    pub taps: Vec<usize>,
+    pub mask_token: u32,
+    /// Tokens in a block, the known one included.
+    pub tokens: usize,
+    pub logit_scale: f32,
+    /// The taps and the group size of the filters around each half of a block.
+    pub filters: Option<[usize; 2]>,
+    /// The candidates for a position, and the rank of the codebooks that choose among them.
+    pub selector: Option<[usize; 2]>,
+}
+
+/// How a norm's stored weights `w` give its gains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gains {
+    Stored,
+    /// `1 + w`, in mlx-lm's files too.
+    PlusOne,
+    /// `1 + w`, where mlx-lm's converter adds the 1.
+    PlusOneUntilConverted,
+}
+
+/// The parts of tensors' names that differ between architectures, as mlx-lm spells them.
+#[derive(Clone, Debug)]
+pub struct Names {
+    /// What all names start with.
+    pub prefix: &'static str,
+    /// What follows that in all but the head's.
+    pub body: &'static str,
+    /// The norm before the MLP, and GGUF's name for it.
+    pub mlp_norm: [&'static str; 2],
+    /// The MLP that is no expert, and what ends GGUF's names for it.
+    pub mlp: [&'static str; 2],
+    pub router: &'static str,
+    pub experts: &'static str,
+    /// Whether transformers stores the experts as `[inputs, outputs]`, with the columns of gate and up in turn.
+    pub has_interleaved_experts: bool,
+    /// If tensors have GGUF's names: the number of the first block.
+    pub gguf: Option<usize>,
+}
+
+impl AttentionConfig {
+    /// Whether its heads need more than the norm, the rope and the storing that a fused product does.
+    pub(crate) fn has_separate_heads(&self) -> bool {
+        self.is_gated || self.value_norm || self.keys != Keys::Own
+    }
+
+    /// The heads that its first product gives: the queries with their gates, the keys and the values.
+    pub(crate) fn projected(&self) -> [usize; 3] {
+        let queries = self.heads * (1 + usize::from(self.is_gated));
+        match self.keys {
+            Keys::Own => [queries, self.kv_heads, self.kv_heads],
+            Keys::AlsoValues => [queries, self.kv_heads, 0],
+            Keys::Borrowed(_) => [queries, 0, 0],
+        }
+    }
+}
+
+impl DeltaConfig {
+    pub(crate) fn values(&self) -> usize {
+        self.value_heads * self.value_size
+    }
+
+    /// Of the convolution: the queries, the keys and the values.
+    pub(crate) fn channels(&self) -> usize {
+        2 * self.key_heads * self.key_size + self.values()
+    }
+}
+
+impl BlockConfig {
+    pub fn delta(&self) -> Option<&DeltaConfig> {
+        if let MixerConfig::Delta(delta) = &self.mixer { Some(delta) } else { None }
+    }
+
+    pub fn attention(&self) -> Option<&AttentionConfig> {
+        match &self.mixer {
+            MixerConfig::Attention(attention) => Some(attention),
+            MixerConfig::Delta(_) => None,
+        }
+    }
 }
 
 impl Config {
-    /// Absent settings take transformers' defaults.
+    /// Reads `config.json`. Absent settings take transformers' defaults, and one that would change the result and is not
+    /// implemented is refused by name.
     pub fn parse(json: &Value) -> Result<Self> {
-        let architecture = Architecture::of(json)?;
-        let json = &architecture.with_defaults(json);
-        refuse_unsupported(json)?;
-        let size = |key: &str, default| size(json, key, default);
-        let flag = |key: &str| optional(json, key).map(|flag| flag == Some(true));
-
-        let (hidden, heads) = (size("hidden_size", None)?, size("num_attention_heads", None)?);
-        let kv_heads = size("num_key_value_heads", Some(heads))?;
-        let head_size = size("head_dim", Some(hidden / heads))?;
-        let blocks = size("num_hidden_layers", None)?;
-        ensure!(
-            heads.is_multiple_of(kv_heads),
-            "{heads} attention heads cannot share {kv_heads} KV heads evenly"
-        );
-        ensure!(head_size.is_multiple_of(2), "rope needs an even head size, not {head_size}");
-        ensure!(head_size <= MAX_HEAD, "the head size is {head_size}, and the limit is {MAX_HEAD}");
-        ensure!(blocks <= MAX_BLOCKS, "`num_hidden_layers` is {blocks}, and the limit is {MAX_BLOCKS}");
-        let (rope, context) = Rope::parse(json, size("max_position_embeddings", Some(2048))?)?;
-        let activation = match optional::<String>(json, "hidden_act")?.as_deref() {
-            None | Some("silu" | "swish") => Activation::Silu,
-            Some("gelu_pytorch_tanh" | "gelu_new") => Activation::GeluTanh,
-            Some(other) => bail!("`hidden_act` is `{other}`, which is not supported"),
-        };
-        let biases = match architecture {
-            Architecture::Qwen2 => [true, false, false],
-            _ => [flag("attention_bias")?, flag("attention_bias")?, flag("mlp_bias")?],
-        };
-        let epsilon: f32 = optional(json, "rms_norm_eps")?.unwrap_or(1e-6);
-        ensure!(epsilon >= 0.0 && epsilon.is_finite(), "`rms_norm_eps` cannot be {epsilon}");
-        let experts = architecture.experts(json, blocks)?;
-        let all_sparse = experts.as_ref().is_some_and(|experts| !experts.blocks.contains(&false));
-        Ok(Self {
-            vocabulary: size("vocab_size", None)?,
-            hidden,
-            intermediate: if all_sparse { 0 } else { size("intermediate_size", None)? },
-            blocks,
-            heads,
-            kv_heads,
-            head_size,
-            context: context.min(MAX_SIZE),
-            epsilon,
-            activation,
-            pairing: if flag("rope_traditional")? { Pairing::Adjacent } else { Pairing::Halves },
-            rope,
-            tied: optional(json, "tie_word_embeddings")?,
-            quantization: Quantization::parse(json)?,
-            windows: architecture.windows(json, blocks)?,
-            experts,
-            head_norms: matches!(architecture, Architecture::Qwen3 | Architecture::Qwen3Moe),
-            biases,
-            gguf: false,
-        })
+        architectures::describe(json)
     }
 
     /// Refuses a prompt that the model cannot continue. It needs no weights, so it can come before they are loaded.
@@ -111,18 +236,34 @@ impl Config {
         Ok(())
     }
 
-    /// The experts of `block`, if it has them in place of one MLP.
-    pub(crate) fn experts_of(&self, block: usize) -> Option<&Experts> {
-        self.experts.as_ref().filter(|experts| experts.blocks[block])
+    /// Whether it only guesses tokens for another model, as a DFlash checkpoint does.
+    pub fn is_draft_head(&self) -> bool {
+        self.drafting.is_some()
     }
-}
 
-fn refuse_unsupported(json: &Value) -> Result<()> {
-    let switches = ["rope_interleaved", "quantize_activations", "use_bidirectional_attention", "use_mrope"];
-    for key in switches {
-        ensure!(optional(json, key)? != Some(true), "`{key}` is true, which is not supported");
+    /// Whether a sequence has state that cannot be cut back to any length.
+    pub fn is_recurrent(&self) -> bool {
+        self.blocks.iter().any(|block| block.attention().is_none())
     }
-    ensure!(optional(json, "is_causal")? != Some(false), "`is_causal` is false, which is not supported");
-    ensure!(json["llama_4_scaling"].is_null(), "`llama_4_scaling` is not supported");
-    Ok(())
+
+    pub(crate) fn has_rotations(&self) -> bool {
+        !self.rotations.is_empty()
+    }
+
+    /// Whether value head `h` of the delta rule has key head `h % key heads`.
+    pub(crate) fn has_tiled_heads(&self) -> bool {
+        self.names.gguf.is_some()
+    }
+
+    /// That of its head that predicts one more token, if the architecture has one.
+    pub(super) fn mtp(&self) -> Option<Self> {
+        let gguf = self.names.gguf.map(|_| self.blocks.len());
+        Some(Self {
+            blocks: vec![self.mtp_block.clone()?],
+            drafting: Some(Drafting::Mtp),
+            mtp_block: None,
+            names: Names { prefix: "", body: "mtp.", gguf, ..self.names },
+            ..self.clone()
+        })
+    }
 }

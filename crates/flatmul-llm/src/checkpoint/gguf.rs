@@ -7,26 +7,24 @@ use flatmul::DType;
 use serde_json::{Value, json};
 
 use super::Config;
-use super::tensors::{Entry, Mapped};
+use super::architectures::{GgufFamily, gguf_family};
+use super::tensors::{Entry, Mapped, Tensors};
 use crate::files;
 use crate::gguf::{Header, TensorInfo};
 
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
-/// Each key, after the architecture's name, with the place of its value in a config. The first five are required.
-const SETTINGS: [(&str, &[&str]); 18] = [
+/// Each key that all architectures have, after the architecture's name, with the place of its value in a config. The first four are required.
+const SETTINGS: [(&str, &[&str]); 15] = [
     ("block_count", &["num_hidden_layers"]),
     ("context_length", &["max_position_embeddings"]),
     ("embedding_length", &["hidden_size"]),
-    ("feed_forward_length", &["intermediate_size"]),
     ("attention.head_count", &["num_attention_heads"]),
+    ("feed_forward_length", &["intermediate_size"]),
     ("attention.head_count_kv", &["num_key_value_heads"]),
     ("attention.key_length", &["head_dim"]),
     ("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]),
     ("attention.causal", &["is_causal"]),
-    ("expert_count", &["num_experts"]),
-    ("expert_used_count", &["num_experts_per_tok"]),
-    ("expert_feed_forward_length", &["moe_intermediate_size"]),
     ("rope.freq_base", &["rope_theta"]),
     ("rope.scaling.factor", &["rope_scaling", "factor"]),
     ("rope.scaling.original_context_length", &["rope_scaling", "original_max_position_embeddings"]),
@@ -34,7 +32,7 @@ const SETTINGS: [(&str, &[&str]); 18] = [
     ("rope.scaling.yarn_beta_slow", &["rope_scaling", "beta_slow"]),
     ("rope.scaling.yarn_truncate", &["rope_scaling", "truncate"]),
 ];
-/// Keys that must equal the head size.
+/// Keys that must equal the head size, unless the architecture reads them.
 const HEAD_SIZES: [&str; 2] = ["attention.value_length", "rope.dimension_count"];
 /// Keys that are read on their own, or that change no result.
 const OTHERS: [&str; 6] = [
@@ -106,16 +104,15 @@ pub fn open(path: &Path) -> Result<(Config, Value, Mapped)> {
         add().with_context(|| format!("cannot load {}", part.display()))?;
     }
     let finish = || {
-        let Settings { mut json, head_sizes, rope_gain } = settings.context("a file has a part")?;
+        let Settings { family, mut json, head_sizes, rope_gain } = settings.context("a file has a part")?;
         json["vocab_size"] = embedding.context("tensor token_embd.weight is missing")?.into();
-        let mut config = Config { gguf: true, ..Config::parse(&json)? };
-        config.rope.amplitude *= rope_gain;
-        for (key, size) in head_sizes {
-            ensure!(
-                size == config.head_size,
-                "`{key}` is {size}, and only the head size {} is supported",
-                config.head_size
-            );
+        (family.finish)(&mut json, &|name| !matches!(tensors.get(name), Ok(None)))?;
+        let mut config = Config::parse(&json)?;
+        (config.names.gguf, config.tied) = (Some(0), None);
+        config.ropes.iter_mut().for_each(|rope| rope.amplitude *= rope_gain);
+        let largest = config.blocks.iter().filter_map(|block| Some(block.attention()?.head_size)).max();
+        for ((key, size), head_size) in head_sizes.into_iter().zip(largest.into_iter().cycle()) {
+            ensure!(size == head_size, "`{key}` is {size}, and only the head size {head_size} is supported");
         }
         Ok((config, json, tensors))
     };
@@ -178,6 +175,7 @@ fn type_name(kind: u32) -> String {
 }
 
 struct Settings {
+    family: &'static GgufFamily,
     /// A config, but for its vocabulary.
     json: Value,
     head_sizes: Vec<(String, usize)>,
@@ -189,31 +187,37 @@ impl Settings {
     fn read(header: &Header) -> Result<Self> {
         let name: String =
             header.get("general.architecture")?.context("`general.architecture` is missing")?;
-        let model_type = match name.as_str() {
-            "llama" | "qwen2" | "qwen3" => name.as_str(),
-            "qwen3moe" => "qwen3_moe",
-            _ => bail!("its architecture is `{name}`; llama, qwen2, qwen3 and qwen3moe are supported"),
+        let family = gguf_family(&name)?;
+        if let Some(key) = header.keys().find(|key| key.starts_with("prism.hadamard.")) {
+            bail!(
+                "`{key}` says that its weights are rotated, which is not supported in GGUF; use the model's MLX files"
+            );
+        }
+        let get = |key: &str| {
+            let full = format!("{name}.{key}");
+            match family.lists.contains(&key).then(|| header.list::<Value>(&full)) {
+                Some(Ok(list)) => Ok(list.map(Value::from)),
+                _ => header.get::<Value>(&full),
+            }
         };
-        let get = |key: &str| header.get::<Value>(&format!("{name}.{key}"));
         let is_off = |value: &Value| value == false || value.as_f64() == Some(0.0);
+        let is_own = |key: &str| family.keys.iter().any(|own| own.0 == key);
         for key in header.keys().filter_map(|key| key.strip_prefix(&name)?.strip_prefix('.')) {
-            let known = SETTINGS.iter().any(|setting| setting.0 == key)
-                && (name == "qwen3moe" || !key.starts_with("expert"));
+            let known = SETTINGS.iter().any(|setting| setting.0 == key) || is_own(key);
             let known = known || HEAD_SIZES.contains(&key) || OTHERS.contains(&key) || IGNORED.contains(&key);
             let harmless = known || get(key).is_ok_and(|value| value.as_ref().is_some_and(is_off));
             ensure!(harmless, "`{name}.{key}` is not supported");
         }
 
-        // llama.cpp reorders a Llama's query and key rows so that neighbours turn together, and always renormalizes.
         let mut json = json!({
-            "model_type": model_type, "rope_traditional": name == "llama", "norm_topk_prob": true,
-            "num_key_value_heads": null, "head_dim": null,
+            "model_type": family.model_type, "num_key_value_heads": null, "head_dim": null,
             "rope_scaling": { "factor": get("rope.scale_linear")? },
         });
-        for (key, place) in SETTINGS {
+        let own = family.keys.iter().map(|(key, place)| (*key, std::slice::from_ref(place)));
+        for (key, place) in SETTINGS.into_iter().chain(own) {
             match get(key)? {
                 Some(value) => *place.iter().fold(&mut json, |json, key| &mut json[key]) = value,
-                None => ensure!(!SETTINGS[..5].iter().any(|own| own.0 == key), "`{name}.{key}` is missing"),
+                None => ensure!(!SETTINGS[..4].iter().any(|own| own.0 == key), "`{name}.{key}` is missing"),
             }
         }
         let (rope, kind) = (&mut json["rope_scaling"], get("rope.scaling.type")?.unwrap_or("linear".into()));
@@ -225,12 +229,12 @@ impl Settings {
         };
 
         let mut head_sizes = Vec::new();
-        for key in HEAD_SIZES.map(|key| format!("{name}.{key}")) {
+        for key in HEAD_SIZES.into_iter().filter(|key| !is_own(key)).map(|key| format!("{name}.{key}")) {
             head_sizes.extend(header.get(&key)?.map(|size| (key, size)));
         }
         let key = format!("{name}.rope.scaling.attn_factor");
         let rope_gain = header.get(&key)?.unwrap_or(1.0);
         ensure!(rope_gain > 0.0, "`{key}` must be positive, not {rope_gain}");
-        Ok(Self { json, head_sizes, rope_gain })
+        Ok(Self { family, json, head_sizes, rope_gain })
     }
 }

@@ -36,7 +36,7 @@ pub fn of(role: Role, floats: View<'_>, norm: Option<&[f32]>) -> Result<Vec<f32>
     let (squares, peaks) = (relative(&columns.squares, 0.01), relative(&columns.largest, 0.0));
     let column = |((gain, square), peak): ((f32, f32), f32)| match role {
         Role::Embedding => 1.0,
-        Role::Query | Role::Key | Role::Router => gain,
+        Role::Query | Role::Key | Role::Router | Role::Other => gain,
         Role::Head => gain * square,
         Role::Value => gain / (square * square),
         Role::Output | Role::Gate | Role::Up => gain / square,

@@ -1,6 +1,6 @@
 //! A model as it is stored: its settings and its named tensors.
 
-mod architecture;
+mod architectures;
 mod budget;
 mod choice;
 mod config;
@@ -14,6 +14,7 @@ mod recipe;
 mod rope;
 mod settings;
 mod shards;
+mod spelling;
 mod target;
 mod tensors;
 mod tying;
@@ -21,20 +22,23 @@ mod write;
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail, ensure};
 use flatmul::{DType, Format, Quantization, QuantizedLayer, Stored, View, quantize};
 use serde_json::Value;
 
-pub(crate) use architecture::Experts;
-pub use config::Config;
-pub use layers::{Layer, Norm};
+use config::Gains;
+pub use config::{AttentionConfig, BlockConfig, Config, MixerConfig};
+pub(crate) use config::{BlockDrafting, DeltaConfig, Drafting, Experts, Keys};
+pub(crate) use layers::{Group, Product, Purpose};
+pub use layers::{Layer, Vector};
 pub(crate) use quantization::{MODELOPT, check_format};
 pub(crate) use range::check_finite;
 pub use recipe::Recipe;
 pub(crate) use recipe::bytes_of;
 pub(crate) use shards::{INDEX, shard_names};
+use spelling::Spelled;
 pub(crate) use target::Target;
 use tensors::{Tensor, Tensors};
 use tying::Tying;
@@ -55,7 +59,9 @@ pub struct Checkpoint {
     config: Config,
     /// What `config` was read from.
     json: Value,
-    tensors: Box<dyn Tensors>,
+    /// As they are saved, and as mlx-lm would name them.
+    stored: Arc<dyn Tensors>,
+    tensors: Spelled,
     tying: Tying,
     /// The names that nothing has asked for yet.
     unread: Mutex<BTreeSet<String>>,
@@ -79,37 +85,69 @@ impl Checkpoint {
         } else {
             gguf::open(path)?
         };
-        Self::new(config, json, Box::new(tensors)).with_context(|| path.display().to_string())
+        Self::new(config, json, Arc::new(tensors)).with_context(|| path.display().to_string())
     }
 
-    fn new(config: Config, json: Value, tensors: Box<dyn Tensors>) -> Result<Self> {
-        let unread = Mutex::new(tensors.names().into_iter().map(str::to_owned).collect());
-        let mut checkpoint = Self { config, json, tensors, tying: Tying::Separate, unread };
-        checkpoint.tying = checkpoint.find_tying()?;
-        // Where a config has Llama 3's rule for rope, GGUF has its result.
+    fn new(config: Config, json: Value, stored: Arc<dyn Tensors>) -> Result<Self> {
+        let mut checkpoint = Self::unchecked(config, json, stored)?;
+        if !checkpoint.config.is_draft_head() {
+            checkpoint.tying = checkpoint.find_tying()?;
+        }
+        // Where a config has a rule for rope, such as Llama 3's, GGUF has its result.
         if checkpoint.find(gguf::ROPE_DIVISORS)?.is_some() {
-            let divisors = checkpoint.floats(gguf::ROPE_DIVISORS, &[checkpoint.config.head_size / 2])?;
-            checkpoint.config.rope.divisors = widened(divisors)?;
+            let divisors = checkpoint.floats(gguf::ROPE_DIVISORS, &[checkpoint.config.ropes[0].width / 2])?;
+            checkpoint.config.ropes[0].divisors = widened(divisors)?;
+        }
+        // mlx-lm's converter also moves the axes of a convolution, which is how mlx-lm itself tells its own files.
+        let taps = checkpoint.config.vectors().find(|vector| vector.purpose == Purpose::Taps);
+        let taps = taps.map(|taps| checkpoint.find(&taps.name)).transpose()?.flatten();
+        let is_converted = taps.is_some_and(|taps| taps.view.shape().last() == Some(&1));
+        if is_converted || checkpoint.config.names.gguf.is_some() {
+            checkpoint.config.gains = Gains::Stored;
         }
         checkpoint.check()?;
+        checkpoint.check_for_strays()?;
         Ok(checkpoint)
+    }
+
+    fn unchecked(config: Config, json: Value, stored: Arc<dyn Tensors>) -> Result<Self> {
+        let tensors = Spelled::new(stored.clone(), &config)?;
+        let unread = Mutex::new(tensors.names().into_iter().map(str::to_owned).collect());
+        Ok(Self { config, json, stored, tensors, tying: Tying::Separate, unread })
+    }
+
+    /// The model's own head for drafts, which predicts one more token (MTP).
+    pub fn mtp(&self) -> Result<Self> {
+        let config = self.config.mtp().context("this architecture has no MTP head")?;
+        let head = Self::unchecked(config, self.json.clone(), self.stored.clone())?;
+        let name = head.config.last_norm().name;
+        ensure!(
+            head.find(&name)?.is_some(),
+            "the checkpoint has no MTP head: it lacks {name}, as those that mlx-lm converts do"
+        );
+        head.check().map(|()| head)
     }
 
     /// Finds every fault in the tensors' names, types and shapes, so that a broken checkpoint fails before any work.
     fn check(&self) -> Result<()> {
-        let embedding = self.config.embedding().path;
         for layer in self.config.layers() {
             if !self.borrows_weights(&layer) {
                 self.matrices(&layer)?;
+                self.rotation(&layer)?;
             }
-            let missing = layer.path != embedding && self.bias(&layer)?.is_none();
+            let missing = !layer.is_table() && self.bias(&layer)?.is_none();
             ensure!(!(missing && layer.requires_bias), "tensor {}.bias is missing", layer.path);
         }
-        self.config.norms().try_for_each(|norm| self.norm(&norm).map(drop))?;
+        self.config.vectors().try_for_each(|vector| self.vector(&vector).map(drop))
+    }
+
+    fn check_for_strays(&self) -> Result<()> {
         // A tied output layer may be saved too, and early checkpoints saved the rope frequencies.
+        let mut starts = self.config.spare_names();
+        starts.extend(self.is_tied().then(|| self.config.head().path + "."));
         let spare = |name: &str| {
             name.ends_with("rotary_emb.inv_freq")
-                || self.is_tied() && name.starts_with("lm_head.")
+                || starts.iter().any(|start| name.starts_with(start))
                 || self.config.quantization.foreign.is_some() && Quantization::is_for_activations(name)
         };
         let unread = std::mem::take(&mut *self.unread.lock().expect("no holder panics"));
@@ -129,14 +167,16 @@ impl Checkpoint {
     }
 
     fn borrows_weights(&self, layer: &Layer) -> bool {
-        layer.path == self.config.head().path && self.is_tied()
+        layer.product == Product::Head && self.is_tied()
     }
 
     /// Whether any layer is stored quantized.
     pub fn is_quantized(&self) -> bool {
         let has_blocks = |name| matches!(self.tensors.get(name), Ok(Some(Tensor { blocks: Some(_), .. })));
+        // That of Gemma 4's router is a vector of gains.
         let has_scales = |name: &str| {
             [".scales", ".weight_scale", ".weight_scale_inv", ".scale"].iter().any(|end| name.ends_with(end))
+                && !name.ends_with("router.scale")
         };
         self.tensors.names().into_iter().any(|name| has_scales(name) || has_blocks(name))
     }
@@ -152,7 +192,7 @@ impl Checkpoint {
 
     /// The float type that the model was saved in, judged by its norms. GGUF does not keep it.
     pub fn dtype(&self) -> Result<DType> {
-        Ok(self.norm(&self.config.last_norm())?.dtype())
+        Ok(self.vector(&self.config.last_norm())?.dtype())
     }
 
     /// The type of a float checkpoint's matrices, judged by its first block.
@@ -165,26 +205,16 @@ impl Checkpoint {
 
     /// The weights of a layer: one matrix, or one for each expert.
     pub fn matrices(&self, layer: &Layer) -> Result<Vec<Matrix<'_>>> {
-        let Layer { path, shape: [outputs, inputs], .. } = layer;
+        let path = &layer.path;
         if self.tying == Tying::AsHead && *path == self.config.embedding().path {
             return self.matrices(&self.config.head());
         }
         let Some(count) = layer.experts else { return Ok(vec![self.matrix(path, layer.shape, None)?]) };
         let stacked = self.find(&format!("{path}.weight"))?.is_some();
-        let Some((block, name)) = path.split_once("switch_mlp.").filter(|_| !stacked) else {
-            return (0..count).map(|expert| self.matrix(path, layer.shape, Some([expert, count]))).collect();
-        };
-        // transformers saves each expert alone, or else all of them with gate and up joined.
-        let (joined, parts) = if name == "down_proj" { (name, 1) } else { ("gate_up_proj", 2) };
-        let joined = format!("{block}experts.{joined}");
-        let expert = |expert: usize| {
-            if self.find(&joined)?.is_none() {
-                return self.matrix(&format!("{block}experts.{expert}.{name}"), layer.shape, None);
-            }
-            let both =
-                one_of(self.floats(&joined, &[count, parts * outputs, *inputs])?, Some([expert, count]))?;
-            let first = if name == "up_proj" { *outputs } else { 0 };
-            Ok(Matrix::Float(both.narrow(0, first..first + outputs)?))
+        let are_alone = !stacked && self.config.names.gguf.is_none();
+        let expert = |expert: usize| match are_alone {
+            true => self.matrix(&self.config.path_of_expert(path, expert), layer.shape, None),
+            false => self.matrix(path, layer.shape, Some([expert, count])),
         };
         (0..count).map(expert).collect()
     }
@@ -233,15 +263,36 @@ impl Checkpoint {
         })?)
     }
 
-    /// What a layer adds to its outputs, if anything.
+    /// What a layer adds to its outputs, if anything. For experts, it is each one's in turn.
     pub fn bias(&self, layer: &Layer) -> Result<Option<View<'_>>> {
-        let name = format!("{}.bias", layer.path);
-        let found = if layer.experts.is_none() { self.find(&name)? } else { None };
-        found.map(|_| self.floats(&name, &[layer.shape[0]])).transpose()
+        let (name, shape) = (
+            format!("{}.bias", layer.path),
+            Vec::from_iter(layer.experts.into_iter().chain([layer.shape[0]])),
+        );
+        self.find(&name)?
+            .map(|_| Ok(self.floats(&name, &shape)?.reshape(&[shape.iter().product()])?))
+            .transpose()
     }
 
-    pub fn norm(&self, norm: &Norm) -> Result<View<'_>> {
-        self.floats(&format!("{}.weight", norm.path), &[norm.size])
+    /// The size of a block of the layer's Hadamard transform, and the signs of its inputs, if it is rotated.
+    pub(crate) fn rotation(&self, layer: &Layer) -> Result<Option<(usize, Vec<f32>)>> {
+        let Some(&block) = self.config.rotations.get(&layer.path) else { return Ok(None) };
+        let name = format!("{}.signs", layer.path);
+        let signs = widened(self.floats(&name, &layer.shape[1..])?)?;
+        ensure!(
+            signs.iter().all(|sign| sign.abs() == 1.0),
+            "tensor {name} holds other numbers than 1 and -1"
+        );
+        Ok(Some((block, signs)))
+    }
+
+    /// Its elements as they are stored, along one axis. Savers differ in where they put axes of one element.
+    pub fn vector(&self, Vector { name, shape, .. }: &Vector) -> Result<View<'_>> {
+        let long = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&size| size != 1));
+        let stored = self.tensor(name)?.view;
+        let floats =
+            self.floats(name, if long(stored.shape()) == long(shape) { stored.shape() } else { shape })?;
+        Ok(floats.reshape(&[shape.iter().product()])?)
     }
 
     fn find(&self, name: &str) -> Result<Option<Tensor<'_>>> {

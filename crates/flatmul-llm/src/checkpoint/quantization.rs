@@ -24,6 +24,10 @@ impl Quantization {
     pub fn parse(config: &Value) -> Result<Self> {
         let settings = optional(config, "quantization")?.or(optional(config, "quantization_config")?);
         let settings: Value = settings.unwrap_or_default();
+        // That is gpt-oss, whose arrays are those of mlx-lm's mode of the same name.
+        if settings["quant_method"] == "mxfp4" {
+            return Ok(Self { mlx: Value::Null, foreign: None });
+        }
         if !settings["quant_method"].is_null() {
             return Self::of_other_tool(&settings).context("`quantization_config`");
         }

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
-use flatmul::{DType, Format, Stored, View};
+use flatmul::{DType, Format, Stored, View, quantize};
 
 use super::budget::Auto;
 use super::choice::{self, Choice, Exception, Reason};
+use super::config::Gains;
 use super::target::Target;
-use super::{Checkpoint, Layer, Matrix, importance, range, widened};
+use super::{Checkpoint, Layer, Matrix, Purpose, Vector, importance, range, widened};
 
 /// The codes, and the scales and biases if there are any.
 pub(super) fn arrays<'a>(stored: &'a Stored<'_>) -> impl Iterator<Item = View<'a>> {
@@ -27,6 +28,8 @@ pub struct Recipe {
     /// The format of most layers, if the checkpoint is converted at all.
     pub(super) usual: Option<Format>,
     is_auto: bool,
+    /// Whether floats are being quantized.
+    quantizes: bool,
     /// The type that floats are rounded to before anything else, if they do not keep their own.
     rounding: Option<DType>,
     /// For each layer that is stored as floats, by its path.
@@ -68,7 +71,7 @@ impl Recipe {
         choose: impl Fn(&Layer) -> Choice,
     ) -> Result<Self> {
         let (rounding, is_auto) = (rounding(checkpoint), self.is_auto);
-        Self { rounding, ..self }.with_tensors(checkpoint, |layer, stored| {
+        Self { rounding, quantizes: true, ..self }.with_tensors(checkpoint, |layer, stored| {
             let ((format, reason), dtype) = (choose(layer), rounding.unwrap_or(stored));
             // Scales take the type of the floats, and in f32 they would cost another half bit a weight.
             let halves_scales = is_auto && format.is_some() && dtype == DType::F32;
@@ -108,8 +111,8 @@ impl Recipe {
 
     /// Counts the norms and the biases.
     fn with_vectors(mut self, checkpoint: &Checkpoint) -> Result<Self> {
-        for norm in checkpoint.config.norms() {
-            self.add_vector(&norm.path, checkpoint.norm(&norm)?)?;
+        for vector in checkpoint.config.vectors() {
+            self.add_vector(vector.name.trim_end_matches(".weight"), checkpoint.vector(&vector)?)?;
         }
         for layer in checkpoint.config.layers() {
             if let Some(bias) = checkpoint.bias(&layer)? {
@@ -172,7 +175,8 @@ impl Recipe {
         // An embedding that is tied does more harm as the head.
         let (head, config) = (checkpoint.config.head(), &checkpoint.config);
         let layer = if checkpoint.is_tied() && layer.path == config.embedding().path { &head } else { layer };
-        let norm = layer.norm.as_ref().map(|norm| widened(checkpoint.norm(norm)?)).transpose()?;
+        let norm =
+            layer.norm.as_ref().map(|norm| self.values(checkpoint, norm)).transpose()?.map(|own| own.1);
         importance::of(layer.role, floats, norm.as_deref()).map(Some)
     }
 
@@ -186,6 +190,44 @@ impl Recipe {
         Target::floats(self.rounded(vector.dtype())).encode(vector.reshape(&[1, vector.shape()[0]])?)
     }
 
+    /// A vector as mlx-lm's converter writes it, as a matrix of one row.
+    pub(super) fn converted(&self, checkpoint: &Checkpoint, vector: &Vector) -> Result<Stored<'static>> {
+        let stored = checkpoint.vector(vector)?;
+        let (mut values, dtype) = (widened(stored)?, self.rounded(stored.dtype()));
+        if vector.purpose.has_gains() && checkpoint.config.gains == Gains::PlusOneUntilConverted {
+            values.iter_mut().for_each(|value| *value += 1.0);
+            values = widened(
+                quantize(View::from_slice(&values, &[1, values.len()])?, Format::dense(stored.dtype())?)?
+                    .codes(),
+            )?;
+        }
+        let dtype = if vector.purpose == Purpose::Rates { stored.dtype() } else { dtype };
+        Ok(quantize(View::from_slice(&values, &[1, values.len()])?, Format::dense(dtype)?)?)
+    }
+
+    /// The numbers that a vector stands for, and a type that holds them. In a model that is being quantized they are those that
+    /// would be written, so that it runs as the saved one does.
+    pub(crate) fn values(&self, checkpoint: &Checkpoint, vector: &Vector) -> Result<(DType, Vec<f32>)> {
+        let gains = if vector.purpose.has_gains() { checkpoint.config.gains } else { Gains::Stored };
+        let (stored, converted) = (checkpoint.vector(vector)?, self.converted(checkpoint, vector)?);
+        let plus_one = |values: Vec<f32>| (DType::F32, values.into_iter().map(|value| value + 1.0).collect());
+        Ok(match gains {
+            Gains::PlusOne => plus_one(widened(converted.codes())?),
+            Gains::PlusOneUntilConverted if !self.quantizes => plus_one(widened(stored)?),
+            // GGUF holds minus the rates themselves.
+            _ if vector.purpose == Purpose::Rates && checkpoint.config.names.gguf.is_some() => {
+                let rates = widened(stored)?;
+                ensure!(
+                    rates.iter().all(|&rate| rate <= 0.0),
+                    "tensor {} must hold no positive number",
+                    vector.name
+                );
+                (DType::F32, rates.into_iter().map(|rate| rate.abs().ln()).collect())
+            }
+            _ => (converted.codes().dtype(), widened(converted.codes())?),
+        })
+    }
+
     /// Whether anything was chosen that the caller did not name.
     pub fn has_choices(&self) -> bool {
         self.is_auto || !self.exceptions.is_empty()
@@ -197,9 +239,10 @@ impl Recipe {
     }
 }
 
-/// The type that floats are rounded to first. Like mlx-lm's converter, we follow the config's older spelling alone.
+/// The type that floats are rounded to first. Like mlx-lm's converter, we follow the config's older spelling, or
+/// else the newer one in the settings of its text.
 fn rounding(checkpoint: &Checkpoint) -> Option<DType> {
-    match checkpoint.json["torch_dtype"].as_str() {
+    match checkpoint.json["torch_dtype"].as_str().or(checkpoint.json["text_config"]["dtype"].as_str()) {
         Some("float32") => Some(DType::F32),
         Some("float16") => Some(DType::F16),
         Some("bfloat16") => Some(DType::BF16),

@@ -22,3 +22,8 @@ pub fn size(object: &Value, key: &str, default: Option<usize>) -> Result<usize> 
     ensure!((1..=MAX_SIZE).contains(&size), "`{key}` must be 1 to {MAX_SIZE}, not {size}");
     Ok(size)
 }
+
+/// A setting that is off unless it is there and true.
+pub fn flag(object: &Value, key: &str) -> Result<bool> {
+    Ok(optional(object, key)? == Some(true))
+}

@@ -80,10 +80,14 @@ fn add(tensors: &mut Mapped, path: &Path) -> Result<()> {
 }
 
 /// The element types that we read and write.
-pub(super) const DTYPES: [(Dtype, DType); 5] = [
+const DTYPES: [(Dtype, DType); 5] = [
     (Dtype::F32, DType::F32),
     (Dtype::F16, DType::F16),
     (Dtype::BF16, DType::BF16),
     (Dtype::U32, DType::U32),
     (Dtype::U8, DType::U8),
 ];
+
+pub(super) fn stored_type(dtype: DType) -> Result<Dtype> {
+    Ok(DTYPES.iter().find(|pair| pair.1 == dtype).context("safetensors lacks the type")?.0)
+}

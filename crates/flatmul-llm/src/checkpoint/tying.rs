@@ -3,7 +3,7 @@
 use anyhow::Result;
 use flatmul::View;
 
-use super::{Checkpoint, Matrix, widened};
+use super::{Checkpoint, Matrix, Tensors, widened};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tying {

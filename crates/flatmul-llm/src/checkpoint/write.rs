@@ -5,13 +5,13 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use flatmul::{DType, View};
+use flatmul::{DType, Stored, View};
 use rayon::prelude::*;
 use serde::Serialize;
 use serde_json::{Map, json};
 
 use super::recipe::arrays;
-use super::shards::{DTYPES, INDEX, SINGLE};
+use super::shards::{INDEX, SINGLE, stored_type};
 use super::{Checkpoint, Layer, Matrix, Recipe, Target, quantization, range};
 
 /// A file takes no further layer that would bring it above this.
@@ -31,7 +31,7 @@ pub struct LayerReport {
 }
 
 enum Content<'a> {
-    Vector(View<'a>),
+    Vector(Stored<'a>),
     Layer(Layer, Target),
 }
 
@@ -66,6 +66,15 @@ impl Checkpoint {
             json["quantization_config"] = json["quantization"].clone();
         }
         json["tie_word_embeddings"] = self.is_tied().into();
+        if json["text_config"].is_object() {
+            json["text_config"]["tie_word_embeddings"] = self.is_tied().into();
+        }
+        // Tensors get the names of the whole model, so mlx-lm must take it for that.
+        if let Some(whole) = json["model_type"].as_str().and_then(|kind| kind.strip_suffix("_text"))
+            && !self.config.names.prefix.is_empty()
+        {
+            json["model_type"] = whole.into();
+        }
 
         let (mut shards, mut filled, mut total) = (Vec::<Vec<Item>>::new(), 0, 0);
         for item in items {
@@ -108,17 +117,20 @@ impl Checkpoint {
         floats.collect()
     }
 
-    fn items(&self, recipe: &Recipe) -> Result<Vec<Item<'_>>> {
-        let vector = |name, view| Item {
-            content: Content::Vector(view),
-            tensors: vec![(name, recipe.rounded(View::dtype(&view)), view.shape().to_vec())],
+    fn items<'a>(&'a self, recipe: &Recipe) -> Result<Vec<Item<'a>>> {
+        let vector = |name, shape, row: Stored<'a>| Item {
+            tensors: vec![(name, row.codes().dtype(), shape)],
+            content: Content::Vector(row),
         };
         let mut items = Vec::new();
-        for norm in self.config.norms() {
-            items.push(vector(format!("{}.weight", norm.path), self.norm(&norm)?));
+        for own in self.config.vectors() {
+            items.push(vector(own.name.clone(), own.shape.clone(), recipe.converted(self, &own)?));
         }
         for layer in self.config.layers() {
-            items.extend(self.bias(&layer)?.map(|bias| vector(format!("{}.bias", layer.path), bias)));
+            if let Some(bias) = self.bias(&layer)? {
+                let shape = layer.experts.into_iter().chain([layer.shape[0]]).collect();
+                items.push(vector(format!("{}.bias", layer.path), shape, recipe.vector(bias)?));
+            }
             if self.borrows_weights(&layer) {
                 continue;
             }
@@ -143,8 +155,7 @@ impl Checkpoint {
     ) -> Result<()> {
         let (mut header, mut end) = (json!({ "__metadata__": { "format": "mlx" } }), 0);
         for tensor @ (name, dtype, shape) in items.iter().flat_map(|item| &item.tensors) {
-            let (dtype, _) =
-                DTYPES.iter().find(|pair| pair.1 == *dtype).context("safetensors lacks the type")?;
+            let dtype = stored_type(*dtype)?;
             header[name] =
                 json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + bytes_in(tensor)] });
             end += bytes_in(tensor);
@@ -157,12 +168,9 @@ impl Checkpoint {
         let mut put = |bytes: &[u8]| file.write_all(bytes).with_context(|| name.clone());
         put(&(header.len() as u64).to_le_bytes())?;
         put(&header)?;
-        for Item { content, tensors } in items {
+        for Item { content, .. } in items {
             match content {
-                Content::Vector(view) => {
-                    let row = view.reshape(&[1, view.shape()[0]])?;
-                    put(&Target::floats(tensors[0].1).encode(row)?.codes().bytes()?)?;
-                }
+                Content::Vector(row) => put(&row.codes().bytes()?)?,
                 Content::Layer(layer, _) => report(self.write_layer(layer, recipe, &mut put)?)?,
             }
         }

@@ -4,12 +4,13 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
+use super::draft_head::HeadGuesses;
 use super::draft_model::DraftModel;
 use super::guess::Guess;
 use super::length::{LengthPolicy, Odds};
 use super::ngram;
 use super::sequence::Sequence;
-use crate::{Bounds, Model, Session};
+use crate::{Bounds, DraftHead, Model, Session};
 
 /// Where draft tokens come from.
 #[derive(Clone, Copy)]
@@ -18,6 +19,8 @@ pub enum Draft<'a> {
     Ngram,
     /// A faster model with the same tokenizer.
     Model(&'a Model),
+    /// A head that reads the model's own states: its MTP head, or a DFlash drafter. Its drafts have a fixed length.
+    Head(&'a DraftHead),
 }
 
 /// How long drafts are.
@@ -29,8 +32,9 @@ pub struct Lengths {
 }
 
 pub struct Drafter<'a> {
-    /// Without one, guesses come from n-grams.
+    /// With neither of these, guesses come from n-grams.
     model: Option<DraftModel<'a>>,
+    head: Option<HeadGuesses>,
     lengths: Lengths,
     /// Draft tokens in a step, of all sequences together.
     rows: usize,
@@ -45,13 +49,14 @@ impl<'a> Drafter<'a> {
     /// A drafter for a session of `target` that has these bounds.
     pub fn new(draft: Draft<'a>, lengths: Lengths, target: &Model, bounds: Bounds) -> Result<Self> {
         let model = match draft {
-            Draft::Ngram => None,
+            Draft::Ngram | Draft::Head(_) => None,
             Draft::Model(model) => {
                 Some(DraftModel::new(model, target, bounds, lengths.longest).context("the draft model")?)
             }
         };
         Ok(Self {
             model,
+            head: matches!(draft, Draft::Head(_)).then(|| HeadGuesses::new(bounds, lengths.longest)),
             lengths,
             rows: bounds.logit_rows - bounds.sequences,
             policy: LengthPolicy::new(),
@@ -64,7 +69,7 @@ impl<'a> Drafter<'a> {
     pub fn draft(
         &mut self,
         running: &mut [Sequence],
-        target: &Session<'_>,
+        target: &mut Session<'_>,
         stop_tokens: &[u32],
     ) -> Result<()> {
         let is_fixed = self.lengths.is_fixed;
@@ -73,6 +78,14 @@ impl<'a> Drafter<'a> {
             (0..running.len()).filter(|&index| running[index].is_decoding(target)).map(|index| (index, None)),
         );
         self.policy.begin_step(self.growing.len());
+        if let Some(head) = &mut self.head {
+            let open = self
+                .growing
+                .iter()
+                .map(|&(index, _)| &running[index])
+                .filter(|own| own.tokens.len() + 1 < own.max_length);
+            head.run(open, target).context("the draft head")?;
+        }
         let mut rows = self.rows;
         for _ in 0..self.lengths.longest {
             self.growing.retain(|&(index, _)| {
@@ -118,9 +131,10 @@ impl<'a> Drafter<'a> {
             model.run(self.growing.iter().map(|&(index, _)| &running[index]))?;
         }
         for (index, guess) in &mut self.growing {
-            *guess = match &mut self.model {
-                Some(model) => model.guess(&running[*index])?,
-                None => ngram::guess(&running[*index].tokens),
+            *guess = match (&mut self.model, &self.head) {
+                (Some(model), _) => model.guess(&running[*index])?,
+                (_, Some(head)) => head.guess(&running[*index]),
+                _ => ngram::guess(&running[*index].tokens),
             };
         }
         let guesses = self.growing.iter().filter(|(_, guess)| guess.is_some()).count();

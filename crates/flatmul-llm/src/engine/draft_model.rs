@@ -30,7 +30,7 @@ impl<'a> DraftModel<'a> {
         let rows = bounds.rows.max(USUAL_LAG * sequences);
         let bounds = Bounds { tokens: context, rows, logit_rows: sequences, undo: longest, ..bounds };
         Ok(Self {
-            session: Session::choosing_among(model, bounds, vocabulary)?,
+            session: Session::with(model, None, bounds, vocabulary)?,
             context,
             vocabulary,
             owners: vec![None; sequences],
@@ -52,11 +52,11 @@ impl<'a> DraftModel<'a> {
             let (batch_index, tokens) = (sequence.batch_index, sequence.certain());
             if self.owners[batch_index] == Some(sequence.id) {
                 self.session.truncate(batch_index, tokens.len() - 1)?;
-                self.session.share(batch_index, tokens);
+                self.session.share(batch_index, &tokens[..tokens.len() - 1]);
             } else if tokens.len() <= self.context && self.session.start(batch_index, tokens) {
                 self.owners[batch_index] = Some(sequence.id);
                 self.catch_up(sequence)?;
-                self.session.share(batch_index, tokens);
+                self.session.share(batch_index, &tokens[..tokens.len() - 1]);
             }
         }
         Ok(())

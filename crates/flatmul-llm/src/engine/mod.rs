@@ -5,6 +5,7 @@
 //! when a request gets its tokens, and never which: a draft token is accepted when it equals the model's own.
 
 mod draft;
+mod draft_head;
 mod draft_model;
 mod guess;
 mod length;
@@ -79,12 +80,19 @@ impl<'a> Engine<'a> {
             draft_tokens,
             ..
         } = settings;
-        let longest = draft.map_or(0, |_| draft_tokens.unwrap_or(MAX_ADAPTIVE_TOKENS));
-        ensure!(longest <= MAX_DRAFT_TOKENS, "a draft has at most {MAX_DRAFT_TOKENS} tokens, not {longest}");
+        let head = if let Some(Draft::Head(head)) = draft { Some(head) } else { None };
+        let [usual, most] = head.map_or([MAX_ADAPTIVE_TOKENS, usize::MAX], |head| head.guesses());
+        let (longest, most) =
+            (draft.map_or(0, |_| draft_tokens.unwrap_or(usual)), most.min(MAX_DRAFT_TOKENS));
+        ensure!(longest <= most, "a draft has at most {most} tokens, not {longest}");
         ensure!(
             (1..=MAX_SEQUENCES).contains(&sequences),
             "a step has 1 to {MAX_SEQUENCES} sequences, not {sequences}"
         );
+        // A head's guesses take their places in the cache even where an answer ends before them.
+        let head = head.filter(|_| longest > 0);
+        let spare = model.config().context.min(cache_tokens.unwrap_or(usize::MAX)).saturating_sub(tokens);
+        let tokens = tokens + head.map_or(0, |_| longest.min(spare));
         let all = (sequences * PAGE_TOKENS).saturating_mul(tokens.div_ceil(PAGE_TOKENS));
         let logit_rows = sequences + DRAFT_ROWS.min(sequences * longest);
         let bounds = Bounds {
@@ -93,14 +101,16 @@ impl<'a> Engine<'a> {
             cache_tokens: cache_tokens.unwrap_or_else(|| all.min(model.cache_cap()).max(tokens)),
             rows: logit_rows.max(prompt_tokens.min(PROMPT_ROWS) + sequences - 1),
             logit_rows,
-            undo: 0,
+            undo: if head.is_some() || model.config().is_recurrent() { longest } else { 0 },
         };
-        let (draft, lengths) =
-            (draft.filter(|_| longest > 0), Lengths { longest, is_fixed: draft_tokens.is_some() });
+        let (draft, lengths) = (
+            draft.filter(|_| longest > 0),
+            Lengths { longest, is_fixed: draft_tokens.is_some() || head.is_some() },
+        );
         Ok(Self {
             model,
             settings,
-            session: Session::new(model, bounds)?,
+            session: Session::with(model, head, bounds, model.config().vocabulary)?,
             scheduler: Scheduler::new(sequences),
             drafter: draft.map(|draft| Drafter::new(draft, lengths, model, bounds)).transpose()?,
             longest_draft: longest,

@@ -10,7 +10,7 @@ use super::cache::Snapshot;
 use super::request::Request;
 use super::verify::{Expected, Hash};
 use super::{Progress, gguf};
-use crate::checkpoint::shard_names;
+use crate::checkpoint::{Config, shard_names};
 use crate::files;
 
 /// The model's path, if every file that it needs is as the hub described it. An error says what is missing or damaged,
@@ -78,9 +78,13 @@ fn doubtful_absence(snapshot: &Snapshot, names: &[String]) -> Result<Option<&'st
     let folder: &Path = &snapshot.folder;
     let has = |name: &str| names.iter().any(|cached| cached == name);
     let is_doubtful = |name: &str| !has(name) && !snapshot.is_marked_absent(name);
-    for name in ["config.json", "tokenizer.json"] {
-        ensure!(has(name), "{name} is missing");
+    ensure!(has("config.json"), "config.json is missing");
+    if Config::parse(&files::json(&folder.join("config.json"), files::SETTINGS_MIB)?)
+        .is_ok_and(|own| own.is_draft_head())
+    {
+        return Ok(None);
     }
+    ensure!(has("tokenizer.json"), "tokenizer.json is missing");
     if is_doubtful("tokenizer_config.json") {
         return Ok(Some("tokenizer_config.json"));
     }

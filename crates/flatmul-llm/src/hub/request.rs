@@ -50,9 +50,12 @@ impl Request<'_> {
 
         // A model that cannot run is refused before its weights are fetched.
         provide("config.json")?;
-        Config::parse(&files::json(&folder.join("config.json"), files::SETTINGS_MIB)?)
+        let config = Config::parse(&files::json(&folder.join("config.json"), files::SETTINGS_MIB)?)
             .with_context(|| format!("config.json of {id}"))?;
-        provide("tokenizer.json")?;
+        // A drafter has the tokens of the model that it drafts for.
+        if !config.is_draft_head() {
+            provide("tokenizer.json")?;
+        }
         let is_copied = |name: &str| {
             self.purpose == Purpose::Convert
                 && !name.contains('/')

@@ -3,152 +3,230 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use flatmul::{Attention, Buffer, Fused, Heads, Mask, Plan, View, ViewMut};
+use flatmul::{Attention, Buffer, Fused, Heads, Kernel, Mask, Plan, View, ViewMut};
 
-use super::cache::Cache;
+use super::cache::{Cache, Storage};
 use super::calls::{Scratch, Sink, matrix};
+use super::heads::SeparateHeads;
 use super::inputs::Inputs;
-use super::linear::{FusedProduct, Linear};
+use super::linear::{FusedProduct, Joints};
 use super::setup::{PAGE_TOKENS, Room, Setup};
-use crate::checkpoint::Config;
+use super::tensors::{Floats, Tensors};
+use crate::checkpoint::{AttentionConfig, Keys, Product, Purpose};
 
-pub struct SelfAttention {
-    pub qkv: Linear,
-    /// For each head of the queries, and then of the keys.
-    pub head_norms: Option<Buffer>,
-    pub output: Linear,
+#[flatmul::kernel]
+fn open_by(gate: &Row, y: &mut Row) {
+    *y = *y * gate.sigmoid();
 }
 
 /// What all blocks of this kind share.
-pub struct AttentionPlans {
-    /// For each group of blocks.
-    attend: Vec<Plan<Attention>>,
+pub struct AttentionState {
+    /// For each kind of block.
+    plans: Vec<(AttentionConfig, Plan<Attention>)>,
     /// With room for one sequence, the host knows where its rows lie, and the kernels need not look.
     is_packed: bool,
-    /// Rope's cosines and sines, for each position.
-    angles: Buffer,
+    /// For each rope: its cosines and sines, for each position.
+    angles: Vec<Buffer>,
+    /// For each block, if it has its own.
+    caches: Vec<Option<Cache>>,
+    /// -1 for each sequence. As the position of its first key, that hides the key.
+    before_zero: Buffer,
 }
 
-impl AttentionPlans {
+impl AttentionState {
     pub fn new(setup: &Setup, room: &Room) -> Result<Self> {
-        let Setup { device, config, dtype, .. } = setup;
-        let attend = Attention::new(*dtype, config.heads, config.kv_heads, config.head_size)
-            .mask(Mask::Causal)
-            .precision(setup.precision)
-            .max_batch(room.sequences)
-            .max_queries(room.rows)
-            .max_keys(room.table_width() * PAGE_TOKENS);
-        let mut attend = setup.storage.read_by(attend);
-        let is_packed = room.sequences > 1;
-        if is_packed {
-            attend = attend.packed(room.rows);
+        let (Setup { device, config, dtype, .. }, is_packed) = (setup, room.sequences > 1);
+        let (mut plans, mut caches) = (Vec::<(AttentionConfig, _)>::new(), Vec::new());
+        for own in config.blocks.iter().map(|block| block.attention()) {
+            let cache = |own: &AttentionConfig| {
+                let pages = room.pages[room.group(setup.window(own))];
+                Cache::new(setup, own, pages)
+                    .with_context(|| format!("a KV cache for {} tokens does not fit", pages * PAGE_TOKENS))
+            };
+            caches.push(own.filter(|own| !matches!(own.keys, Keys::Borrowed(_))).map(cache).transpose()?);
+            let Some(own) = own.filter(|own| plans.iter().all(|known| known.0 != **own)) else { continue };
+            let mut attend = Attention::new(*dtype, own.heads, own.kv_heads, own.head_size)
+                .mask(if own.is_causal { Mask::Causal } else { Mask::None })
+                .precision(setup.precision)
+                .max_batch(room.sequences)
+                .max_queries(room.rows)
+                .max_keys(room.table_width() * PAGE_TOKENS);
+            attend = Storage::new(setup.kv_bits, own.head_size)?.read_by(attend);
+            if is_packed {
+                attend = attend.packed(room.rows);
+            }
+            plans.push((*own, device.plan(setup.window(own).map_or(attend, |keys| attend.window(keys)))?));
         }
-        let of_group = |window: Option<usize>| device.plan(window.map_or(attend, |keys| attend.window(keys)));
-        let angles = config.rope.table(room.tokens, config.head_size);
-        Ok(Self {
-            attend: setup.windows().into_iter().map(of_group).collect::<Result<_, _>>()?,
-            is_packed,
-            angles: device.upload(View::from_slice(&angles, &[room.tokens, config.head_size])?)?,
-        })
+        let angles = config
+            .ropes
+            .iter()
+            .map(|rope| setup.floats(&rope.table(room.tokens), &[room.tokens, rope.width]));
+        let before_zero =
+            device.upload(View::from_slice(&vec![-1i32; room.sequences], &[room.sequences])?)?;
+        Ok(Self { plans, is_packed, angles: angles.collect::<Result<_, _>>()?, caches, before_zero })
     }
 }
 
-/// A [`SelfAttention`] that is ready to run, with its cache.
+/// What norms, turns and stores the heads that the first product gives.
+enum HeadWork {
+    /// The product itself does. These are the weights of the norm, for each head of the queries and then of the keys.
+    Fused(Option<Buffer>),
+    Separate(Box<SeparateHeads>),
+}
+
 pub struct PlannedAttention<'m> {
-    config: &'m Config,
+    config: &'m AttentionConfig,
     qkv: FusedProduct<'m>,
-    head_norms: Option<&'m Buffer>,
+    heads: HeadWork,
+    sinks: Option<Buffer>,
+    gate: Option<Plan<Kernel<open_by>>>,
     output: FusedProduct<'m>,
+    /// Its own number, and that of its group of pages.
+    block: usize,
     group: usize,
-    cache: Cache,
 }
 
 /// The heads of the queries, of the keys and of the values that lie in some columns of Q, K and V, numbered through all three.
-fn heads_in(config: &Config, columns: &Range<usize>) -> [Range<usize>; 3] {
+fn heads_in(config: &AttentionConfig, columns: &Range<usize>) -> [Range<usize>; 3] {
     let (first, end) = (columns.start / config.head_size, columns.end / config.head_size);
     let borders =
         [first, config.heads, config.heads + config.kv_heads, end].map(|head| head.clamp(first, end));
     [0, 1, 2].map(|kind| borders[kind]..borders[kind + 1])
 }
 
-impl SelfAttention {
-    /// `norm` is the weight of the norm before it, and `next` the first product after it.
-    pub fn plan<'m>(
-        &'m self,
-        setup: &'m Setup,
-        room: &Room,
-        block: usize,
-        (norm, next): (&'m Buffer, &'m Linear),
-    ) -> Result<PlannedAttention<'m>> {
-        let (config, append) = (&setup.config, setup.storage.append(setup.dtype));
-        let qkv = self.qkv.plan_fused(setup, (Some(norm), &self.output), |weights, columns| {
-            let [queries, keys, values] = heads_in(config, columns).map(|heads| heads.len());
-            let heads = Heads::new(queries, keys, values, config.head_size);
-            let heads = if self.head_norms.is_some() { heads.norm(config.epsilon) } else { heads };
-            Fused::new(setup.matmul(weights, room.rows))
-                .heads(heads.rope(config.pairing, config.head_size).append(append))
-        })?;
-        let group = setup.windows().partition_point(|&window| window < setup.window(block));
-        let tokens = room.pages[group] * PAGE_TOKENS;
-        Ok(PlannedAttention {
+impl<'m> PlannedAttention<'m> {
+    pub fn new(
+        (setup, room): (&'m Setup, &Room),
+        (block, config, tensors): (usize, &'m AttentionConfig, &'m Tensors),
+        joints: Joints<'m>,
+    ) -> Result<Self> {
+        let (qkv, output) = (tensors.linear(Product::MixerInput)?, tensors.linear(Product::MixerOutput)?);
+        let append = Storage::new(setup.kv_bits, config.head_size)?.append(setup.dtype);
+        let (qkv, heads) = if config.has_separate_heads() {
+            let heads = SeparateHeads::new(setup, config, tensors, append)?;
+            (qkv.plan_input(setup, room.rows, (joints.norm, output))?, HeadWork::Separate(Box::new(heads)))
+        } else {
+            let qkv = qkv.plan_fused(setup, (joints.norm, output), |weights, columns| {
+                let [queries, keys, values] = heads_in(config, columns).map(|heads| heads.len());
+                let heads = Heads::new(queries, keys, values, config.head_size);
+                let heads = if config.head_norms { heads.norm(setup.config.epsilon) } else { heads };
+                let heads = heads.rope(setup.config.pairing, setup.config.ropes[config.rope].width);
+                Fused::new(setup.matmul(weights, room.rows)).heads(heads.append(append))
+            })?;
+            let norms =
+                config.head_norms.then(|| {
+                    let queries = tensors.vector(Purpose::QueryNorm)?.values.repeat(config.heads);
+                    let keys = tensors.vector(Purpose::KeyNorm)?.values.repeat(config.kv_heads);
+                    anyhow::Ok(setup.floats(
+                        &[queries, keys].concat(),
+                        &[config.heads + config.kv_heads, config.head_size],
+                    )?)
+                });
+            (qkv, HeadWork::Fused(norms.transpose()?))
+        };
+        let sinks = tensors.vectors.get(&Purpose::Sinks);
+        let sinks = sinks.map(|own| Floats { dtype: setup.dtype, values: own.values.clone() }.upload(setup));
+        Ok(Self {
             config,
             qkv,
-            head_norms: self.head_norms.as_ref(),
-            output: self.output.plan_residual(setup, room.rows, next)?,
-            group,
-            cache: Cache::new(setup, room.pages[group])
-                .with_context(|| format!("a KV cache for {tokens} tokens does not fit"))?,
+            heads,
+            sinks: sinks.transpose()?,
+            gate: config.is_gated.then(|| setup.device.plan(open_by(setup.dtype))).transpose()?,
+            output: output.plan_output(setup, room.rows, joints)?,
+            block,
+            group: room.group(setup.window(config)),
         })
     }
-}
 
-impl PlannedAttention<'_> {
-    /// Caches the keys and values of the normed rows of `x`, and leaves their rotated queries in the scratch.
+    /// Caches the keys and values of the rows of `x`, and leaves their rotated queries in the scratch.
     pub fn remember(
-        &mut self,
+        &self,
         x: View<'_>,
-        (plans, inputs): (&AttentionPlans, &Inputs),
-        Scratch { wide, .. }: &mut Scratch,
+        (state, inputs): (&mut AttentionState, &Inputs),
+        Scratch { wide, heads: shaped, rotated, .. }: &mut Scratch,
         sink: &mut Sink<'_>,
     ) -> flatmul::Result<()> {
-        let &Config { heads, kv_heads, head_size, .. } = self.config;
-        let mut qkv = matrix(wide, x.shape()[0], (heads + 2 * kv_heads) * head_size)?;
+        let &AttentionConfig { heads, kv_heads, head_size, rope, .. } = self.config;
+        let mut qkv = matrix(wide, x.shape()[0], self.config.projected().iter().sum::<usize>() * head_size)?;
+        let (angles, cache, slots) =
+            (state.angles[rope].view(), state.caches[self.block].as_mut(), inputs.slots(self.group)?);
+        let head_norms = match &self.heads {
+            HeadWork::Fused(head_norms) => head_norms,
+            HeadWork::Separate(separate) => {
+                self.qkv.run((x, rotated), qkv.view_mut(), sink)?;
+                return separate.run(
+                    qkv.view(),
+                    (inputs.positions()?, angles),
+                    shaped,
+                    cache.map(|cache| (cache, slots)),
+                    sink,
+                );
+            }
+        };
+        let cache = cache.expect("a block that borrows its keys has separate heads");
         for (part, columns) in self.qkv.parts().enumerate() {
             let [queries, keys, values] = heads_in(self.config, &columns);
             let mut call =
-                self.qkv.call(part, x, qkv.view_mut())?.rope(inputs.positions()?, plans.angles.view());
-            if let Some(weights) = self.head_norms {
+                self.qkv.call(part, (x, rotated), qkv.view_mut(), sink)?.rope(inputs.positions()?, angles);
+            if let Some(weights) = head_norms {
                 let [first, end] = [queries.start, keys.end].map(|head| head.min(heads + kv_heads));
                 call = call.head_weights(weights.view().narrow(0, first..end)?);
             }
             let [first, end] = [keys.start, values.end].map(|head| head.saturating_sub(heads));
-            sink.take(self.cache.written_by(call, first..end, inputs.slots(self.group)?)?)?;
+            sink.take(cache.written_by(call, first..end, slots)?)?;
         }
         Ok(())
     }
 
-    /// Adds to `y` what those queries find.
+    /// Gives `y` what those queries find.
     pub fn answer(
         &self,
         y: ViewMut<'_>,
-        (plans, inputs): (&AttentionPlans, &Inputs),
-        Scratch { wide, narrow, .. }: &mut Scratch,
+        (state, inputs): (&AttentionState, &Inputs),
+        Scratch { wide, heads: shaped, narrow, rotated, .. }: &mut Scratch,
         sink: &mut Sink<'_>,
     ) -> flatmul::Result<()> {
-        let (&Config { heads, kv_heads, head_size, .. }, rows) = (self.config, y.shape()[0]);
-        let qkv = matrix(wide, rows, (heads + 2 * kv_heads) * head_size)?;
+        let (config @ &AttentionConfig { heads, head_size, .. }, rows) = (self.config, y.shape()[0]);
+        let projected = config.projected();
+        let qkv = matrix(wide, rows, projected.iter().sum::<usize>() * head_size)?;
+        // Of the queries, or of the gates that follow each head of them.
+        fn side<'a>(
+            all: View<'a>,
+            [heads, sides, size]: [usize; 3],
+            side: usize,
+        ) -> flatmul::Result<View<'a>> {
+            let own =
+                all.narrow(1, 0..heads * sides * size)?.reshape(&[all.shape()[0], heads, sides * size])?;
+            own.narrow(2, side * size..(side + 1) * size)
+        }
+        let (layout, shape) = ([heads, projected[0] / heads, head_size], [rows, heads, head_size]);
+        let shaped =
+            matrix(shaped, rows, if let HeadWork::Separate(own) = &self.heads { own.width() } else { 0 })?;
+        let q =
+            side(if let HeadWork::Separate(_) = self.heads { shaped.view() } else { qkv.view() }, layout, 0)?;
+
         let mut mixed = matrix(narrow, rows, heads * head_size)?;
-        let (q, out) = (qkv.view().narrow(1, 0..heads * head_size)?, mixed.view_mut());
-        let sequences = inputs.sequences(self.group)?;
-        let (q, out, sequences) = if plans.is_packed {
-            let shape = [rows, heads, head_size];
-            (q.reshape(&shape)?, out.reshape(&shape)?, sequences.query_starts(inputs.starts()?))
+        let (out, mut sequences) = (mixed.view_mut().reshape(&shape)?, inputs.sequences(self.group)?);
+        if config.skips_first {
+            sequences =
+                sequences.first_positions(state.before_zero.view().narrow(0, 0..inputs.shape().sequences)?);
+        }
+        let (q, out, sequences) = if state.is_packed {
+            (q, out, sequences.query_starts(inputs.starts()?))
         } else {
             let shape = [1, rows, heads, head_size];
             (q.reshape(&shape)?.transpose(1, 2)?, out.reshape(&shape)?.transpose(1, 2)?, sequences)
         };
-        let call = self.cache.attend(&plans.attend[self.group], q, out)?;
+        let (_, plan) =
+            state.plans.iter().find(|known| known.0 == *config).expect("each kind of block is planned");
+        let lender = if let Keys::Borrowed(block) = config.keys { block } else { self.block };
+        let call = state.caches[lender].as_ref().expect("a lender has a cache").attend(plan, q, out)?;
+        let call = config.scale.into_iter().fold(call, |call, scale| call.scale(scale));
+        let call = self.sinks.iter().fold(call, |call, sinks| call.sinks(sinks.view()));
         sink.take(call.sequences(sequences).settled_keys(inputs.shape().settled))?;
-        self.output.run(mixed.view(), y, sink)
+        if let Some(gate) = &self.gate {
+            sink.take(gate.call((side(qkv.view(), layout, 1)?, mixed.view_mut().reshape(&shape)?)))?;
+        }
+        self.output.run((mixed.view(), rotated), y, sink)
     }
 }

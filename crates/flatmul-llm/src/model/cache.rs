@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use flatmul::{Append, Attention, Buffer, CacheLayout, Call, DType, Format, Fused, Plan, View, ViewMut};
 
 use super::setup::{PAGE_TOKENS, Setup};
+use crate::checkpoint::AttentionConfig;
 
 /// How a KV cache is quantized, as a user asks for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,21 +79,20 @@ impl Storage {
 }
 
 /// The type and the count of a head's stored elements, and the count of its groups if it has any.
-fn head(setup: &Setup) -> (DType, usize, Option<usize>) {
-    let size = setup.config.head_size;
-    match setup.storage {
+fn head(setup: &Setup, size: usize) -> Result<(DType, usize, Option<usize>)> {
+    Ok(match Storage::new(setup.kv_bits, size)? {
         Storage::Floats => (setup.dtype, size, None),
         Storage::Affine(format) => {
             (DType::U32, size * format.bits() as usize / 32, format.group_size().map(|group| size / group))
         }
         Storage::Fp8 => (DType::U8, size, None),
-    }
+    })
 }
 
 /// The bytes of one token's keys and values in one block.
-pub fn token_bytes(setup: &Setup) -> usize {
-    let (stored, width, groups) = head(setup);
-    2 * setup.config.kv_heads * (width * stored.size() + 2 * groups.unwrap_or(0) * setup.dtype.size())
+pub fn token_bytes(setup: &Setup, config: &AttentionConfig) -> Result<usize> {
+    let (stored, width, groups) = head(setup, config.head_size)?;
+    Ok(2 * config.kv_heads * (width * stored.size() + 2 * groups.unwrap_or(0) * setup.dtype.size()))
 }
 
 /// Each array is `[2 * KV heads, pages, tokens in a page, ..]`: the heads of keys, then those of values. Heads come
@@ -104,10 +104,10 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(setup: &Setup, pages: usize) -> flatmul::Result<Self> {
-        let (stored, width, groups) = head(setup);
+    pub fn new(setup: &Setup, config: &AttentionConfig, pages: usize) -> Result<Self> {
+        let (stored, width, groups) = head(setup, config.head_size)?;
         let array =
-            |dtype, width| setup.device.zeros(dtype, &[2 * setup.config.kv_heads, pages, PAGE_TOKENS, width]);
+            |dtype, width| setup.device.zeros(dtype, &[2 * config.kv_heads, pages, PAGE_TOKENS, width]);
         let groups = match groups {
             Some(count) => Some([array(setup.dtype, count)?, array(setup.dtype, count)?]),
             None => None,
@@ -126,6 +126,17 @@ impl Cache {
         let call = call.cache(pool(&mut self.elements)?, slots);
         let Some([scales, biases]) = &mut self.groups else { return Ok(call) };
         Ok(call.groups(pool(scales)?, pool(biases)?))
+    }
+
+    /// The call that stores `x`, which has all heads of keys and values.
+    pub fn appended_by<'a>(
+        &'a mut self,
+        plan: &'a Plan<Append>,
+        x: View<'a>,
+    ) -> flatmul::Result<Call<'a, Append>> {
+        let call = plan.call(x, self.elements.view_mut().transpose(0, 1)?);
+        let Some([scales, biases]) = &mut self.groups else { return Ok(call) };
+        Ok(call.groups(scales.view_mut().transpose(0, 1)?, biases.view_mut().transpose(0, 1)?))
     }
 
     /// The call that attends to these keys and values.

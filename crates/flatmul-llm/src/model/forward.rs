@@ -1,15 +1,17 @@
 //! One step: from the new tokens of some sequences to their logits.
 
-use anyhow::{Result, ensure};
-use flatmul::{Buffer, DType, Fused, Kernel, Lookup, Plan};
+use anyhow::{Context, Result, ensure};
+use flatmul::{Buffer, DType, Kernel, Plan};
 
 use super::Model;
-use super::block::{Mixing, PlannedMixer, PlannedMlp};
-use super::calls::{Scratch, Sink, matrix};
-use super::inputs::{Feed, Shape};
-use super::linear::FusedProduct;
+use super::block::{Half, PlannedBlock, Workspace};
+use super::calls::{Sink, matrix};
+use super::drafts::{DraftHead, PlannedDrafts};
+use super::ends::{BlockInputs, Embedding, Head};
+use super::inputs::{Feed, Inputs, Shape};
 use super::replay::Replay;
 use super::setup::Room;
+use crate::checkpoint::{Product, Purpose};
 
 #[flatmul::kernel]
 fn gather(x: &Table, row: Index, y: &mut Row) {
@@ -22,6 +24,7 @@ fn gather(x: &Table, row: Index, y: &mut Row) {
 pub struct Forward<'m> {
     calls: Calls<'m>,
     replay: Replay,
+    draft_replay: Replay,
     /// The host's copies: of one row of logits, and of each row's likeliest token with its log-probability.
     logits: Vec<f32>,
     likeliest: (Vec<u32>, Vec<f32>),
@@ -30,10 +33,16 @@ pub struct Forward<'m> {
 
 impl<'m> Forward<'m> {
     /// Logits and likeliest tokens are those of the first `candidates` tokens.
-    pub fn new(model: &'m Model, room: &Room, candidates: usize) -> Result<Self> {
+    pub fn new(
+        model: &'m Model,
+        head: Option<&'m DraftHead>,
+        room: &Room,
+        candidates: usize,
+    ) -> Result<Self> {
         Ok(Self {
-            calls: Calls::new(model, room, candidates)?,
-            replay: Replay::new(&model.setup.device, room),
+            calls: Calls::new(model, head, room, candidates)?,
+            replay: Replay::new(&model.stack.setup.device, room),
+            draft_replay: Replay::new(&model.stack.setup.device, room),
             logits: vec![0.0; candidates],
             likeliest: (Vec::with_capacity(room.logit_rows), Vec::with_capacity(room.logit_rows)),
             logit_rows: 0,
@@ -46,10 +55,25 @@ impl<'m> Forward<'m> {
         self.logit_rows = shape.logit_rows;
         self.likeliest.0.clear();
         if shape.rows > 0 {
-            self.calls.mixing.inputs.write(shape, feeds)?;
+            self.calls.inputs.write(shape, feeds)?;
             self.replay.run(shape, |sink| self.calls.step(sink))?;
         }
         Ok(())
+    }
+
+    /// Has the draft head guess what follows the first token of each feed, in one recording. The feeds are equally long, and
+    /// their other tokens only hold places. `guesses` gets as many as those, feed by feed. The last step's logits are lost.
+    pub fn guess<'a>(
+        &mut self,
+        feeds: impl Iterator<Item = Feed<'a>> + Clone,
+        guesses: &mut Vec<u32>,
+    ) -> Result<()> {
+        let (Calls { drafts, logits, .. }, shape) = (&mut self.calls, self.draft_replay.shape(feeds.clone()));
+        let drafts = drafts.as_mut().context("the session has no draft head")?;
+        self.logit_rows = 0;
+        drafts.write(shape, feeds)?;
+        self.draft_replay.run(shape, |sink| drafts.guess(logits, sink))?;
+        Ok(drafts.read(shape, guesses)?)
     }
 
     fn check_row(&self, row: usize) -> Result<()> {
@@ -81,14 +105,18 @@ impl<'m> Forward<'m> {
 
 /// What lives on the device.
 struct Calls<'m> {
-    model: &'m Model,
-    lookup: Plan<Lookup>,
+    hidden: usize,
+    embedding: Embedding,
+    block_inputs: Option<BlockInputs<'m>>,
     gather: Plan<Kernel<gather>>,
-    blocks: Vec<(PlannedMixer<'m>, PlannedMlp<'m>)>,
-    head: FusedProduct<'m>,
-    mixing: Mixing,
-    scratch: Scratch,
+    blocks: Vec<PlannedBlock<'m>>,
+    head: Head<'m>,
+    drafts: Option<PlannedDrafts<'m>>,
+    inputs: Inputs,
+    work: Workspace,
     residual: Buffer,
+    /// An output on its way to the residual, where it is not simply added.
+    branch: Buffer,
     /// The rows of the residual that get logits, where not all do.
     wanted: Buffer,
     logits: Buffer,
@@ -98,28 +126,38 @@ struct Calls<'m> {
 }
 
 impl<'m> Calls<'m> {
-    fn new(model: &'m Model, room: &Room, candidates: usize) -> Result<Self> {
-        let (setup, &Room { rows, logit_rows, .. }) = (&model.setup, room);
-        let (device, config) = (&setup.device, &setup.config);
-        let first_of =
-            |index: usize| model.blocks.get(index).map_or(&model.head, |block| block.mixer.first());
-        let blocks = model
+    fn new(
+        model: &'m Model,
+        draft_head: Option<&'m DraftHead>,
+        room: &Room,
+        candidates: usize,
+    ) -> Result<Self> {
+        let (stack, &Room { rows, logit_rows, .. }) = (&model.stack, room);
+        let (setup, device, config) = (&stack.setup, &stack.setup.device, &stack.setup.config);
+        let first_of = |index: usize| {
+            stack.blocks.get(index).map_or(Ok(&model.head), |block| block.linear(Product::MixerInput))
+        };
+        let blocks = stack
             .blocks
             .iter()
             .enumerate()
-            .map(|(index, block)| block.plan(setup, room, index, first_of(index + 1)));
-        let head = model.head.plan_fused(setup, (Some(&model.norm), first_of(0)), |weights, _| {
-            Fused::new(setup.matmul(weights, logit_rows).output(DType::F32))
-        });
+            .map(|block| PlannedBlock::new((setup, room), block, first_of(block.0 + 1)?));
+        let ends = (Some(stack.outer.vector(Purpose::LastNorm)?), first_of(0)?);
+        let norms_outputs = config.blocks.iter().any(|block| block.norms_outputs);
         Ok(Self {
-            model,
-            lookup: device.plan(Lookup::new(&model.embedding, setup.dtype))?,
+            hidden: config.hidden,
+            embedding: Embedding::new(setup, &model.embedding, config.embedding_scale)?,
+            block_inputs: BlockInputs::new(setup, rows, &stack.outer, first_of(0)?)?,
             gather: device.plan(gather(setup.dtype))?,
             blocks: blocks.collect::<Result<_>>()?,
-            head: head?,
-            mixing: Mixing::new(setup, room)?,
-            scratch: Scratch::new(setup, rows)?,
+            head: Head::new(setup, logit_rows, &model.head, ends, config.logit_cap)?,
+            drafts: draft_head
+                .map(|head| PlannedDrafts::new(model, head, room).context("the draft head"))
+                .transpose()?,
+            inputs: Inputs::new(device, room)?,
+            work: Workspace::new(setup, room)?,
             residual: setup.activations(rows * config.hidden)?,
+            branch: setup.activations(rows * config.hidden * usize::from(norms_outputs))?,
             wanted: setup.activations(logit_rows * config.hidden)?,
             logits: device.zeros(DType::F32, &[logit_rows, config.vocabulary])?,
             likeliest: [device.zeros(DType::U32, &[logit_rows])?, device.zeros(DType::F32, &[logit_rows])?],
@@ -128,33 +166,54 @@ impl<'m> Calls<'m> {
     }
 
     fn step(&mut self, sink: &mut Sink<'_>) -> flatmul::Result<()> {
-        let Self { model, mixing, scratch, .. } = self;
-        let hidden = model.config().hidden;
-        let Shape { rows, logit_rows, .. } = mixing.inputs.shape();
+        let Self { inputs, work, branch, drafts, .. } = self;
+        let (Shape { rows, logit_rows, .. }, hidden, count) =
+            (inputs.shape(), self.hidden, self.blocks.len());
         let mut residual = matrix(&mut self.residual, rows, hidden)?;
-        // Past the last mixer, only the rows that get logits matter.
+        self.embedding.run(inputs.tokens()?, residual.view_mut(), &mut work.scratch, sink)?;
+        if let Some(block_inputs) = &mut self.block_inputs {
+            block_inputs.run(inputs.tokens()?, residual.view(), &mut work.scratch, sink)?;
+        }
+        // Past the last mixer, only the rows that get logits matter, unless something there needs every row.
+        let narrows_early =
+            self.block_inputs.is_none() && !drafts.as_ref().is_some_and(|own| own.reads(count - 1));
         let mut wanted = Some(&mut self.wanted).filter(|_| logit_rows < rows);
-        sink.take(self.lookup.call(mixing.inputs.tokens()?, residual.view_mut()))?;
+        let mut narrow = |all, sink: &mut Sink<'_>| {
+            let Some(wanted) = wanted.take() else { return Ok(all) };
+            let mut wanted = matrix(wanted, logit_rows, hidden)?;
+            sink.take(self.gather.call((flatmul::ViewMut::view(&all), inputs.wanted()?, wanted.view_mut())))?;
+            flatmul::Result::Ok(wanted)
+        };
 
-        for (index, (mixer, mlp)) in self.blocks.iter_mut().enumerate() {
-            let is_last = index + 1 == model.blocks.len();
-            mixer.remember(residual.view(), mixing, scratch, sink)?;
-            if is_last && logit_rows == 0 {
+        for (index, block) in self.blocks.iter_mut().enumerate() {
+            let is_narrowed = narrows_early && index + 1 == count;
+            block.mixer.open(residual.view(), inputs, work, sink)?;
+            if is_narrowed && logit_rows == 0 {
                 return Ok(());
             }
-            mixer.answer(residual.view_mut(), mixing, scratch, sink)?;
-            if let Some(wanted) = wanted.take_if(|_| is_last) {
-                let mut wanted = matrix(wanted, logit_rows, hidden)?;
-                sink.take(self.gather.call((residual.view(), mixing.inputs.wanted()?, wanted.view_mut())))?;
-                residual = wanted;
+            block.close_mixer((residual.view_mut(), branch), inputs, work, sink)?;
+            if is_narrowed {
+                residual = narrow(residual, sink)?;
             }
-            mlp.run(residual.view_mut(), scratch, sink)?;
+            let own_input = self.block_inputs.as_ref().map(|all| all.of_block(index, rows)).transpose()?;
+            block.finish((residual.view_mut(), branch), own_input, (inputs, work), sink)?;
+            if let Some(drafts) = drafts.as_mut().filter(|own| own.reads(index)) {
+                drafts.observe(index, residual.view(), inputs, sink)?;
+            }
+        }
+        if logit_rows == 0 {
+            return Ok(());
         }
 
-        let mut logits = self.logits.view_mut().narrow(0, 0..logit_rows)?;
+        let (residual, mut logits) =
+            (narrow(residual, sink)?, self.logits.view_mut().narrow(0, 0..logit_rows)?);
         let [tokens, logprobs] =
             self.likeliest.each_mut().map(|buffer| buffer.view_mut().narrow(0, 0..logit_rows));
-        self.head.run(residual.view(), logits.view_mut(), sink)?;
-        sink.take(scratch.layers.argmax(logits.view().narrow(1, 0..self.candidates)?, tokens?, logprobs?))
+        self.head.run(residual.view(), logits.view_mut(), &mut work.scratch, sink)?;
+        sink.take(work.scratch.layers.argmax(
+            logits.view().narrow(1, 0..self.candidates)?,
+            tokens?,
+            logprobs?,
+        ))
     }
 }

@@ -2,13 +2,17 @@
 
 use std::iter::{once, repeat};
 
-use flatmul::{Buffer, DType, Device, Sequences, View};
+use flatmul::{Buffer, DType, Device, Sequences, StateSlots, View};
 
 use super::setup::{PAGE_TOKENS, Room};
 
 /// One sequence's part of a step.
 #[derive(Clone, Copy)]
 pub struct Feed<'a> {
+    /// It names the sequence's slot of recurrent state.
+    pub batch_index: usize,
+    /// How many tokens that state holds, before the step and after it.
+    pub held: [usize; 2],
     /// The position of the first of `tokens`. The cache holds those before it, or gets them in this step.
     pub start: usize,
     pub tokens: &'a [u32],
@@ -47,6 +51,11 @@ enum Part {
     Starts,
     /// Each sequence's length after the step.
     Lengths,
+    /// For each sequence: its batch index, the position of its first row, and the tokens in its state before and after.
+    BatchIndices,
+    FirstPositions,
+    HeldBefore,
+    HeldAfter,
     /// For each group: every row's slot.
     Slots,
     /// For each group: every sequence's page table.
@@ -60,8 +69,9 @@ pub struct Inputs {
     device: Buffer,
 }
 
-fn lengths(Shape { sequences, rows, logit_rows, table_width, .. }: Shape, groups: usize) -> [usize; 7] {
-    [rows, rows, logit_rows, sequences + 1, sequences, groups * rows, groups * sequences * table_width]
+fn lengths(Shape { sequences, rows, logit_rows, table_width, .. }: Shape, groups: usize) -> [usize; 11] {
+    let (each, slots, tables) = (sequences, groups * rows, groups * sequences * table_width);
+    [rows, rows, logit_rows, each + 1, each, each, each, each, each, slots, tables]
 }
 
 impl Inputs {
@@ -94,6 +104,11 @@ impl Inputs {
         host.extend(feeds().zip(ends.clone()).flat_map(|(feed, end)| end - feed.logit_rows as u32..end));
         host.extend(once(0).chain(ends));
         host.extend(feeds().map(|feed| feed.end() as u32));
+        for field in 0..4 {
+            host.extend(
+                feeds().map(|feed| [feed.batch_index, feed.start, feed.held[0], feed.held[1]][field] as u32),
+            );
+        }
         for (group, feed) in (0..self.groups).flat_map(|group| repeat(group).zip(feeds())) {
             let slot =
                 |at: usize| feed.pages[group][at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS;
@@ -138,6 +153,17 @@ impl Inputs {
     /// Each sequence's first row, and then the number of rows.
     pub fn starts(&self) -> flatmul::Result<View<'_>> {
         self.part(Part::Starts)
+    }
+
+    /// The sequences, for a recurrent operation. They are settled, since [`Self::write`] waits for the steps before.
+    pub fn state_slots(&self) -> flatmul::Result<StateSlots<'_>> {
+        Ok(StateSlots::new(self.starts()?, self.part(Part::BatchIndices)?, self.part(Part::FirstPositions)?)
+            .settled())
+    }
+
+    /// How many tokens each sequence's state holds, before the step and after it.
+    pub fn state_lengths(&self) -> flatmul::Result<[View<'_>; 2]> {
+        Ok([self.part(Part::HeldBefore)?, self.part(Part::HeldAfter)?])
     }
 
     /// Where each row's keys and values go.

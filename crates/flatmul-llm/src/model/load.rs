@@ -1,16 +1,14 @@
 //! From a checkpoint to a device: quantizing and packing, on all threads.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use flatmul::{Buffer, DType, Device, Format, Precision, Stored, View};
 use rayon::prelude::*;
 
-use super::attention::SelfAttention;
-use super::block::{Block, Mixer, Mlp};
-use super::cache::{KvBits, Storage};
-use super::experts::Mixture;
-use super::mlp::Gated;
-use super::{Linear, Model, Setup};
-use crate::checkpoint::{Checkpoint, Layer, Matrix, Norm, Recipe, Target, bytes_of, check_finite, widened};
+use super::cache::{self, KvBits};
+use super::linear::Part;
+use super::tensors::{Floats, Tensors};
+use super::{BLOCK_CACHE_BYTES, DraftHead, Linear, Model, PAGE_TOKENS, Setup, Stack};
+use crate::checkpoint::{Checkpoint, Group, Layer, Matrix, Recipe, Target, bytes_of, check_finite, widened};
 use crate::pool;
 
 /// Blocks are loaded in this many waves. However many threads there are, only one wave's weights are held twice.
@@ -39,41 +37,75 @@ pub struct LoadOptions {
 impl Model {
     pub fn load(checkpoint: &Checkpoint, device: &Device, options: LoadOptions) -> Result<Self> {
         let config = checkpoint.config();
-        let storage = Storage::new(options.kv_bits, config.head_size)?;
+        ensure!(
+            !config.is_draft_head(),
+            "the checkpoint only drafts for another model; give it as `--draft`"
+        );
         pool::run(options.threads, || {
             let recipe = Recipe::new(checkpoint, options.format, options.bits_per_weight)?;
             let dtype = match (options.dtype, options.precision, recipe.rounded(checkpoint.dtype()?)) {
                 (Some(dtype), ..) => dtype,
                 (_, Some(Precision::Exact), _) => DType::F32,
-                (.., DType::F16) => DType::F16,
+                (.., DType::F16) if !config.overflows_f16 => DType::F16,
                 _ => DType::BF16,
             };
             let default_precision = if dtype == DType::F32 { Precision::Exact } else { Precision::High };
+            let (precision, kv_bits) = (options.precision.unwrap_or(default_precision), options.kv_bits);
+            let setup = Setup { device: device.clone(), config: config.clone(), dtype, precision, kv_bits };
+            let mut token_bytes = 1;
+            for attention in config.blocks.iter().filter_map(|block| block.attention()) {
+                token_bytes = token_bytes.max(cache::token_bytes(&setup, attention)?);
+            }
             let loader = Loader { checkpoint, device, recipe: &recipe };
             // The largest matrices go first, while there is the most room for their second copies.
-            let table = loader.linear(&[config.embedding()])?;
-            let embedding = table.parts[0].clone();
+            let embedding = loader.linear(&[config.embedding()])?;
             let head = match checkpoint.is_tied() {
-                true => Linear { bias: loader.bias(&[config.head()])?, ..table },
+                true => {
+                    let Part { weights, rotation, .. } = &embedding.parts[0];
+                    let part = Part {
+                        weights: weights.clone(),
+                        bias: loader.bias(&[config.head()])?,
+                        rotation: rotation.clone(),
+                    };
+                    Linear { parts: vec![part], ..embedding }
+                }
                 false => loader.linear(&[config.head()])?,
             };
-            let mut blocks = Vec::new();
-            while blocks.len() < config.blocks {
-                let wave = blocks.len()..config.blocks.min(blocks.len() + config.blocks.div_ceil(WAVES));
-                blocks.extend(
-                    wave.into_par_iter().map(|index| loader.block(index)).collect::<Result<Vec<_>>>()?,
-                );
-            }
-            let precision = options.precision.unwrap_or(default_precision);
-            Ok(Self {
-                setup: Setup { device: device.clone(), config: config.clone(), dtype, precision, storage },
-                embedding,
-                blocks,
-                norm: loader.norm(&config.last_norm())?,
-                head,
-                recipe,
-            })
+            let cache_cap = (BLOCK_CACHE_BYTES / token_bytes).next_multiple_of(PAGE_TOKENS);
+            Ok(Self { stack: Stack::load(checkpoint, setup, recipe)?, embedding, head, cache_cap })
         })
+    }
+}
+
+impl DraftHead {
+    /// Loads a DFlash checkpoint, or the result of [`Checkpoint::mtp`], to draft for `target`. It gets that model's device and
+    /// arithmetic, so only the format and the threads of `options` count.
+    pub fn load(checkpoint: &Checkpoint, target: &Model, options: LoadOptions) -> Result<Self> {
+        Self::check(checkpoint.config(), target.config())?;
+        let Setup { device, dtype, precision, .. } = &target.stack.setup;
+        let setup = Setup {
+            device: device.clone(),
+            config: checkpoint.config().clone(),
+            dtype: *dtype,
+            precision: *precision,
+            kv_bits: None,
+        };
+        pool::run(options.threads, || {
+            Stack::load(checkpoint, setup, Recipe::new(checkpoint, options.format, options.bits_per_weight)?)
+                .map(Self)
+        })
+    }
+}
+
+impl Stack {
+    fn load(checkpoint: &Checkpoint, setup: Setup, recipe: Recipe) -> Result<Self> {
+        let (config, loader) = (&setup.config, Loader { checkpoint, device: &setup.device, recipe: &recipe });
+        let (outer, count, mut blocks) = (loader.group(config.outer())?, config.blocks.len(), Vec::new());
+        while blocks.len() < count {
+            let wave = (blocks.len()..count.min(blocks.len() + count.div_ceil(WAVES))).into_par_iter();
+            blocks.extend(wave.map(|index| loader.group(config.block(index))).collect::<Result<Vec<_>>>()?);
+        }
+        Ok(Self { setup, recipe, blocks, outer })
     }
 }
 
@@ -84,40 +116,13 @@ struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    fn block(&self, index: usize) -> Result<Block> {
-        let config = self.checkpoint.config();
-        let layers = config.block(index);
-        let [first, second] = layers.norms.each_ref().map(|norm| self.norm(norm));
-        let products: Vec<_> =
-            layers.products.par_iter().map(|layers| self.linear(layers)).collect::<Result<_>>()?;
-        let head_norms = layers.head_norms.map(|[queries, keys]| {
-            let repeated = |norm, heads| anyhow::Ok(self.widened(self.checkpoint.norm(norm)?)?.repeat(heads));
-            let all = [repeated(&queries, config.heads)?, repeated(&keys, config.kv_heads)?].concat();
-            anyhow::Ok(
-                self.device
-                    .upload(View::from_slice(&all, &[config.heads + config.kv_heads, config.head_size])?)?,
-            )
+    fn group(&self, Group { vectors, products }: Group) -> Result<Tensors> {
+        let linears = products.par_iter().map(|layers| Ok((layers[0].product, self.linear(layers)?)));
+        let vectors = vectors.iter().map(|vector| {
+            let (dtype, values) = self.recipe.values(self.checkpoint, vector)?;
+            Ok((vector.purpose, Floats { dtype, values }))
         });
-        let [qkv, output, gate_and_up, down] =
-            products.try_into().ok().context("a block has four products")?;
-        Ok(Block {
-            norms: [first?, second?],
-            mixer: Mixer::Attention(SelfAttention { qkv, head_norms: head_norms.transpose()?, output }),
-            mlp: match layers.router {
-                Some(router) => Mlp::Experts(Mixture { router: self.linear(&[router])?, gate_and_up, down }),
-                None => Mlp::Gated(Gated { gate_and_up, down }),
-            },
-        })
-    }
-
-    fn norm(&self, norm: &Norm) -> Result<Buffer> {
-        let row = self.recipe.vector(self.checkpoint.norm(norm)?)?;
-        Ok(self.device.upload(row.codes().reshape(&[norm.size])?)?)
-    }
-
-    /// The values that the recipe gives a norm or a bias.
-    fn widened(&self, vector: View<'_>) -> Result<Vec<f32>> {
-        widened(self.recipe.vector(vector)?.codes())
+        Ok(Tensors { linears: linears.collect::<Result<_>>()?, vectors: vectors.collect::<Result<_>>()? })
     }
 
     fn linear(&self, layers: &[Layer]) -> Result<Linear> {
@@ -135,14 +140,22 @@ impl<'a> Loader<'a> {
             (first.format(), first.scales().map(|scales| scales.dtype()), orders.collect())
         }
         let experts = layers[0].experts;
-        let parts = bands.chunk_by(|a, b| encoding(a) == encoding(b)).map(|same| {
+        let rotations =
+            layers.iter().map(|layer| self.checkpoint.rotation(layer)).collect::<Result<Vec<_>>>()?;
+        let indices = Vec::from_iter(0..layers.len());
+        let is_alike = |&a: &usize, &b: &usize| {
+            encoding(&bands[a]) == encoding(&bands[b]) && rotations[a] == rotations[b]
+        };
+        let parts = indices.chunk_by(is_alike).map(|same| {
+            let same = same[0]..same[0] + same.len();
             let siblings = (0..experts.unwrap_or(1))
-                .flat_map(|expert| same.iter().flat_map(move |layer| &layer[expert]));
-            self.device.prepare_siblings(&Vec::from_iter(siblings))
+                .flat_map(|expert| bands[same.clone()].iter().flat_map(move |layer| &layer[expert]));
+            let weights = self.device.prepare_siblings(&Vec::from_iter(siblings))?;
+            Ok(Part { weights, rotation: rotations[same.start].clone(), bias: self.bias(&layers[same])? })
         });
-        let parts = parts.collect::<Result<_, _>>().context(layers[0].path.clone())?;
+        let parts = parts.collect::<Result<_>>().context(layers[0].path.clone())?;
         let bytes = bands.iter().flatten().flatten().map(bytes_of).sum();
-        Ok(Linear { parts, bias: self.bias(layers)?, experts, bytes })
+        Ok(Linear { parts, experts, bytes, is_table: layers[0].is_table() })
     }
 
     /// A matrix in its final format, as bands of rows. Preparing them as siblings joins them again.
@@ -171,13 +184,24 @@ impl<'a> Loader<'a> {
         (0..rows.div_ceil(height)).into_par_iter().map(band).collect()
     }
 
+    /// That of some layers side by side, for each expert in turn.
     fn bias(&self, layers: &[Layer]) -> Result<Option<Buffer>> {
-        let (mut joined, mut found) = (Vec::new(), false);
-        for layer in layers {
-            let bias = self.checkpoint.bias(layer)?.map(|bias| self.widened(bias)).transpose()?;
-            found |= bias.is_some();
-            joined.extend(bias.unwrap_or_else(|| vec![0.0; layer.shape[0]]));
+        let of_layer = |layer| {
+            self.checkpoint.bias(layer)?.map(|bias| widened(self.recipe.vector(bias)?.codes())).transpose()
+        };
+        let biases = layers.iter().map(of_layer).collect::<Result<Vec<_>>>()?;
+        if biases.iter().all(Option::is_none) {
+            return Ok(None);
         }
-        Ok(found.then(|| self.device.upload(View::from_slice(&joined, &[joined.len()])?)).transpose()?)
+        let mut joined = Vec::new();
+        for expert in 0..layers[0].experts.unwrap_or(1) {
+            for (&Layer { shape: [outputs, _], .. }, bias) in layers.iter().zip(&biases) {
+                joined.extend(
+                    (0..outputs)
+                        .map(|output| bias.as_ref().map_or(0.0, |bias| bias[expert * outputs + output])),
+                );
+            }
+        }
+        Ok(Some(self.device.upload(View::from_slice(&joined, &[joined.len()])?)?))
     }
 }

@@ -1,11 +1,9 @@
 //! What every part of a model is planned from.
 
-use std::collections::BTreeSet;
+use flatmul::{Buffer, DType, Device, Matmul, Precision, View, Weights, bf16, f16};
 
-use flatmul::{Buffer, DType, Device, Matmul, Precision, Weights};
-
-use super::cache::Storage;
-use crate::checkpoint::Config;
+use super::cache::KvBits;
+use crate::checkpoint::{AttentionConfig, Config};
 
 /// Tokens in a page of the KV cache. CUDA's attention kernels copy runs of this many keys.
 pub const PAGE_TOKENS: usize = 16;
@@ -16,8 +14,7 @@ pub struct Setup {
     pub config: Config,
     pub dtype: DType,
     pub precision: Precision,
-    /// Of the KV cache.
-    pub storage: Storage,
+    pub kv_bits: Option<KvBits>,
 }
 
 /// What a step has room for.
@@ -30,11 +27,24 @@ pub struct Room {
     pub rows: usize,
     /// Those of them that get logits.
     pub logit_rows: usize,
-    /// The pages of each group of blocks.
+    /// The most tokens that a recurrent state stays behind its sequence.
+    pub undo: usize,
+    /// The distinct windows of the blocks, in order. Blocks with the same window are a group, numbered by its place here.
+    pub windows: Vec<Option<usize>>,
+    /// The pages of each group.
     pub pages: Vec<usize>,
 }
 
 impl Room {
+    pub fn group(&self, window: Option<usize>) -> usize {
+        self.windows.partition_point(|&own| own < window)
+    }
+
+    /// The tokens in the log of a recurrent state: those that a step replays, a certain one, and a draft.
+    pub fn log_rows(&self) -> usize {
+        2 * self.undo + 1
+    }
+
     /// Entries in the longest page table.
     pub fn table_width(&self) -> usize {
         self.tokens.div_ceil(PAGE_TOKENS)
@@ -42,14 +52,27 @@ impl Room {
 }
 
 impl Setup {
-    /// The distinct windows of the blocks. Blocks with the same window are a group, numbered by its place here.
-    pub fn windows(&self) -> Vec<Option<usize>> {
-        Vec::from_iter(BTreeSet::from_iter((0..self.config.blocks).map(|block| self.window(block))))
+    /// The window of each block with attention.
+    pub fn windows(&self) -> impl Iterator<Item = Option<usize>> {
+        self.config.blocks.iter().filter_map(|block| Some(self.window(block.attention()?)))
     }
 
-    /// How many keys a query of this block sees, if not all.
-    pub fn window(&self, block: usize) -> Option<usize> {
-        self.config.windows[block].map(|keys| keys.min(self.config.context))
+    /// How many keys a query sees, if not all.
+    pub fn window(&self, attention: &AttentionConfig) -> Option<usize> {
+        attention.window.map(|keys| keys.min(self.config.context))
+    }
+
+    /// The nearest number of the activations' type.
+    pub fn rounded(&self, value: f32) -> f32 {
+        match self.dtype {
+            DType::BF16 => bf16::from_f32(value).into(),
+            DType::F16 => f16::from_f32(value).into(),
+            _ => value,
+        }
+    }
+
+    pub fn floats(&self, values: &[f32], shape: &[usize]) -> flatmul::Result<Buffer> {
+        self.device.upload(View::from_slice(values, shape)?)
     }
 
     pub fn matmul(&self, weights: &Weights, rows: usize) -> Matmul {

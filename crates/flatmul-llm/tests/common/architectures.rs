@@ -16,6 +16,8 @@ struct Case {
     name: String,
     /// What differs from the tiny model's.
     config: Value,
+    /// The block of its rotations, if it is packed as Bonsai 2 is. Its logits are then mlx-lm's.
+    rotated: Option<usize>,
     /// At some positions, the first logits.
     logits: BTreeMap<usize, Vec<f32>>,
 }
@@ -23,7 +25,9 @@ struct Case {
 fn cases() -> impl Iterator<Item = (Case, Checkpoint)> {
     include_str!("../architectures.jsonl").lines().map(|line| {
         let case: Case = serde_json::from_str(line).unwrap();
-        let checkpoint = random::checkpoint(&config(case.config.clone()), SEED).unwrap();
+        let config = config(case.config.clone());
+        let config = case.rotated.map_or(config.clone(), |block| random::rotated(config, block).unwrap());
+        let checkpoint = random::checkpoint(&config, SEED).unwrap();
         (case, checkpoint)
     })
 }
@@ -31,6 +35,7 @@ fn cases() -> impl Iterator<Item = (Case, Checkpoint)> {
 pub fn logits_are_those_of_transformers(device: &Device) {
     for (case, checkpoint) in cases() {
         assert!(!case.logits.is_empty(), "{}", case.name);
+        assert_eq!(checkpoint.is_quantized(), case.rotated.is_some(), "{}", case.name);
         let all = logits(&load(&checkpoint, device, "bf16", Precision::Exact), &tokens(48), 20);
         let (ours, theirs): (Vec<_>, Vec<_>) =
             case.logits.into_iter().map(|(position, row)| (all[position][..row.len()].to_vec(), row)).unzip();

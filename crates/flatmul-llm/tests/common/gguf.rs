@@ -71,8 +71,8 @@ impl Gguf {
             let values = views.iter().flat_map(|view| view.to_vec::<bf16>().unwrap()).map(f32::from);
             tensors.insert(name, Tensor::floats(shape, values));
         };
-        for norm in config.norms() {
-            add(format!("{}.weight", norm.path), &[norm.size], vec![checkpoint.norm(&norm).unwrap()]);
+        for vector in config.vectors() {
+            add(vector.name.clone(), &vector.shape, vec![checkpoint.vector(&vector).unwrap()]);
         }
         for layer in config.layers().filter(|layer| layer.path != "lm_head" || !checkpoint.is_tied()) {
             let floats = checkpoint.matrices(&layer).unwrap().into_iter().map(|matrix| match matrix {
@@ -95,11 +95,12 @@ impl Gguf {
             "tokenizer.ggml.bos_token_id": 0,
             "tokenizer.chat_template": "{{ bos_token }}{{ messages[-1].content }}",
         });
+        let attention = config.blocks[0].attention().unwrap();
         let own = json!({
-            "block_count": config.blocks, "context_length": config.context, "embedding_length": config.hidden,
-            "feed_forward_length": config.intermediate, "attention.head_count": config.heads,
-            "attention.head_count_kv": config.kv_heads, "attention.key_length": config.head_size,
-            "attention.layer_norm_rms_epsilon": 1e-5, "rope.freq_base": 5e5, "rope.dimension_count": config.head_size,
+            "block_count": config.blocks.len(), "context_length": config.context, "embedding_length": config.hidden,
+            "feed_forward_length": config.blocks[0].mlp.unwrap_or(0), "attention.head_count": attention.heads,
+            "attention.head_count_kv": attention.kv_heads, "attention.key_length": attention.head_size,
+            "attention.layer_norm_rms_epsilon": 1e-5, "rope.freq_base": 5e5, "rope.dimension_count": attention.head_size,
         });
         for (key, value) in own.as_object().unwrap() {
             settings[format!("{architecture}.{key}")] = value.clone();

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use serde_json::{Value, json};
-use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
 use tokenizers::{DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::sentence_piece::Scores;
@@ -70,7 +70,11 @@ fn read(header: &Header) -> Result<Tokenizer> {
             }
             (sentence_piece(vocabulary)?, Some(scores(header, tokens.len())?), true)
         }
-        _ => bail!("`tokenizer.ggml.model` is `{model}`; gpt2 and llama are supported"),
+        "gemma4" => {
+            normalizers.push(replace(" ", "▁"));
+            (by_lines(header, vocabulary)?, None, true)
+        }
+        _ => bail!("`tokenizer.ggml.model` is `{model}`; gpt2, llama and gemma4 are supported"),
     };
     let normalizer = stage::<NormalizerWrapper>(json!({ "type": "Sequence", "normalizers": normalizers }))?;
     inner.with_normalizer(Some(normalizer)).map_err(Error::msg)?;
@@ -95,7 +99,9 @@ fn read(header: &Header) -> Result<Tokenizer> {
             || format!("each text needs the token `tokenizer.ggml.{role}_token_id`, which is missing");
         is_added.then(|| token(role)?.with_context(missing)).transpose()
     };
-    let (start, end) = (framing("bos", starts)?, framing("eos", false)?);
+    // Early files of Gemma 4 say that no text has a start token, and llama.cpp overrules them.
+    let start = if model == "gemma4" { token("bos")? } else { framing("bos", starts)? };
+    let end = framing("eos", false)?;
     warnings.extend(end.is_some().then(|| {
         "`tokenizer.ggml.add_eos_token` puts an end token after the prompt, so the model may start a new text. If it \
          does, clear that key with llama.cpp's gguf-set-metadata"
@@ -115,7 +121,7 @@ fn stage<T: serde::de::DeserializeOwned>(description: Value) -> Result<T> {
     Ok(serde_json::from_value(description)?)
 }
 
-fn byte_level(header: &Header, vocabulary: Vocab, family: &Family) -> Result<tokenizers::Tokenizer> {
+fn merges(header: &Header, vocabulary: &Vocab) -> Result<Merges> {
     let merges: Vec<String> =
         header.list("tokenizer.ggml.merges")?.context("`tokenizer.ggml.merges` is missing")?;
     // Of a merge that is listed twice, llama.cpp keeps the first place, and the tokenizers crate the last.
@@ -126,14 +132,21 @@ fn byte_level(header: &Header, vocabulary: Vocab, family: &Family) -> Result<tok
         ensure!(vocabulary.contains_key(&format!("{left}{right}")), "the merge {merge:?} gives no token");
         Ok((left.to_owned(), right.to_owned()))
     });
-    let merges = merges.collect::<Result<Merges>>()?;
+    merges.collect()
+}
+
+fn split(pattern: &str) -> Value {
+    json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false })
+}
+
+fn byte_level(header: &Header, vocabulary: Vocab, family: &Family) -> Result<tokenizers::Tokenizer> {
+    let merges = merges(header, &vocabulary)?;
     let model = BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(family.whole_words);
     let mut tokenizer = tokenizers::Tokenizer::new(model.build().map_err(Error::msg)?);
 
     let bytes =
         json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false });
-    let split = |pattern| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
-    let stages = Vec::from_iter(family.patterns.iter().map(split).chain([bytes.clone()]));
+    let stages = Vec::from_iter(family.patterns.iter().map(|pattern| split(pattern)).chain([bytes.clone()]));
     tokenizer.with_pre_tokenizer(Some(stage::<PreTokenizerWrapper>(
         json!({ "type": "Sequence", "pretokenizers": stages }),
     )?));
@@ -147,7 +160,20 @@ fn replace(from: &str, to: &str) -> Value {
 
 /// Its model only holds the vocabulary. `Scores` does the joining.
 fn sentence_piece(vocabulary: Vocab) -> Result<tokenizers::Tokenizer> {
-    let model = BPE::builder().vocab_and_merges(vocabulary, Merges::new());
+    of_characters(BPE::builder().vocab_and_merges(vocabulary, Merges::new()))
+}
+
+/// Gemma 4's has SentencePiece's tokens, and merges them by rank within each line.
+fn by_lines(header: &Header, vocabulary: Vocab) -> Result<tokenizers::Tokenizer> {
+    let merges = merges(header, &vocabulary)?;
+    let mut tokenizer =
+        of_characters(BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true))?;
+    tokenizer.with_pre_tokenizer(Some(stage::<PreTokenizerWrapper>(split("\n+"))?));
+    Ok(tokenizer)
+}
+
+/// With tokens of characters, `▁` for a space, and a token for each byte.
+fn of_characters(model: BpeBuilder) -> Result<tokenizers::Tokenizer> {
     let mut tokenizer = tokenizers::Tokenizer::new(model.build().map_err(Error::msg)?);
     let decoders = [replace("▁", " "), json!({ "type": "ByteFallback" })];
     tokenizer
