@@ -22,7 +22,7 @@ from ._rules import RULES, Rule
 
 REFUSAL = (
     "flatmul has no gradients for weights that are quantized, their scales, a call with out=, a ring or quantized "
-    "cache, a tree mask or forward mode, and one was asked for. Call detach() to treat a tensor as a constant"
+    "cache, a pool of recurrent states, a tree mask or forward mode, and one was asked for. Call detach() to treat a tensor as a constant"
 )
 
 

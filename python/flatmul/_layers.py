@@ -98,12 +98,14 @@ def check_activation(activation: str, *others: str) -> None:
 
 
 def activate(x: Array, activation: str = "silu") -> Array:
-    """The `activation` of each element: "silu", or "gelu", which is the form with tanh."""
-    check_activation(activation)
+    """The `activation` of each element: "silu", "sigmoid", or "gelu", which is the form with tanh."""
+    check_activation(activation, "sigmoid")
     arrays, rows = enter([x])
-    return finish(
-        _by_kernel(arrays, "activate", rows, [], _ACTIVATIONS[activation]), "activate", x, activation
-    )
+    if activation == "sigmoid":
+        y = _by_kernel(arrays, "sigmoid", rows, [], [])
+    else:
+        y = _by_kernel(arrays, "activate", rows, [], _ACTIVATIONS[activation])
+    return finish(y, "activate", x, activation)
 
 
 def gate(gate: Array, up: Array, activation: str = "silu", alpha: float = 1.702, limit: float = 7.0) -> Array:
@@ -133,6 +135,21 @@ def rope(x: Array, positions: Array, table: Array, adjacent: bool = False) -> Ar
     y, inputs = arrays.copy(rows), [arrays.lend(arrays.positions(places)), arrays.lend(angles)]
     _native.rowwise(arrays.device, "rope", inputs, [arrays.lend_output(y)], [adjacent], arrays.stream())
     return finish(y, "rope", x, positions, table, adjacent)
+
+
+def hadamard(x: Array, factors: Array, block: int, inverse: bool = False) -> Array:
+    """The Walsh-Hadamard transform of each `block` of `factors * x` along the last axis, for weights in a rotated basis.
+
+    Its matrix is `(-1) ** popcount(i & j) / sqrt(block)`, and a block is a power of two from 32 to 4,096. With `inverse`
+    the factors come after the transform, which undoes one whose factors were the same signs.
+    """
+    arrays, (rows, signs) = enter([x, factors])
+    if block < 0:
+        raise ValueError(f"a block is a power of two from 32 to 4096, not {block}")
+    y = arrays.empty(rows.shape, check_rows(arrays, rows))
+    inputs = [arrays.lend_rows(rows), arrays.lend(arrays.cast(signs, "float32"))]
+    _native.hadamard(arrays.device, inputs, arrays.lend_output(y), block, inverse, arrays.stream())
+    return finish(y, "hadamard", x, factors, block, inverse)
 
 
 def weighted_sum(x: Array, weights: Array) -> Array:

@@ -102,6 +102,26 @@ def append(
     numbers: Sequence[Lent | None],
     stream: Stream,
 ) -> None: ...
+def short_convolution(
+    device: Device,
+    inputs: Sequence[Lent],
+    sequences: Sequence[Lent],
+    outputs: Sequence[Lent],
+    silu: bool,
+    stream: Stream,
+) -> None: ...
+def delta_rule(
+    device: Device,
+    inputs: Sequence[Lent],
+    sequences: Sequence[Lent],
+    outputs: Sequence[Lent],
+    rollback: tuple[Lent, Sequence[Lent]] | None,
+    tiled: bool,
+    stream: Stream,
+) -> None: ...
+def hadamard(
+    device: Device, inputs: Sequence[Lent], y: Lent, block: int, inverse: bool, stream: Stream
+) -> None: ...
 def read_layer(config: str, layer: dict[str, tuple[str, list[int], bytes]]) -> Piece: ...
 def export_planes(weights: Weights) -> list[Piece]: ...
 def prepare_planes(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import _attention_formula
+from . import _attention_formula, _recurrent_formula
 from ._attention import Call
 
 if TYPE_CHECKING:
@@ -172,6 +172,8 @@ def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
 
 
 def _activate(gradients: Gradients, _: Needs, x: Tensor, activation: str) -> Found:
+    if activation == "sigmoid":
+        return [torch.ops.aten.sigmoid_backward(gradients[0].float(), x.float().sigmoid())]
     if activation == "silu":
         return [torch.ops.aten.silu_backward(gradients[0], x)]
     return [torch.ops.aten.gelu_backward(gradients[0], x, approximate="tanh")]
@@ -192,6 +194,14 @@ def _rope(x: Tensor, positions: Tensor, table: Tensor, adjacent: bool) -> Tensor
     a, b = (turned[..., ::2], turned[..., 1::2]) if adjacent else turned.chunk(2, -1)
     pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if adjacent else -2)
     return torch.cat([pairs.flatten(-2), rest], -1)
+
+
+def _hadamard(x: Tensor, factors: Tensor, block: int, inverse: bool) -> Tensor:
+    y = x.float() if inverse else x.float() * factors
+    for level in range(block.bit_length() - 1):
+        first, second = y.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
+        y = torch.stack([first + second, first - second], -2).flatten(-3)
+    return (y * factors if inverse else y) * block**-0.5
 
 
 def _log_probabilities(gradients: Gradients, _: Needs, x: Tensor, ids: Tensor) -> Found:
@@ -224,6 +234,9 @@ RULES = {
     "activate": Rule(_activate),
     "gate": Rule(_by_formula(_gate)),
     "rope": Rule(_by_formula(_rope)),
+    "hadamard": Rule(_by_formula(_hadamard)),
+    "short_convolution": Rule(_by_formula(_recurrent_formula.convolve)),
+    "delta_rule": Rule(_by_formula(_recurrent_formula.recur)),
     "weighted_sum": Rule(_by_formula(lambda x, weights: (x.float() * weights[..., None]).sum(1))),
     "log_softmax": Rule(_by_formula(lambda x: x.log_softmax(-1, dtype=torch.float32))),
     "log_probabilities": Rule(_log_probabilities),

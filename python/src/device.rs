@@ -6,12 +6,15 @@ use std::hash::Hash;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use flatmul::{Append, Attention, DType, DenseMatmul, DeviceId, Layers, Operation, Plan};
+use flatmul::{
+    Append, Attention, DType, DeltaRule, DenseMatmul, DeviceId, Hadamard, Layers, Operation, Plan,
+    ShortConvolution,
+};
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 
 use crate::kernels::Kernels;
-use crate::{Outcome, attention_key, cache, dense};
+use crate::{Outcome, attention_key, cache, dense, hadamard, recurrent};
 
 /// Calls that are working without the GIL.
 static WORKING: AtomicUsize = AtomicUsize::new(0);
@@ -113,6 +116,9 @@ pub struct Device {
     pub layers: Plans<DType, Layers>,
     pub append: Plans<(DType, cache::Kind), Append>,
     pub dense: Plans<dense::Key, DenseMatmul>,
+    pub convolution: Plans<recurrent::ConvolutionKey, ShortConvolution>,
+    pub delta: Plans<recurrent::DeltaKey, DeltaRule>,
+    pub hadamard: Plans<hadamard::Key, Hadamard>,
     pub kernels: Kernels,
     /// Held from a call on the CPU that takes indices until its status is read.
     indexing: Mutex<()>,
@@ -134,6 +140,9 @@ impl Device {
             layers: Plans::default(),
             append: Plans::default(),
             dense: Plans::default(),
+            convolution: Plans::default(),
+            delta: Plans::default(),
+            hadamard: Plans::default(),
             kernels: Kernels::default(),
             indexing: Mutex::default(),
         })

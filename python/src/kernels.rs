@@ -21,6 +21,11 @@ fn activate(x: &Row, linear: f32, cubic: f32, y: &mut Row) {
     *y = x * logit.sigmoid();
 }
 
+#[flatmul::kernel]
+fn sigmoid(x: &Row, y: &mut Row) {
+    *y = x.sigmoid();
+}
+
 /// The gate of gpt-oss. Comparisons keep a NaN, which `min` would drop.
 #[flatmul::kernel]
 fn clamped_gate(gate: &Row, up: &Row, alpha: f32, limit: f32, y: &mut Row) {
@@ -53,6 +58,7 @@ fn log_probability(x: &Table, best: Index, peak: &Row<f32>, id: Index, y: &mut R
 pub struct Kernels {
     layer_norm: Plans<DType, Kernel<layer_norm>>,
     activate: Plans<DType, Kernel<activate>>,
+    sigmoid: Plans<DType, Kernel<sigmoid>>,
     clamped_gate: Plans<DType, Kernel<clamped_gate>>,
     add: Plans<DType, Kernel<add>>,
     log_softmax: Plans<DType, Kernel<log_softmax>>,
@@ -82,6 +88,7 @@ pub fn launch(
     match (name, &views[..], scalars) {
         ("layer_norm", &[x, weight, bias], &[epsilon]) => call!(layer_norm(x, weight, bias, epsilon)),
         ("activate", &[x], &[linear, cubic]) => call!(activate(x, linear, cubic)),
+        ("sigmoid", &[x], []) => call!(sigmoid(x)),
         ("clamped_gate", &[gate, up], &[alpha, limit]) => call!(clamped_gate(gate, up, alpha, limit)),
         ("add", &[a, b], []) => call!(add(a, b)),
         ("log_softmax", &[x, best, peak], []) => call!(log_softmax(x, best, peak)),

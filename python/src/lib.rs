@@ -13,9 +13,11 @@ mod described;
 mod device;
 mod dlpack;
 mod fused;
+mod hadamard;
 mod kernels;
 mod layers;
 mod planes;
+mod recurrent;
 mod stream;
 mod weights;
 
@@ -77,9 +79,13 @@ mod _native {
     #[pymodule_export]
     use crate::fused::multiply_fused;
     #[pymodule_export]
+    use crate::hadamard::hadamard;
+    #[pymodule_export]
     use crate::layers::{requantize, rowwise};
     #[pymodule_export]
     use crate::planes::{export_planes, prepare_planes, read_layer, reopen};
+    #[pymodule_export]
+    use crate::recurrent::{delta_rule, short_convolution};
     #[pymodule_export]
     use crate::weights::{Weights, multiply_unprepared};
 

@@ -11,12 +11,14 @@ from ._linear import DenseLinear, QuantizedEmbedding, QuantizedLinear
 from ._model import quantize_model
 from ._parallel import ColumnParallelLinear, RowParallelLinear
 from ._products import dense_linear, experts, fused_linear, fused_qkv, gather, linear, lookup
+from ._recurrent import delta_rule, short_convolution
 from ._rowwise import (
     activate,
     add,
     add_rms_norm,
     argmax,
     gate,
+    hadamard,
     layer_norm,
     log_probabilities,
     log_softmax,
@@ -44,12 +46,14 @@ __all__ = [
     "add_rms_norm",
     "argmax",
     "attention",
+    "delta_rule",
     "dense_linear",
     "experts",
     "fused_linear",
     "fused_qkv",
     "gate",
     "gather",
+    "hadamard",
     "layer_norm",
     "linear",
     "log_probabilities",
@@ -58,6 +62,7 @@ __all__ = [
     "quantize_model",
     "rms_norm",
     "rope",
+    "short_convolution",
     "top_k",
     "update_weights",
     "weighted_sum",

@@ -53,6 +53,12 @@ _rope = define(
     _like_first,
     RULES["rope"],
 )
+_hadamard = define(
+    "hadamard(Tensor x, Tensor factors, int block, bool inverse) -> Tensor",
+    _layers.hadamard,
+    _like_first,
+    RULES["hadamard"],
+)
 _weighted_sum = define(
     "weighted_sum(Tensor x, Tensor weights) -> Tensor",
     _layers.weighted_sum,
@@ -113,6 +119,11 @@ def gate(
 def rope(x: Tensor, positions: Tensor, table: Tensor, adjacent: bool = False) -> Tensor:
     """`flatmul.rope`, as a registered operation."""
     return _rope(x, positions, table, adjacent)
+
+
+def hadamard(x: Tensor, factors: Tensor, block: int, inverse: bool = False) -> Tensor:
+    """`flatmul.hadamard`, as a registered operation."""
+    return _hadamard(x, factors, block, inverse)
 
 
 def weighted_sum(x: Tensor, weights: Tensor) -> Tensor:
