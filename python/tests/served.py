@@ -5,7 +5,7 @@ import json
 import peft
 import torch
 from flatmul.torch import FlatmulConfig, log_probabilities
-from models import CONFIGS, LLAMA
+from models import CONFIGS, LLAMA, slow_the_decay
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -37,6 +37,8 @@ FAMILIES = {
     "qwen2": {**_MIXED, "use_sliding_window": True},
     "qwen3": {},
     "qwen3_moe": {"moe_intermediate_size": 128, "num_experts": 8, "mlp_only_layers": [1]},
+    "qwen3_5_text": {"num_hidden_layers": 3},
+    "qwen3_5_moe_text": {"num_hidden_layers": 3, "moe_intermediate_size": 128},
     "gemma3_text": _MIXED,
     "gpt_oss": _WINDOW,
 }
@@ -49,6 +51,7 @@ def write(folder, family, seed=0, dtype=torch.bfloat16, **changes):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
+    slow_the_decay(model)
     model.to(dtype).save_pretrained(folder)
     return folder
 
@@ -64,6 +67,35 @@ def rewrite(folder, tensors, **config):
 
 def tensors_of(folder):
     return {name: own.clone() for name, own in load_file(folder / "model.safetensors").items()}
+
+
+def as_released(folder, by_mlx_lm=False):
+    """Makes a Qwen3.5 the text model of one that also sees, and has a head for drafts."""
+    text, tensors = json.loads((folder / "config.json").read_text()), {}
+    for name, own in tensors_of(folder).items():
+        name = name.replace("model.language_model.", "model.")
+        if by_mlx_lm:
+            own = (
+                own.mT
+                if "conv1d" in name
+                else own + 1
+                if "norm" in name and "linear_attn" not in name
+                else own
+            )
+        tensors[
+            f"language_model.{name}" if by_mlx_lm else name.replace("model.", "model.language_model.")
+        ] = own
+    for name in "vision_tower" if by_mlx_lm else "model.visual", "mtp":
+        tensors[f"{name}.norm.weight"] = torch.ones(8)
+    text["rope_parameters"] |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    config = {
+        "model_type": text["model_type"].removesuffix("_text"),
+        "architectures": [text.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")],
+        "text_config": text,
+    }
+    (folder / "config.json").write_text("{}")
+    rewrite(folder, tensors, dtype=text["dtype"], **config)
+    return folder
 
 
 def as_gptq(folder, act_order=False):

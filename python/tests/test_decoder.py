@@ -11,14 +11,26 @@ import torch
 from flatmul.torch import log_probabilities
 from flatmul.vllm._adapters import Adapters, Pair
 from flatmul.vllm._decoder import Decoder
+from flatmul.vllm._delta import DeltaNet
 from flatmul.vllm._family import Family
 from flatmul.vllm._loader import Loader
 from flatmul.vllm._options import Options
 from flatmul.vllm._sampling import keep_likeliest, largest
 from flatmul.vllm._shards import Ranks
-from flatmul.vllm._step import Cache, Sequences
+from flatmul.vllm._step import Cache, Sequences, State, StateSlots
 from flatmul.vllm._store import Store
-from served import FAMILIES, adapted, as_gptq, prompt, rewrite, scores, tensors_of, trainer, write
+from served import (
+    FAMILIES,
+    adapted,
+    as_gptq,
+    as_released,
+    prompt,
+    rewrite,
+    scores,
+    tensors_of,
+    trainer,
+    write,
+)
 from test_checkpoints import CONFIGS, layer
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -45,21 +57,24 @@ class Served:
     def ints(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.like.device)
 
+    def pools(self, mixer):
+        if not isinstance(mixer, DeltaNet):
+            return self.like.new_empty(2, 1, mixer.heads[1], 64, self.decoder.family.head_size)
+        history, state = mixer.own.slot_shapes
+        return [self.like.new_empty(1, *history), self.like.new_empty(1, *state, dtype=torch.float32)]
+
     def scores(self, tokens=TOKENS, step=64):
         decoder, states = self.decoder, []
-        pools = [
-            self.like.new_empty(2, 1, own.heads[1], 64, decoder.family.head_size)
-            for own in decoder.attentions
-        ]
+        pools = [self.pools(own) for own in decoder.mixers]
         for first in range(0, len(tokens) - 1, step):
             ids = self.ints(tokens[:-1][first : first + step])
             count, places = len(ids), self.ints(range(first, first + len(ids)))
             batch = Sequences(
                 self.ints([0, count]), count, self.ints([first + count]), self.ints([[0]]), places
             )
-            states.append(
-                decoder(decoder.embed(ids), places, [Cache(*own, batch) for own in pools].__getitem__)
-            )
+            slots = StateSlots(batch.query_starts, self.ints([0]), places[:1])
+            caches = [State(*own, slots) if isinstance(own, list) else Cache(*own, batch) for own in pools]
+            states.append(decoder(decoder.embed(ids), places, caches.__getitem__))
         return log_probabilities(decoder.logits(torch.cat(states)), self.ints(tokens[1:])).tolist()
 
 
@@ -88,7 +103,9 @@ def test_fused_plans_compute_what_transformers_does(family, tmp_path):
         "gate",
         "router",
         "experts",
-        *(f"{own}_proj" for own in ["q", "k", "v", "o", "gate", "up", "down"]),
+        "shared_expert_gate",
+        *(f"in_proj_{own}" for own in ["qkv", "z", "a", "b"]),
+        *(f"{own}_proj" for own in ["q", "k", "v", "o", "out", "gate", "up", "down"]),
     ]
     assert_near(
         Served(tmp_path, keep_float=kept).scores(),
@@ -113,6 +130,15 @@ def test_a_folder_in_mlx_lms_layout_is_read():
         list(range(3, 20)),
     )
     assert Served(folder, fuse=False).scores(tokens) == scores(trainer(folder, "cpu"), tokens)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_the_text_model_of_a_release_of_qwen3_5_is_read(family, tmp_path):
+    folders = [write(tmp_path / name, family, dtype=torch.float32) for name in ("release", "mlx-lm")]
+    wanted = scores(trainer(folders[0], "cpu"), TOKENS)
+    assert scores(trainer(as_released(folders[0]), "cpu"), TOKENS) == wanted
+    assert Served(folders[0], fuse=False).scores() == wanted
+    assert Served(as_released(folders[1], by_mlx_lm=True), fuse=False).scores() == wanted
 
 
 def test_the_mxfp4_experts_of_gpt_oss_are_read(tmp_path):
@@ -167,14 +193,18 @@ def adapt(served, held, slot):
 
 
 @pytest.mark.parametrize(
-    ("family", "count"), [("llama", 4), ("gpt_oss", 2), ("gemma3_text", 2), ("qwen3_moe", 2)]
+    ("family", "count"),
+    [("llama", 4), ("gpt_oss", 2), ("gemma3_text", 2), ("qwen3_moe", 2), ("qwen3_5_moe_text", 2)],
 )
 def test_ranks_share_a_model_out(family, count, tmp_path):
     """With four, two ranks hold each head of keys, and the borders cut groups of 128."""
     write(tmp_path, family, dtype=torch.float32)
     if family in ("llama", "qwen3_moe"):
         as_gptq(tmp_path)
-    model = adapted(trainer(tmp_path, "cpu"), 1, targets=["k_proj", "o_proj"])
+    recurrent = ["in_proj_qkv", "in_proj_a", "out_proj", "q_proj", "shared_expert_gate"]
+    model = adapted(
+        trainer(tmp_path, "cpu"), 1, targets=recurrent if "3_5" in family else ["k_proj", "o_proj"]
+    )
 
     def work(ranks):
         served = adapt(Served(tmp_path, ranks=ranks), [pairs(model)], 0)

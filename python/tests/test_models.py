@@ -77,6 +77,7 @@ def test_a_plain_models_head_is_found_and_its_bits_can_be_chosen():
     [
         ("mixtral", {"hidden_act": "relu"}, "stay floats: .*MixtralExperts", "MixtralExperts"),
         ("mixtral", {"intermediate_size": 72}, "stay floats: down_proj with inputs", None),
+        ("qwen3_5_text", {"linear_key_head_dim": 16}, "stay floats: Conv1d", "Qwen3_5RMSNormGated"),
         ("bloom", {}, "", "BloomAttention"),
         (
             "llama",

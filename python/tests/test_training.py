@@ -46,7 +46,7 @@ def test_a_models_gradients_are_those_of_the_dequantized_model(device, name):
         assert torch.equal(model(tokens, attention_mask=real).logits, logits)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_5_text"])
 def test_lora_works_before_and_after_quantizing(device, name):
     tokens, model = TOKENS.to(device), build(name).to(device)
     before = quantize_model(adapted(copy.deepcopy(model)))
@@ -60,9 +60,11 @@ def test_lora_works_before_and_after_quantizing(device, name):
         assert all(type(own.get_submodule(key.removesuffix(".weight"))) is DenseLinear for key in ours)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_sampler_has_its_trainers_bits_after_each_update(device, dtype):
-    model, tokens = adapted(quantize_model(build("llama").to(device, dtype))), TOKENS.to(device)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama", torch.float32), ("llama", torch.bfloat16), ("qwen3_5_text", torch.bfloat16)]
+)
+def test_a_sampler_has_its_trainers_bits_after_each_update(device, name, dtype):
+    model, tokens = adapted(quantize_model(build(name).to(device, dtype))), TOKENS.to(device)
     optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3, fused=True), []
     model.gradient_checkpointing_enable()
     for _ in range(3):

@@ -10,7 +10,7 @@ import flatmul.vllm
 import pytest
 import torch
 from common import needs_cuda, skip_without_vllm
-from served import adapted, as_gptq, prompt, scores, tensors_of, trainer, write
+from served import adapted, as_gptq, as_released, prompt, scores, tensors_of, trainer, write
 
 skip_without_vllm()
 
@@ -125,6 +125,44 @@ def test_an_answer_depends_on_no_load_cache_or_draft(family, tmp_path):
             assert [bits(own) for own in results] == [alone] * 5
             assert any(own.num_cached_tokens for own in results) == ("enable_prefix_caching" in options)
             assert (counted(llm, "spec_decode_num_drafts") > 0) == ("speculative_config" in options)
+
+
+def test_a_recurrent_model_has_the_trainers_bits_under_load_and_in_chunks(tmp_path):
+    """The prompt is cut elsewhere under each load, and slots are used again. Prefix caching is asked for, as by default."""
+    model = trainer(as_released(write(tmp_path, "qwen3_5_moe_text")), DEVICE)
+    options = {"additional_config": {"flatmul": {"fuse": False}}, "enable_prefix_caching": True}
+    with engine(tmp_path, max_num_batched_tokens=32, max_num_seqs=3, **options) as llm:
+        alone = ask(llm)
+        assert chosen(alone) == scores(model, PROMPT + alone[0])[-TOKENS:]
+        crowd = [(prompt(seed, 1 + 13 * seed), sampling(2 + seed)) for seed in range(3)]
+        prompts, every = zip(*crowd[:2], (PROMPT, sampling()), crowd[2], (PROMPT, sampling()), strict=True)
+        assert [bits(own) for own in generate(llm, prompts, list(every))[2::2]] == [alone] * 2
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_a_fused_model_with_state_depends_on_no_load_or_chunk(family, tmp_path):
+    with engine(write(tmp_path, family)) as llm:
+        alone = ask(llm)
+    with engine(tmp_path, max_num_batched_tokens=37, max_num_seqs=4) as llm:
+        assert [bits(own) for own in under_loads(llm, sampling())] == [alone] * 5
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"speculative_config": NGRAMS}, "recurrent layers with speculative_config.method = 'ngram'"),
+        ({"mamba_ssm_cache_dtype": "float16"}, "mamba_ssm_cache_dtype = 'float16'"),
+        ({"mamba_cache_dtype": "float16"}, "mamba_cache_dtype = 'float16'"),
+        (
+            {"tensor_parallel_size": 4, "distributed_executor_backend": "external_launcher"},
+            "divide the 2 key heads",
+        ),
+        ({"hf_overrides": {"linear_key_head_dim": 48}}, "heads of 48 and 64"),
+    ],
+)
+def test_what_would_spoil_a_state_is_refused_by_name(options, words, tmp_path):
+    with pytest.raises((ValueError, NotImplementedError), match=words):
+        EngineArgs(str(write(tmp_path, "qwen3_5_text")), **DEFAULTS | options).create_engine_config()
 
 
 @pytest.mark.skipif(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._scheme import Scheme
-from . import _recognize, _transformers
+from . import _angles, _recognize, _transformers
 from ._experts import STACKS, Arrangement, QuantizedExperts, router_class
 from ._linear import DenseLinear, QuantizedEmbedding, QuantizedLinear
 from ._prepared import Prepared
@@ -145,6 +145,16 @@ def _as_dense(old: nn.Module) -> nn.Module:
     return old
 
 
+def _qwen3_5_replacement(module: nn.Module) -> Callable[[nn.Module], nn.Module] | None:
+    if not type(module).__module__.startswith(
+        ("transformers.models.qwen3_5.", "transformers.models.qwen3_5_moe.")
+    ):
+        return None
+    from ._qwen3_5 import replacement
+
+    return replacement(module)
+
+
 class Plan:
     """Every decision about a model, made before anything in it changes. It reads no weights.
 
@@ -217,7 +227,9 @@ class Plan:
                 name: (*self._schemes(names, inputs[name], False, f".{name}"), None) for name in STACKS
             }
             self.targets.append(Target(names, QuantizedWeights, schemes, arrangement=arrangement))
-        elif make := _recognize.row_wise(module):
+        elif _angles.is_rotary(module):
+            self.others.append((names, _angles.as_rotary))
+        elif make := _recognize.row_wise(module) or _qwen3_5_replacement(module):
             self.others.append((names, make))
 
     def apply(

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from . import _attend, _transformers
+from ._delta_net import ShortConvolution
 from ._linear import DenseLinear
 from ._weights import QuantizedWeights
 
@@ -26,10 +27,10 @@ def _matrices(module: nn.Module) -> list[Tensor]:
 
 def _depends_on_the_batch(module: nn.Module) -> bool:
     kind = type(module)
-    if kind.__module__.startswith(__package__ or "") or isinstance(module, nn.Embedding):
-        return False
     if _transformers.is_switchable(module):
         return getattr(getattr(module, "config", None), "_attn_implementation", None) != _attend.NAME
+    if kind.__module__.startswith(__package__ or "") or isinstance(module, nn.Embedding):
+        return False
     if _matrices(module):
         return True
     # A class that only wraps an attention module is judged by that.
@@ -38,9 +39,11 @@ def _depends_on_the_batch(module: nn.Module) -> bool:
 
 
 def _floats(model: nn.Module, unfit: Sequence[str]) -> str | None:
-    """Embeddings, adapters and the layers of `keep_float` are left out, since the caller expects those."""
+    """Embeddings, adapters, a recurrence's few taps and the layers of `keep_float` are left out, since the caller expects those."""
     others = [
-        own for own in model.modules() if _matrices(own) and not isinstance(own, nn.Embedding | DenseLinear)
+        own
+        for own in model.modules()
+        if _matrices(own) and not isinstance(own, nn.Embedding | DenseLinear | ShortConvolution)
     ]
     if not others and not unfit:
         return None

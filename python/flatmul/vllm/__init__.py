@@ -12,7 +12,8 @@ from typing import Any
 __all__ = ["cpu_platform", "register"]
 
 NAME = "flatmul"
-ARCHITECTURE = "FlatmulForCausalLM"
+# The classes of `_glue.model`. The second is for models with recurrent layers.
+ARCHITECTURES = "FlatmulForCausalLM", "FlatmulHybridForCausalLM"
 OLDEST, NEWEST = (0, 26), (0, 36)
 
 

@@ -11,6 +11,7 @@ from .._products import dense_linear
 from ..torch import _memory
 from ..torch._prepared import Prepared
 from ._matrix import Matrix
+from ._shards import take
 
 
 class Pair(NamedTuple):
@@ -29,8 +30,7 @@ def _shares(matrix: Matrix, adapter: Adapter) -> list[Pair | None]:
     """This rank's share of each part's pair."""
     columns = slice(matrix.columns.start, matrix.columns.stop)
     return [
-        (own := adapter.get(part.path))
-        and Pair(own.a[:, columns], own.b[part.rows.start : part.rows.stop], own.scaling)
+        (own := adapter.get(part.path)) and Pair(own.a[:, columns], take(own.b, part.rows), own.scaling)
         for part in matrix.parts
     ]
 
@@ -114,7 +114,7 @@ class Adapters:
         for path, (a, b, _) in adapter.items():
             if path not in self._shapes:
                 raise NotImplementedError(
-                    f"flatmul adapts the layers of attention and of dense MLPs, and not {path}"
+                    f"flatmul adapts the layers of attention, of recurrent layers and of dense MLPs, and not {path}"
                 )
             if a is None or b is None or (len(b), a.shape[1]) != self._shapes[path] or len(a) != b.shape[1]:
                 raise ValueError(f"the adapter's A and B do not make the {self._shapes[path]} of {path}")

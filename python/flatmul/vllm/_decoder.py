@@ -11,17 +11,18 @@ from .._attention import Call, attend
 from .._scores import top_k
 from ..torch import _memory
 from ._adapters import Adapters
+from ._delta import DeltaNet
 from ._family import Experts, Family
 from ._matrix import Matrix
 from ._shards import Ranks
-from ._step import Cache, Step
+from ._step import Cache, State, Step
 from ._store import Store
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
 def _norm(family: Family, store: Store, path: str) -> Tensor:
-    return store.norm({path: 1}, family.hidden, family.is_gemma)[0]
+    return store.norm({path: 1}, family.hidden, family.norms_add_one)[0]
 
 
 def _whole(path: str, height: int) -> dict[str, tuple[int, range]]:
@@ -38,6 +39,9 @@ class SelfAttention:
             f"{path}.{name}_proj": (total * size, own)
             for name, total, own in zip("qkv", totals, rows, strict=True)
         }
+        self.is_gated = family.is_qwen3_5
+        if self.is_gated:
+            parts[f"{path}.q_proj"] = 2 * family.heads * size, range(2 * rows[0].start, 2 * rows[0].stop)
         self.layer, self.table, self.heads = layer, table, [len(own) for own in heads]
         self.scale, self.window = family.scale, family.window(layer)
         self.norm = _norm(family, store, f"{block}.input_layernorm")
@@ -47,7 +51,7 @@ class SelfAttention:
         )
         self.matrices = [self.qkv, self.output]
         counts = {f"{path}.q_norm": self.heads[0], f"{path}.k_norm": self.heads[1]}
-        self.head_weights = store.norm(counts, size, family.is_gemma) if family.norms_heads else None
+        self.head_weights = store.norm(counts, size, family.norms_add_one) if family.norms_heads else None
         self.sinks = store.vector(f"{path}.sinks", family.heads, heads[0]) if family.is_gpt_oss else None
         self.last_norm = (
             _norm(family, store, f"{block}.post_attention_layernorm") if family.is_gemma else None
@@ -79,16 +83,19 @@ class SelfAttention:
             "value_cache": cache.values,
             "slots": cache.sequences.slots,
         }
-        q = step.qkv(
-            self.qkv,
-            x,
-            self.heads,
-            norm_weight=self.norm,
-            head_weights=self.head_weights,
-            table=self.table,
-            **written or {},
-        )
+        options = {
+            "norm_weight": self.norm,
+            "head_weights": self.head_weights,
+            "table": self.table,
+            **(written or {}),
+        }
+        if self.is_gated:
+            q, gates = step.gated_qkv(self.qkv, x, self.heads, **options)
+        else:
+            q, gates = step.qkv(self.qkv, x, self.heads, **options), None
         mixed = q.clone() if cache is None else self._attend(q, cache)
+        if gates is not None:
+            mixed = mixed.view(gates.shape) * _layers.activate(gates, "sigmoid")
         step.add_product(x, self.output, mixed.flatten(1), self.last_norm)
 
 
@@ -131,12 +138,23 @@ class Mixture:
         self.stacks = _gated_matrices(
             store, ranks, block + ".mlp.experts.{}", hidden, experts.width, bias, experts.count
         )
+        # Those of the shared expert, and the one that says how much of it a token takes.
+        self.matrices: list[Matrix] = []
+        if experts.shared_width:
+            path = f"{block}.mlp.shared_expert"
+            self.matrices = _gated_matrices(store, ranks, path, hidden, experts.shared_width, False, None)
+            self.matrices.append(store.matrix(_whole(f"{path}_gate", 1), hidden))
 
     def __call__(self, x: Tensor, step: Step) -> None:
         rows, experts = _layers.norm(x, self.norm, step.eps), self.experts
         ids, weights = top_k(self.router.multiply(rows), experts.chosen, experts.renormalizes)
         products = [own.multiply_chosen for own in self.stacks]
-        step.add(x, _fused.mix(_layers, products, rows, ids, weights, experts.gate))
+        y = _fused.mix(_layers, products, rows, ids, weights, experts.gate)
+        if self.matrices:
+            gate_up, down, strength = self.matrices
+            shared = step.product(down, step.gated(gate_up, x, self.norm, experts.gate[0]))
+            y += _layers.activate(step.product(strength, rows), "sigmoid") * shared
+        step.add(x, y)
 
 
 class Decoder(nn.Module):
@@ -156,8 +174,11 @@ class Decoder(nn.Module):
             self.register_buffer("_".join(("rope", *kind)), table, persistent=False)
         self.embedding = store.matrix(_whole(EMBEDDING, config.vocab_size), family.hidden, is_head=True)
         self.scale = like.new_tensor(family.hidden**0.5).item() if family.is_gemma else None
-        self.attentions = [
-            SelfAttention(family, store, ranks, own, tables[family.rope_kind(own)]) for own in layers
+        self.mixers = [
+            DeltaNet(family, store, ranks, own, delta)
+            if (delta := family.recurrence(own))
+            else SelfAttention(family, store, ranks, own, tables[family.rope_kind(own)])
+            for own in layers
         ]
         self.mlps = [
             Mixture(family, store, ranks, own, experts)
@@ -170,8 +191,8 @@ class Decoder(nn.Module):
         self.head = store.matrix({HEAD: (config.vocab_size, rows)}, family.hidden, is_head=True)
         # Those that take adapters, in the order of a step.
         self.dense: list[Matrix] = []
-        for attention, mlp in zip(self.attentions, self.mlps, strict=True):
-            self.dense += attention.matrices + (mlp.matrices if isinstance(mlp, Mlp) else [])
+        for mixer, mlp in zip(self.mixers, self.mlps, strict=True):
+            self.dense += mixer.matrices + mlp.matrices
         for own, following in itertools.pairwise(self.dense):
             own.next = following
 
@@ -179,12 +200,12 @@ class Decoder(nn.Module):
         rows = _memory.opened(self.embedding.prepared[0].memory).lookup(ids, self.embedding.like.dtype)
         return rows if self.scale is None else rows.mul_(self.scale)
 
-    def forward(self, x: Tensor, positions: Tensor, cache: Callable[[int], Cache | None]) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, cache: Callable[[int], Cache | State | None]) -> Tensor:
         """The normed states `[T, hidden]` that follow from the embeddings x, which it overwrites."""
         adapters = self.adapters if self.adapters and self.adapters.are_needed else None
         step = Step(positions.int(), cache, self.ranks, self.family.eps, self.fuses, adapters)
-        for attention, mlp in zip(self.attentions, self.mlps, strict=True):
-            attention(x, step)
+        for mixer, mlp in zip(self.mixers, self.mlps, strict=True):
+            mixer(x, step)
             mlp(x, step)
         return _layers.norm(x, self.norm, step.eps)
 

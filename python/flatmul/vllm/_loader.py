@@ -15,6 +15,7 @@ from ..torch._stored import Stored
 from . import _names
 from ._decoder import EMBEDDING, HEAD, Decoder
 from ._matrix import Matrix
+from ._shards import take
 from ._store import Store
 
 # New weights are taken in whenever this many bytes of them have come.
@@ -39,7 +40,7 @@ def _are_floats(tensors: dict[str, Tensor]) -> bool:
 class Loader:
     def __init__(self, decoder: Decoder, store: Store) -> None:
         self._decoder, self._store, self._family = decoder, store, decoder.family
-        self._is_tied = bool(self._family.config.tie_word_embeddings)
+        self._is_tied = self._family.is_tied
         # The tensors of the layers that are not taken in yet.
         self._waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self._bytes = 0
@@ -73,27 +74,29 @@ class Loader:
                 # AutoGPTQ saves a bias of zeros for a layer that has none.
                 if own in self._store.vectors or bias.any():
                     self._set_vector(own, bias)
-        elif f"{layer}.{last}" in self._store.vectors:
-            self._set_vector(f"{layer}.{last}", tensor)
+        elif (name := f"{_names.our_path(layer)}.{last}") in self._store.vectors:
+            is_converted = self._family.is_qwen3_5 and _names.is_mlx_lms(layer)
+            self._set_vector(name, tensor.mT if is_converted and tensor.ndim == 3 else tensor, is_converted)
         else:
             self._waiting[layer][last] = tensor.cpu()
             self._bytes += tensor.nbytes
 
-    def _set_vector(self, name: str, tensor: Tensor) -> None:
+    def _set_vector(self, name: str, tensor: Tensor, has_one_added: bool = False) -> None:
         if name not in self._store.vectors:
             raise ValueError(f"the model has no {name}")
         vector = self._store.vectors[name]
-        if tensor.shape != (vector.size,):
-            raise ValueError(f"{name} must have shape {(vector.size,)}, not {tuple(tensor.shape)}")
+        if tensor.shape != vector.shape:
+            raise ValueError(f"{name} must have shape {vector.shape}, not {tuple(tensor.shape)}")
         if vector.target is not None:
-            own = tensor[vector.rows.start : vector.rows.stop].to(self._store.like)
-            vector.target.copy_(own.float() + 1 if vector.adds_one else own)
+            own = take(tensor, vector.rows).to(self._store.like)
+            vector.target.copy_(own.float() + 1 if vector.adds_one and not has_one_added else own)
         self._missing.discard(name)
 
     def start(self) -> None:
         """Takes in the checkpoint, which must have every weight."""
         layers, self._waiting = self._waiting, defaultdict(dict)
-        head, embedding = layers.get(HEAD), layers.get(EMBEDDING)
+        by_path = {_names.our_path(layer): own for layer, own in layers.items()}
+        head, embedding = by_path.get(HEAD), by_path.get(EMBEDDING)
         # As in transformers, a head that differs from the embedding is not tied to it, whatever the config says.
         if self._is_tied and head and embedding:
             self._is_tied = head.keys() == embedding.keys() and all(
@@ -107,7 +110,7 @@ class Loader:
         """Takes what `read` gives for each part of each matrix, in the place of a checkpoint."""
         for name, vector in self._store.vectors.items():
             self._set_vector(
-                name, torch.full([vector.size], float(name.endswith(".weight") and not vector.adds_one))
+                name, torch.full(vector.shape, float(name.endswith(".weight") and not vector.adds_one))
             )
         self._begin(
             {

@@ -15,7 +15,7 @@ from ..torch._prepared import Prepared, check_finite
 from ..torch._products import product
 from ..torch._stored import Stored
 from ..torch._weights import joined
-from ._shards import cut_columns, select, shape_of
+from ._shards import Rows, cut_columns, runs, select, shape_of
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Part:
     path: str
     height: int
     # Those that this rank holds.
-    rows: range
+    rows: Rows
     # What floats are quantized to. Once the layer is loaded, it is the layer's scheme.
     scheme: Scheme | None
 
@@ -52,7 +52,7 @@ class Matrix:
         """This rank holds `columns` of `width` inputs. `like` has the type and the device of the activations."""
         self.parts, self.width, self.columns, self.experts = parts, width, columns, experts
         self.like, self.precision, self.joins = like, precision, joins
-        self.heights = [len(part.rows) for part in parts]
+        self.heights = [sum(own.stop - own.start for own in runs(part.rows)) for part in parts]
         # Of ranks that share out the inputs, only the first adds the bias.
         shape = *([] if experts is None else [experts]), sum(self.heights)
         self.bias = like.new_zeros(shape) if has_bias and columns.start == 0 else None
@@ -70,7 +70,8 @@ class Matrix:
         part = self.parts[index]
         if shape_of(stored) != (part.height, self.width):
             raise ValueError(f"the shape must be {(part.height, self.width)}, not {shape_of(stored)}")
-        scheme, tensors = select(stored, slice(part.rows.start, part.rows.stop))
+        own = [select(stored, run) for run in runs(part.rows)]
+        scheme, tensors = own[0] if len(own) == 1 else joined(own, stack=False)
         if scheme is None:
             scheme, floats = part.scheme, tensors["weight"].to(self.like.dtype)
             tensors = {"weight": floats}

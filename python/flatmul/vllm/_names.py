@@ -22,8 +22,13 @@ _RENAMED = {
 # transformers keeps a stack as a parameter of the experts, and gpt-oss's has more tensors beside it.
 _PARAMETER = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(|_bias|_blocks|_scales)")
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj")
-# Tables that the decoder computes, and the scales of a quantized cache.
-_UNUSED = re.compile(r"\.rotary_emb\.|\.([qkv]|kv|prob)_(scale|zero_point)$|\.[kv]_cache\.scale$")
+# Tables that the decoder computes, the scales of a quantized cache, and Qwen3.5's vision tower and head for drafts.
+_UNUSED = re.compile(
+    r"\.rotary_emb\.|\.([qkv]|kv|prob)_(scale|zero_point)$|\.[kv]_cache\.scale$"
+    r"|^(model\.visual|vision_tower|(language_model\.)?mtp)\."
+)
+# Where the text model of one that also sees lies, in transformers' checkpoints and in mlx-lm's.
+_TEXT_MODEL, _MLX_TEXT_MODEL = "model.language_model.", "language_model."
 
 
 def split_name(name: str) -> tuple[str, str] | None:
@@ -39,7 +44,13 @@ def split_name(name: str) -> tuple[str, str] | None:
 
 
 def our_path(layer: str) -> str:
+    layer = layer.replace(_TEXT_MODEL, "model.", 1).removeprefix(_MLX_TEXT_MODEL)
     return ".".join(_RENAMED.get(own, own) for own in layer.split("."))
+
+
+def is_mlx_lms(layer: str) -> bool:
+    """Whether mlx-lm has converted this layer of Qwen3.5. It adds 1 to the norms' weights, and moves a convolution's axes."""
+    return layer.startswith(_MLX_TEXT_MODEL)
 
 
 def is_bias(last: str) -> bool:

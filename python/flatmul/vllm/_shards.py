@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from ..torch._memory import PLANES
@@ -11,6 +12,21 @@ from ..torch._stored import Stored
 
 # The smallest group that every format with a free group size has.
 _SMALLEST_GROUP = 32
+
+Rows = range | tuple[range, ...]
+"""A rank's rows of a layer. One that gives several things for each head has a run for each of those."""
+
+
+def runs(rows: Rows) -> list[slice]:
+    merged: list[slice] = []
+    for own in [rows] if isinstance(rows, range) else rows:
+        start = merged.pop().start if merged and merged[-1].stop == own.start else own.start
+        merged.append(slice(start, own.stop))
+    return merged
+
+
+def take(tensor: Tensor, rows: Rows) -> Tensor:
+    return torch.cat([tensor[own] for own in runs(rows)])
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""One step of a batch: what attention needs to know of it, and the products with the operations around them."""
+"""One step of a batch: what attention and the recurrence need to know of it, and the products with the operations around them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,6 +33,22 @@ class Cache(NamedTuple):
     sequences: Sequences
 
 
+class StateSlots(NamedTuple):
+    """The arguments of `delta_rule` and `short_convolution` that describe a batch, as int32."""
+
+    starts: Tensor
+    slots: Tensor
+    positions: Tensor
+
+
+class State(NamedTuple):
+    """A recurrent layer's pools."""
+
+    history: Tensor
+    state: Tensor
+    sequences: StateSlots
+
+
 class _Transformers:
     """The row-wise operations of a transformers model under `flatmul.torch`, which rounds more often than a fused plan."""
 
@@ -53,8 +69,9 @@ class _Transformers:
 
     @staticmethod
     def rope(x: Tensor, positions: Tensor, table: Tensor, adjacent: bool) -> Tensor:
-        (first, second), (cos, sin) = x.chunk(2, -1), table[positions, None].to(x.dtype).chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        cos, sin = table[positions, None].to(x.dtype).chunk(2, -1)
+        first, second, rest = x.tensor_split([table.shape[1] // 2, table.shape[1]], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
 @dataclass
@@ -62,8 +79,8 @@ class Step:
     """A fused plan has the bits of its separate operations. So a step with adapters can take those, and no bit tells."""
 
     positions: Tensor
-    # By the number of a layer. While vLLM measures the memory that a step needs, there is none.
-    cache: Callable[[int], Cache | None]
+    # A layer's `Cache` or `State`, by its number. While vLLM measures the memory that a step needs, there is none.
+    cache: Callable[[int], Any]
     ranks: Ranks
     eps: float
     fuses: bool
@@ -72,7 +89,7 @@ class Step:
     def _is_fused(self, matrix: Matrix) -> bool:
         return self.fuses and matrix.is_joined and self.adapters is None
 
-    def _product(self, matrix: Matrix, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def product(self, matrix: Matrix, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         y = matrix.multiply(x, dtype)
         return y if self.adapters is None else self.adapters.add(matrix, y, x)
 
@@ -84,7 +101,22 @@ class Step:
                 :, : heads[0]
             ]
         layers = _layers if self.fuses else _Transformers(heads[0])
-        return _fused.qkv_apart(layers, write_cache, partial(self._product, matrix), x, heads, known)[0]
+        return _fused.qkv_apart(layers, write_cache, partial(self.product, matrix), x, heads, known)[0]
+
+    def gated_qkv(
+        self, matrix: Matrix, x: Tensor, heads: Sequence[int], norm_weight: Tensor, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        """The queries and their gates, for a matrix that gives a gate after each head's query. No fused plan skips those."""
+        both, others = self.normed_product(matrix, x, norm_weight).tensor_split([matrix.heights[0]], 1)
+        q, gates = both.unflatten(1, (heads[0], 2, -1)).unbind(2)
+        known = _fused.Heads(**options, eps=self.eps, positions=self.positions)
+        layers, y = _layers if self.fuses else _Transformers(heads[0]), torch.cat([q.flatten(1), others], 1)
+        return _fused.qkv_apart(layers, write_cache, lambda rows: rows, y, heads, known)[0], gates
+
+    def normed_product(self, matrix: Matrix, x: Tensor, norm_weight: Tensor) -> Tensor:
+        if self._is_fused(matrix):
+            return self._fused_linear(matrix, x, norm_weight=norm_weight, eps=self.eps)
+        return self.product(matrix, _layers.norm(x, norm_weight, self.eps))
 
     def _fused_linear(self, matrix: Matrix, x: Tensor, **options: Any) -> Tensor:
         weights, upcoming = matrix.weights(x), matrix.upcoming(x)
@@ -96,7 +128,7 @@ class Step:
         """The gate of the product with the norm of x."""
         if self._is_fused(matrix):
             return self._fused_linear(matrix, x, norm_weight=norm_weight, eps=self.eps, activation=activation)
-        layers, product = _layers if self.fuses else _Transformers(), partial(self._product, matrix)
+        layers, product = _layers if self.fuses else _Transformers(), partial(self.product, matrix)
         return _fused.linear_apart(layers, product, x, norm_weight, self.eps, activation, None)
 
     def add_product(self, residual: Tensor, matrix: Matrix, x: Tensor, norm_weight: Tensor | None) -> None:
@@ -106,7 +138,7 @@ class Step:
         else:
             self.add(
                 residual,
-                self._product(matrix, x, torch.float32 if self.ranks.count > 1 else None),
+                self.product(matrix, x, torch.float32 if self.ranks.count > 1 else None),
                 norm_weight,
             )
 

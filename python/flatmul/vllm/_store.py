@@ -8,16 +8,17 @@ from torch import Tensor
 
 from ._matrix import Matrix, Part
 from ._options import Options
+from ._shards import Rows
 
 
 @dataclass
 class Vector:
-    """A norm's weight, a bias, or sinks."""
+    """A norm's weight, a bias, sinks, or the few floats of a recurrent layer."""
 
-    # What takes the checkpoint's `rows`, of `size`, and may repeat them. It is None if another rank holds it.
+    # What takes the checkpoint's `rows`, of a tensor of `shape`, and may repeat them. It is None if another rank holds it.
     target: Tensor | None
-    size: int
-    rows: range
+    shape: tuple[int, ...]
+    rows: Rows
     adds_one: bool = False
 
 
@@ -32,7 +33,7 @@ class Store:
 
     def matrix(
         self,
-        parts: Mapping[str, tuple[int, range]],
+        parts: Mapping[str, tuple[int, Rows]],
         width: int,
         columns: range | None = None,
         *,
@@ -43,7 +44,7 @@ class Store:
         """`parts` has each layer's height, and the rows of this rank."""
         options = self.options
 
-        def part(path: str, height: int, rows: range) -> Part:
+        def part(path: str, height: int, rows: Rows) -> Part:
             # `keep_float` names the module of the experts, or a router, as transformers does.
             return Part(path, height, rows, options.scheme(path.partition(".{}")[0], width, is_head))
 
@@ -63,17 +64,20 @@ class Store:
             target, own = matrix.bias, matrix.parts[index]
             if target is not None:
                 target = (target if expert is None else target[expert]).split(matrix.heights)[index]
-            self.vectors[f"{path}.bias"] = Vector(target, own.height, own.rows)
+            self.vectors[f"{path}.bias"] = Vector(target, (own.height,), own.rows)
         return matrix
 
-    def vector(self, name: str, size: int, rows: range) -> Tensor:
-        target = self.like.new_zeros(len(rows))
-        self.vectors[name] = Vector(target, size, rows)
+    def fill(self, target: Tensor, name: str, shape: tuple[int, ...], rows: Rows) -> Tensor:
+        """Has the loader write some rows of the tensor `name` to `target`."""
+        self.vectors[name] = Vector(target, shape, rows)
         return target
+
+    def vector(self, name: str, size: int, rows: range) -> Tensor:
+        return self.fill(self.like.new_zeros(len(rows)), name, (size,), rows)
 
     def norm(self, counts: Mapping[str, int], size: int, adds_one: bool) -> Tensor:
         """The weights of the norms at the paths in `counts`, each in so many rows."""
         rows = self.like.new_zeros(sum(counts.values()), size, dtype=torch.float32 if adds_one else None)
         for path, target in zip(counts, rows.split(list(counts.values())), strict=True):
-            self.vectors[f"{path}.weight"] = Vector(target, size, range(size), adds_one)
+            self.vectors[f"{path}.weight"] = Vector(target, (size,), range(size), adds_one)
         return rows

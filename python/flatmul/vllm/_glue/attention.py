@@ -1,14 +1,11 @@
 """An attention back end, through which vLLM gives the decoder its pages and tells it of each batch."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
-from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -17,7 +14,7 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
-from .._step import Cache, Sequences
+from .._step import Sequences
 
 
 @dataclass(eq=False)
@@ -108,19 +105,3 @@ class Backend(AttentionBackend):
     @classmethod
     def supports_sliding_window(cls) -> bool:
         return True
-
-
-def caches_of(layers: Sequence[Any]) -> Callable[[int], Cache | None]:
-    """Those of vLLM's `Attention` layers, in the step that is running."""
-    batches = get_forward_context().attn_metadata
-    # The slots are converted once in each step, and so within any graph that captures it.
-    sequences = cache(Batch.sequences)
-
-    def of_layer(number: int) -> Cache | None:
-        layer = layers[number]
-        if batches is None:
-            return None
-        keys, values = layer.kv_cache.chunk(2, -1)
-        return Cache(keys, values, sequences(batches[layer.layer_name]))
-
-    return of_layer

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
-from .. import ARCHITECTURE, NAME
+from .. import ARCHITECTURES, NAME
 
 
 class FlatmulQuantization(QuantizationConfig):
@@ -45,11 +45,16 @@ class FlatmulQuantization(QuantizationConfig):
 def _take_over(model_config: Any) -> None:
     """Names our model in the checkpoint's config, and moves what that says of quantization out of vLLM's sight."""
     from .._family import Family
-    from .model import FlatmulForCausalLM
+    from . import model
 
     config = model_config.hf_config
     architectures = config.architectures or []
-    Family(config, architectures[0] if architectures else None)
+    family = Family(config, architectures[0] if architectures else None)
+    architecture = ARCHITECTURES[family.delta is not None]
+    if family.is_qwen3_5:
+        # These give a picture's axes their own positions. A text has the same on all, and the decoder takes one.
+        for name in "mrope_section", "mrope_interleaved":
+            family.config.rope_parameters.pop(name, None)
     if model_config.model_impl not in ("auto", "vllm"):
         raise ValueError(
             f"flatmul runs its own model, and not that of --model-impl {model_config.model_impl}"
@@ -60,9 +65,9 @@ def _take_over(model_config: Any) -> None:
     found = [own for own in found if own]
     stored = next((own for own in found if own.get("quant_method")), found[0] if found else None)
     config.flatmul_checkpoint, config.quantization_config = copy.deepcopy(stored), {"quant_method": NAME}
-    config.architectures, model_config.quantization = [ARCHITECTURE, *architectures], NAME
+    config.architectures, model_config.quantization = [architecture, *architectures], NAME
     # Of a class that it knows only by name, vLLM would learn the interfaces in a new process.
-    ModelRegistry.register_model(ARCHITECTURE, FlatmulForCausalLM)
+    ModelRegistry.register_model(architecture, getattr(model, architecture))
 
 
 def _before_reading(post_init: Callable[..., None]) -> Callable[..., None]:
@@ -87,7 +92,7 @@ def _after_reading(describe: Callable[..., Any]) -> Callable[..., Any]:
         wanted = model_config.quantization or (
             stored.get("quant_method") if isinstance(stored, dict) else None
         )
-        if wanted == NAME and ARCHITECTURE not in (config.architectures or ()):
+        if wanted == NAME and set(ARCHITECTURES).isdisjoint(config.architectures or ()):
             _take_over(model_config)
         return describe(model_config, *arguments, **options)
 
@@ -109,7 +114,8 @@ class _Checks(VerifyAndUpdateConfig):
 @cache
 def install() -> None:
     register_quantization_config(NAME)(FlatmulQuantization)
-    ModelRegistry.register_model(ARCHITECTURE, f"{__package__}.model:{ARCHITECTURE}")
-    MODELS_CONFIG_MAP[ARCHITECTURE] = _Checks
+    for architecture in ARCHITECTURES:
+        ModelRegistry.register_model(architecture, f"{__package__}.model:{architecture}")
+        MODELS_CONFIG_MAP[architecture] = _Checks
     ModelConfig.__post_init__ = _before_reading(ModelConfig.__post_init__)
     ModelConfig.get_model_arch_config = _after_reading(ModelConfig.get_model_arch_config)

@@ -1,7 +1,7 @@
 """Our decoder as a model of vLLM's."""
 
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,14 +16,17 @@ from vllm.model_executor.models.interfaces import SupportsLoRA
 
 from .. import _dummy
 from .._adapters import Adapters
-from .._decoder import Decoder
+from .._decoder import Decoder, SelfAttention
+from .._delta import DeltaNet
 from .._family import Family
 from .._loader import Loader
 from .._shards import Ranks
+from .._step import Cache, State
 from .._store import Store
 from . import lora, sampler
-from .attention import Backend, caches_of
+from .attention import Backend
 from .promise import options_of
+from .recurrent import Recurrent
 
 
 @torch.library.custom_op("flatmul::decode", mutates_args=())
@@ -51,6 +54,45 @@ class _Start(QuantizeMethodBase):
         layer.start()
 
 
+def _holder(mixer: SelfAttention | DeltaNet, family: Family, config: VllmConfig, model: str) -> nn.Module:
+    """The layer of vLLM's that holds a mixer's cache."""
+    block = f"{model}.layers.{mixer.layer}"
+    if isinstance(mixer, DeltaNet):
+        return Recurrent(mixer.own, config, f"{block}.linear_attn")
+    layer = Attention(
+        mixer.heads[0],
+        family.head_size,
+        mixer.scale,
+        mixer.heads[1],
+        cache_config=config.cache_config,
+        per_layer_sliding_window=mixer.window,
+        prefix=f"{block}.self_attn.attn",
+        attn_backend=Backend,
+    )
+    # vLLM frees the pages behind any window that the config has, even one that this family ignores.
+    layer.sliding_window = mixer.window
+    return layer
+
+
+def _caches_of(holders: Sequence[Any]) -> Callable[[int], Cache | State | None]:
+    """Those of the step that is running."""
+    batches = get_forward_context().attn_metadata
+    # The arrays are converted once in each step, and so within any graph that captures it.
+    sequences = cache(lambda batch: batch.sequences())
+
+    def of_layer(number: int) -> Cache | State | None:
+        if batches is None:
+            return None
+        layer = holders[number]
+        if isinstance(layer, Recurrent):
+            history, state = layer.kv_cache
+            return State(history, state, sequences(batches[layer.layer_name]))
+        keys, values = layer.kv_cache.chunk(2, -1)
+        return Cache(keys, values, sequences(batches[layer.layer_name]))
+
+    return of_layer
+
+
 @support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0, "inputs_embeds": 0})
 class FlatmulForCausalLM(nn.Module, SupportsLoRA):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
@@ -71,22 +113,9 @@ class FlatmulForCausalLM(nn.Module, SupportsLoRA):
         self.name = f"{prefix}.model".lstrip(".")
         vllm_config.compilation_config.static_forward_context[self.name] = self
         # vLLM finds these, and gives each a cache.
-        self.attentions = nn.ModuleList(
-            Attention(
-                own.heads[0],
-                family.head_size,
-                own.scale,
-                own.heads[1],
-                cache_config=vllm_config.cache_config,
-                per_layer_sliding_window=own.window,
-                prefix=f"{self.name}.layers.{own.layer}.self_attn.attn",
-                attn_backend=Backend,
-            )
-            for own in self.decoder.attentions
+        self.holders = nn.ModuleList(
+            _holder(own, family, vllm_config, self.name) for own in self.decoder.mixers
         )
-        for layer, own in zip(self.attentions, self.decoder.attentions, strict=True):
-            # vLLM frees the pages behind any window that the config has, even one that this family ignores.
-            layer.sliding_window = own.window
         if adapting := vllm_config.lora_config:
             tokens = max(
                 vllm_config.scheduler_config.max_num_batched_tokens,
@@ -129,7 +158,7 @@ class FlatmulForCausalLM(nn.Module, SupportsLoRA):
     @torch.no_grad()
     def decode(self, ids: Any, embeddings: Tensor | None, positions: Tensor) -> Tensor:
         x = self.decoder.embed(ids) if embeddings is None else embeddings.clone()
-        return self.decoder(x, positions, caches_of(list(self.attentions)))
+        return self.decoder(x, positions, _caches_of(list(self.holders)))
 
     def forward(
         self,
@@ -146,3 +175,19 @@ class FlatmulForCausalLM(nn.Module, SupportsLoRA):
         logits = self.decoder.logits(hidden_states)
         # On a CPU, Triton's interpreter compares bfloat16 wrongly.
         return logits if logits.is_cuda else logits.float()
+
+
+class FlatmulHybridForCausalLM(FlatmulForCausalLM):
+    """vLLM asks a model's class whether it has recurrent layers, and makes its pages large enough for their states."""
+
+    is_hybrid = True
+
+    @classmethod
+    def get_mamba_state_shape_from_config(cls, config: VllmConfig) -> tuple[tuple[int, ...], ...]:
+        delta = Family(config.model_config.hf_config).delta
+        assert delta
+        return delta.share(config.parallel_config.tensor_parallel_size).slot_shapes
+
+    @classmethod
+    def get_mamba_state_dtype_from_config(cls, config: VllmConfig) -> tuple[torch.dtype, ...]:
+        return config.model_config.dtype, torch.float32

@@ -8,10 +8,12 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.logger import init_logger
 
 from .. import NAME, _dummy
+from .._family import Family
 from .._options import Options
 
 logger = init_logger("vllm.flatmul")
 
+_ABSENT = object()
 # Settings of `VllmConfig`, with the values that we serve.
 _SERVED: dict[str, tuple[Any, ...]] = {
     "model_config.runner_type": ("generate", "draft"),
@@ -35,6 +37,16 @@ _SERVED: dict[str, tuple[Any, ...]] = {
     "lora_config.lora_dtype": ("auto",),
     "lora_config.target_modules": (None,),
 }
+# The same, for a model with recurrent layers.
+_SERVED_WITH_STATE: dict[str, tuple[Any, ...]] = {
+    # A rejected draft would stay in the state.
+    "speculative_config.method": (),
+    "cache_config.mamba_cache_dtype": ("auto",),
+    # In another type, a state would be rounded wherever a step happens to end.
+    "cache_config.mamba_ssm_cache_dtype": ("auto", "float32"),
+    "cache_config.mamba_block_size": (None,),
+    "cache_config.use_replayssm": (False,),
+}
 
 
 def options_of(config: Any, model_config: Any) -> Options:
@@ -42,13 +54,18 @@ def options_of(config: Any, model_config: Any) -> Options:
     return Options.of(given, model_config.hf_config.flatmul_checkpoint)
 
 
+def _setting(config: Any, path: str) -> Any:
+    try:
+        return attrgetter(path)(config)
+    except AttributeError:
+        # The feature is off, or this release of vLLM lacks it.
+        return _ABSENT
+
+
 def _refuse(config: Any) -> None:
     dtype = config.model_config.dtype
     for path, served in _SERVED.items():
-        try:
-            value = attrgetter(path)(config)
-        except AttributeError:
-            # The feature is off, or this release of vLLM lacks it.
+        if (value := _setting(config, path)) is _ABSENT:
             continue
         is_models_type = path.endswith("dtype") and value in (dtype, str(dtype).removeprefix("torch."))
         if value not in served and not is_models_type:
@@ -65,9 +82,25 @@ def _refuse(config: Any) -> None:
         )
 
 
+def _keep_states(config: Any) -> None:
+    """For a model with recurrent layers, of which each request has one state."""
+    if (delta := Family(config.model_config.hf_config).delta) is None:
+        return
+    delta.share(config.parallel_config.tensor_parallel_size)
+    for path, served in _SERVED_WITH_STATE.items():
+        if (value := _setting(config, path)) is not _ABSENT and value not in served:
+            raise NotImplementedError(f"flatmul does not serve recurrent layers with {path} = {value!r}")
+    if config.cache_config.enable_prefix_caching:
+        logger.info(
+            "flatmul switches prefix caching off, since it keeps only the latest state of a recurrent layer"
+        )
+        config.cache_config.enable_prefix_caching = False
+
+
 def keep(config: Any) -> None:
     """It runs before vLLM fills in its own defaults."""
     options, compilation = options_of(config, config.model_config), config.compilation_config
+    _keep_states(config)
     _refuse(config)
     if config.load_config.load_format == "auto":
         config.load_config.load_format = "hf"
