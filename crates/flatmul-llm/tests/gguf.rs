@@ -5,6 +5,7 @@ mod common;
 use std::collections::BTreeMap;
 use std::fs;
 
+use common::bonsai::{self, PQ2_0};
 use common::gguf::{Gguf, Tensor};
 use common::{F32_BOUND, SEED, assert_close, assert_same_bits, config, cpu, load, logits, tiny, tokens};
 use flatmul::Precision;
@@ -136,6 +137,39 @@ fn files_of_the_newer_architectures_keep_their_logits() {
 }
 
 #[test]
+fn bonsai_has_the_logits_of_its_mlx_files() {
+    bonsai::gguf_has_the_logits_of_the_mlx_files(&cpu(1));
+}
+
+#[test]
+fn rotations_that_do_not_fit_the_model_are_refused_by_name() {
+    let cases = [
+        ("version", json!(3), "`prism.hadamard.version` is 3"),
+        ("transform", json!("fourier"), "`prism.hadamard.transform` is `fourier`"),
+        ("sign_mode", json!("seeded"), "`prism.hadamard.sign_mode` is `seeded`"),
+        ("seed", json!(1), "`prism.hadamard.seed` is not supported"),
+        ("block_size", json!(96), "`prism.hadamard.block_size` is 96"),
+        ("sign_values", json!([1, 0]), "other numbers than 1 and -1"),
+        ("sign_values", json!([1, -1]), "and there are 2 signs"),
+        ("sign_widths", json!([256, 384, 256, 256]), "lacks the 512 inputs of blk."),
+        ("weight_names", json!(["blk.9.attn_q.weight"]), "has blk.9.attn_q.weight"),
+        ("weight_names", json!(["output.weight"]), "must have every `ssm_out`"),
+        (
+            "inverse_weight_names",
+            json!(["output.weight"]),
+            "`prism.hadamard.inverse_weight_names` has output",
+        ),
+    ];
+    let mut file = bonsai::as_gguf(&bonsai::checkpoint(false), PQ2_0);
+    let settings = file.settings.clone();
+    for (key, value, expected) in cases {
+        file.settings = settings.clone();
+        file.settings[format!("prism.hadamard.{key}")] = value;
+        assert_refused(&file.bytes().0, expected);
+    }
+}
+
+#[test]
 fn a_quantized_embedding_serves_as_the_missing_output_layer() {
     let source = checkpoint(json!({ "tie_word_embeddings": true }));
     let (mut tied, mut twice) = (Gguf::of("llama", &source), Gguf::of("llama", &source));
@@ -214,7 +248,7 @@ fn assert_refused(bytes: &[u8], expected: &str) {
 fn settings_that_we_do_not_implement_are_refused_by_name() {
     let cases = [
         ("general.architecture", json!("mamba"), "`mamba`"),
-        ("prism.hadamard.block_size", json!(1024), "weights are rotated"),
+        ("prism.hadamard.block_size", json!(1024), "`prism.hadamard.version` is missing"),
         ("llama.expert_count", json!(8), "`llama.expert_count` is not supported"),
         ("llama.attention.sliding_window", json!(64), "`llama.attention.sliding_window`"),
         ("llama.rope.dimension_count", json!(32), "`llama.rope.dimension_count` is 32"),

@@ -8,6 +8,7 @@ mod common;
 use common::answers::assert_draft_changes_no_bit;
 use common::architectures::{feeds_batches_and_drafts_change_no_bit, logits_are_those_of_transformers};
 use common::batches::{Truth, requests};
+use common::bonsai::gguf_has_the_logits_of_the_mlx_files;
 use common::draft_heads;
 use common::gguf::Gguf;
 use common::overflow::a_rejected_draft_token_may_overflow;
@@ -113,7 +114,8 @@ fn main() -> std::process::ExitCode {
             feeds_batches_and_drafts_change_no_bit,
             draft_heads_give_their_makers_guesses,
             draft_heads_change_no_bit,
-            a_gguf_agrees_with_the_cpu
+            a_gguf_agrees_with_the_cpu,
+            gguf_has_the_logits_of_the_mlx_files
         );
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()

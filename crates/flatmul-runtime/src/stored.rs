@@ -110,7 +110,7 @@ impl<'a> Stored<'a> {
 
     /// A GGUF tensor: u8 `blocks` `[N, bytes in a row]`. `format` is one of GGUF's types, such as `q4_k` or `mxfp4`.
     ///
-    /// `tq1_0` and the types `iq1_*`, `iq2_*` and `iq3_*` are expanded to a code for each element when they are prepared. So they
+    /// `tq1_0`, `ptq1_0` and the types `iq1_*`, `iq2_*` and `iq3_*` are expanded to a code for each element when they are prepared. So they
     /// take more memory then, and they are exported as the arrays of [`Self::scaled`].
     pub fn gguf(format: Format, blocks: View<'a>) -> Result<Self> {
         let encoding = Encoding::new(format, DType::F32).within(Container::Blocks);

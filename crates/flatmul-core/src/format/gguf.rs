@@ -64,6 +64,7 @@ impl Block {
         let (elements, bytes, fields, (sides, lead, numbers, less)) = match name {
             "q1_0" => (128, 18, [[2, 1, 1], NONE], plain(0)),
             "q2_0" => (64, 18, [[2, 2, 1], NONE], plain(0)),
+            "pq2_0" => (128, 34, [[2, 2, 1], NONE], plain(0)),
             "tq2_0" => (256, 66, [[0, 2, 32], NONE], plain(64)),
             "q4_0" | "iq4_nl" => (32, 18, [[2, 4, 16], NONE], plain(0)),
             "q4_1" => (32, 20, [[4, 4, 16], NONE], plain(0)),

@@ -4,9 +4,12 @@
 //! its place among the type's magnitudes, and above that its sign. The files in `grids/` have the points of ggml's grids, as
 //! tools/gguf_grids.py writes them: a u16 for each, with the first element's place in the lowest bits.
 
+use std::ops::Range;
+
 use super::gguf::{Block, nest};
 use super::{Encoding, Matrix, bits};
 
+/// The most in a block.
 const ELEMENTS: usize = 256;
 
 /// The codes of a block, its f16, and the integer of each group. Those after the last group are not used.
@@ -14,6 +17,7 @@ type Expanded = ([u8; ELEMENTS], [u8; 2], [u8; 16]);
 
 #[derive(Clone, Copy)]
 pub struct Expansion {
+    elements: usize,
     bytes: usize,
     expand: fn(&[u8]) -> Expanded,
 }
@@ -22,6 +26,7 @@ impl Expansion {
     pub fn named(name: &str) -> Option<Self> {
         let (bytes, expand): (_, fn(&[u8]) -> Expanded) = match name {
             "tq1_0" => (54, tq1_0),
+            "ptq1_0" => return Some(Self { elements: 128, bytes: 28, expand: ptq1_0 }),
             "iq1_s" => (50, iq1_s),
             "iq1_m" => (56, iq1_m),
             "iq2_xxs" => (66, iq2_xxs),
@@ -31,11 +36,11 @@ impl Expansion {
             "iq3_s" => (110, iq3_s),
             _ => return None,
         };
-        Some(Self { bytes, expand })
+        Some(Self { elements: ELEMENTS, bytes, expand })
     }
 
     pub fn block(self) -> Block {
-        Block::sized(ELEMENTS, self.bytes)
+        Block::sized(self.elements, self.bytes)
     }
 
     /// `encoding` is that of the planes.
@@ -46,11 +51,11 @@ impl Expansion {
         columns: usize,
         blocks: &[u8],
     ) -> Matrix<'static> {
-        let (kind, groups) = (encoding.scale.expect("blocks have scales"), ELEMENTS / encoding.group);
+        let (kind, groups) = (encoding.scale.expect("blocks have scales"), self.elements / encoding.group);
         let mut planes = encoding.plane_bytes(rows, columns).map(Vec::with_capacity);
         for (codes, factor, numbers) in blocks.chunks(self.bytes).map(self.expand) {
-            let packed = &mut [0; ELEMENTS][..ELEMENTS / 8 * encoding.bits()];
-            bits::pack(encoding.bits(), &codes, packed);
+            let packed = &mut [0; ELEMENTS][..self.elements / 8 * encoding.bits()];
+            bits::pack(encoding.bits(), &codes[..self.elements], packed);
             planes[0].extend(&*packed);
             match kind.is_nested() {
                 true => nest(kind, factor, &numbers[..groups], &mut planes[1]),
@@ -95,10 +100,9 @@ fn odd(count: usize, stored: impl Fn(usize) -> usize) -> [u8; 16] {
     std::array::from_fn(|group| if group < count { 2 * stored(group) as u8 + 1 } else { 0 })
 }
 
-/// Runs of 32, 16 and 4 bytes. A byte is a fraction, whose digits in base 3 are those of elements a run's length apart.
-fn tq1_0(block: &[u8]) -> Expanded {
+/// The codes of runs of bytes. A byte is a fraction, whose digits in base 3 are those of elements a run's length apart.
+fn ternary(runs: [(&[u8], Range<usize>); 3]) -> [u8; ELEMENTS] {
     let mut codes = [0; ELEMENTS];
-    let runs = [(&block[..32], 0..160), (&block[32..48], 160..240), (&block[48..52], 240..256)];
     for (run, elements) in runs {
         for (codes, power) in codes[elements].chunks_mut(run.len()).zip([1, 3, 9, 27, 81]) {
             for (code, byte) in codes.iter_mut().zip(run) {
@@ -106,7 +110,17 @@ fn tq1_0(block: &[u8]) -> Expanded {
             }
         }
     }
-    (codes, [block[52], block[53]], [0; 16])
+    codes
+}
+
+fn tq1_0(block: &[u8]) -> Expanded {
+    let runs = [(&block[..32], 0..160), (&block[32..48], 160..240), (&block[48..52], 240..256)];
+    (ternary(runs), [block[52], block[53]], [0; 16])
+}
+
+fn ptq1_0(block: &[u8]) -> Expanded {
+    let runs = [(&block[..16], 0..80), (&block[16..24], 80..120), (&block[24..26], 120..128)];
+    (ternary(runs), [block[26], block[27]], [0; 16])
 }
 
 static IQ1: &[u8] = include_bytes!("grids/iq1_s.bin");

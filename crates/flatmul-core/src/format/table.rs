@@ -114,6 +114,8 @@ static TABLE: LazyLock<Vec<Entry>> = LazyLock::new(|| {
         ("q1_0", indexed(Levels::Signs), 128, f16),
         ("tq2_0", ternary, 128, f16),
         ("tq1_0", ternary, 128, f16),
+        ("pq2_0", ternary, 128, f16),
+        ("ptq1_0", ternary, 128, f16),
         ("iq4_nl", indexed(Levels::Iq4), 32, f16),
         ("iq4_xs", indexed(Levels::Iq4), 32, nested),
         ("iq3_s", indexed(Levels::Odd), 32, nested),
@@ -225,7 +227,7 @@ mod tests {
 
     #[test]
     fn every_name_reads_back() {
-        assert_eq!(Format::all().len(), 21 + 3 + 30 + 2 + 7 + 16 + 27);
+        assert_eq!(Format::all().len(), 21 + 3 + 30 + 2 + 7 + 18 + 27);
         for format in Format::all() {
             assert_eq!(format.to_string().to_uppercase().parse::<Format>().unwrap(), format);
         }

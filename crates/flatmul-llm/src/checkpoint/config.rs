@@ -37,6 +37,11 @@ pub struct Config {
     pub(super) mtp_block: Option<BlockConfig>,
     /// For the path of each layer whose weights are in a rotated basis, the size of a block of its Hadamard transform.
     pub(super) rotations: HashMap<String, usize>,
+    /// The signs before that transform, by the width of its input, if they are not tensors beside each layer.
+    pub(super) signs: HashMap<usize, Vec<f32>>,
+    /// Whether the layer after the delta rule takes the value heads of each key head side by side, though the rule's are tiled. A
+    /// rotation mixes that layer's inputs, so a converter cannot reorder them.
+    pub(crate) has_grouped_outputs: bool,
     pub(super) gains: Gains,
     pub(super) tied: Option<bool>,
     pub(super) quantization: Quantization,

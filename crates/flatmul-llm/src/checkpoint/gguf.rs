@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::Config;
 use super::architectures::{GgufFamily, gguf_family};
+use super::gguf_rotations::Rotations;
 use super::tensors::{Entry, Mapped, Tensors};
 use crate::files;
 use crate::gguf::{Header, TensorInfo};
@@ -48,7 +49,7 @@ const OTHERS: [&str; 6] = [
 const IGNORED: [&str; 2] = ["rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor"];
 
 /// ggml's number for each type of block that we read, with a block's elements and bytes.
-const BLOCKS: [(u32, &str, u64, u64); 24] = [
+const BLOCKS: [(u32, &str, u64, u64); 26] = [
     (2, "q4_0", 32, 18),
     (3, "q4_1", 32, 20),
     (6, "q5_0", 32, 22),
@@ -73,6 +74,8 @@ const BLOCKS: [(u32, &str, u64, u64); 24] = [
     (39, "mxfp4", 32, 17),
     (41, "q1_0", 128, 18),
     (42, "q2_0", 64, 18),
+    (142, "pq2_0", 128, 34),
+    (143, "ptq1_0", 128, 28),
 ];
 const FLOATS: [(u32, DType); 3] = [(0, DType::F32), (1, DType::F16), (30, DType::BF16)];
 
@@ -104,7 +107,8 @@ pub fn open(path: &Path) -> Result<(Config, Value, Mapped)> {
         add().with_context(|| format!("cannot load {}", part.display()))?;
     }
     let finish = || {
-        let Settings { family, mut json, head_sizes, rope_gain } = settings.context("a file has a part")?;
+        let Settings { family, mut json, head_sizes, rope_gain, rotations } =
+            settings.context("a file has a part")?;
         json["vocab_size"] = embedding.context("tensor token_embd.weight is missing")?.into();
         (family.finish)(&mut json, &|name| !matches!(tensors.get(name), Ok(None)))?;
         let mut config = Config::parse(&json)?;
@@ -114,6 +118,7 @@ pub fn open(path: &Path) -> Result<(Config, Value, Mapped)> {
         for ((key, size), head_size) in head_sizes.into_iter().zip(largest.into_iter().cycle()) {
             ensure!(size == head_size, "`{key}` is {size}, and only the head size {head_size} is supported");
         }
+        rotations.map(|rotations| rotations.apply(&mut config)).transpose()?;
         Ok((config, json, tensors))
     };
     finish().with_context(|| path.display().to_string())
@@ -181,6 +186,7 @@ struct Settings {
     head_sizes: Vec<(String, usize)>,
     /// Multiplies the amplitude that the kind of rope gives.
     rope_gain: f64,
+    rotations: Option<Rotations>,
 }
 
 impl Settings {
@@ -188,11 +194,6 @@ impl Settings {
         let name: String =
             header.get("general.architecture")?.context("`general.architecture` is missing")?;
         let family = gguf_family(&name)?;
-        if let Some(key) = header.keys().find(|key| key.starts_with("prism.hadamard.")) {
-            bail!(
-                "`{key}` says that its weights are rotated, which is not supported in GGUF; use the model's MLX files"
-            );
-        }
         let get = |key: &str| {
             let full = format!("{name}.{key}");
             match family.lists.contains(&key).then(|| header.list::<Value>(&full)) {
@@ -235,6 +236,6 @@ impl Settings {
         let key = format!("{name}.rope.scaling.attn_factor");
         let rope_gain = header.get(&key)?.unwrap_or(1.0);
         ensure!(rope_gain > 0.0, "`{key}` must be positive, not {rope_gain}");
-        Ok(Self { family, json, head_sizes, rope_gain })
+        Ok(Self { family, json, head_sizes, rope_gain, rotations: Rotations::read(header)? })
     }
 }

@@ -5,6 +5,7 @@ mod budget;
 mod choice;
 mod config;
 mod gguf;
+mod gguf_rotations;
 mod importance;
 mod layers;
 mod quantization;
@@ -275,8 +276,11 @@ impl Checkpoint {
     }
 
     /// The size of a block of the layer's Hadamard transform, and the signs of its inputs, if it is rotated.
-    pub(crate) fn rotation(&self, layer: &Layer) -> Result<Option<(usize, Vec<f32>)>> {
+    pub fn rotation(&self, layer: &Layer) -> Result<Option<(usize, Vec<f32>)>> {
         let Some(&block) = self.config.rotations.get(&layer.path) else { return Ok(None) };
+        if let Some(signs) = self.config.signs.get(&layer.shape[1]) {
+            return Ok(Some((block, signs.clone())));
+        }
         let name = format!("{}.signs", layer.path);
         let signs = widened(self.floats(&name, &layer.shape[1..])?)?;
         ensure!(

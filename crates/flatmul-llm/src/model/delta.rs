@@ -11,8 +11,8 @@ use super::tensors::Tensors;
 use crate::checkpoint::{DeltaConfig, Product, Purpose};
 
 #[flatmul::kernel]
-fn gated_norm(gate: &Row, weight: &Row<f32>, epsilon: f32, y: &mut Row) {
-    *y = *y * ((*y * *y).mean() + epsilon).sqrt().recip() * weight * (gate * gate.sigmoid());
+fn gated_norm(x: &Row, gate: &Row, weight: &Row<f32>, epsilon: f32, y: &mut Row) {
+    *y = x * ((x * x).mean() + epsilon).sqrt().recip() * weight * (gate * gate.sigmoid());
 }
 
 pub struct PlannedDelta<'m> {
@@ -23,6 +23,8 @@ pub struct PlannedDelta<'m> {
     rule: (Plan<DeltaRule>, Buffer),
     norm: (Plan<Kernel<gated_norm>>, Buffer, f32),
     output: FusedProduct<'m>,
+    /// Whether that takes the tiled heads in the order of their key heads.
+    regroups: bool,
     /// Each has a slot for each batch index. There is a log only if tokens can be taken back.
     history: Buffer,
     state: Buffer,
@@ -69,6 +71,7 @@ impl<'m> PlannedDelta<'m> {
                 setup.config.epsilon,
             ),
             output: output.plan_output(setup, room.rows, joints)?,
+            regroups: setup.config.has_grouped_outputs,
             history: pool(*dtype, &[(taps - 1 + room.undo).max(1), channels])?,
             state: pool(DType::F32, &[value_heads, key_size, value_size])?,
             log: (room.undo > 0)
@@ -119,20 +122,26 @@ impl<'m> PlannedDelta<'m> {
     pub fn answer(
         &self,
         y: ViewMut<'_>,
-        Scratch { wide, narrow, rotated, .. }: &mut Scratch,
+        Scratch { wide, heads, narrow, rotated, .. }: &mut Scratch,
         sink: &mut Sink<'_>,
     ) -> flatmul::Result<()> {
         let (config, rows, (plan, weight, epsilon)) = (self.config, y.shape()[0], &self.norm);
-        let (projected, mut found) =
-            (matrix(wide, rows, Self::width(config))?, matrix(narrow, rows, config.values())?);
-        let shape = [rows, config.value_heads, config.value_size];
+        let (projected, found, mut normed) = (
+            matrix(wide, rows, Self::width(config))?,
+            matrix(narrow, rows, config.values())?,
+            matrix(heads, rows, config.values())?,
+        );
+        let DeltaConfig { key_heads, value_heads, value_size, .. } = *config;
+        let (shape, target): (&[usize], _) = if self.regroups {
+            let shared = value_heads / key_heads;
+            let grouped = normed.view_mut().reshape(&[rows, key_heads, shared, value_size])?;
+            (&[rows, shared, key_heads, value_size], grouped.transpose(1, 2)?)
+        } else {
+            (&[rows, value_heads, value_size], normed.view_mut().reshape(&[rows, value_heads, value_size])?)
+        };
         let gate = projected.view().narrow(1, config.channels()..config.channels() + config.values())?;
-        sink.take(plan.call((
-            gate.reshape(&shape)?,
-            weight.view(),
-            *epsilon,
-            found.view_mut().reshape(&shape)?,
-        )))?;
-        self.output.run((found.view(), rotated), y, sink)
+        let (x, gate) = (found.view().reshape(shape)?, gate.reshape(shape)?);
+        sink.take(plan.call((x, gate, weight.view(), *epsilon, target)))?;
+        self.output.run((normed.view(), rotated), y, sink)
     }
 }

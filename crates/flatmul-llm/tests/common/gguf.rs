@@ -39,6 +39,11 @@ const RENAMED: [(&str, &str); 18] = [
     ("mlp.gate", "ffn_gate_inp"),
 ];
 
+/// GGUF's name for a tensor of transformers'.
+pub fn renamed(name: String) -> String {
+    RENAMED.iter().fold(name, |name, (from, to)| name.replace(from, to))
+}
+
 impl Tensor {
     pub fn floats(shape: &[usize], values: impl IntoIterator<Item = f32>) -> Self {
         let bytes = values.into_iter().flat_map(f32::to_le_bytes).collect();
@@ -67,9 +72,8 @@ impl Gguf {
     pub fn of(architecture: &str, checkpoint: &Checkpoint) -> Self {
         let (config, mut tensors) = (checkpoint.config(), BTreeMap::new());
         let mut add = |name: String, shape: &[usize], views: Vec<flatmul::View>| {
-            let name = RENAMED.iter().fold(name, |name, (from, to)| name.replace(from, to));
             let values = views.iter().flat_map(|view| view.to_vec::<bf16>().unwrap()).map(f32::from);
-            tensors.insert(name, Tensor::floats(shape, values));
+            tensors.insert(renamed(name), Tensor::floats(shape, values));
         };
         for vector in config.vectors() {
             add(vector.name.clone(), &vector.shape, vec![checkpoint.vector(&vector).unwrap()]);

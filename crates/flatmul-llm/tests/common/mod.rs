@@ -4,6 +4,7 @@
 pub mod answers;
 pub mod architectures;
 pub mod batches;
+pub mod bonsai;
 pub mod draft_heads;
 pub mod gguf;
 pub mod overflow;

@@ -69,6 +69,8 @@ pub fn model(json: &Value, blocks: Vec<BlockConfig>, ropes: Vec<(Rope, usize)>) 
         drafting: None,
         mtp_block: None,
         rotations: HashMap::new(),
+        signs: HashMap::new(),
+        has_grouped_outputs: false,
         gains: Gains::Stored,
         tied: optional(json, "tie_word_embeddings")?,
         quantization: Quantization::parse(json)?,
