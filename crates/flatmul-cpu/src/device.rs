@@ -13,7 +13,6 @@ use crate::ceilings::{self, Ceilings};
 use crate::layout::{self, Panels};
 use crate::memory::{Allocation, exclusive, shared};
 use crate::simd::Simd;
-use crate::simd::product::{Product, Singles};
 use crate::sole::Sole;
 use crate::threads::{Cut, Threads};
 use crate::{attention, gemm, layers};
@@ -46,7 +45,7 @@ impl<S: Simd> Cpu<S> {
             threads: threads.clone(),
             ceilings: OnceLock::new(),
             matmul: gemm::kernels(simd, threads, &status),
-            attention: attention::kernels(Singles(simd), false, threads, &status),
+            attention: attention::kernels(simd, threads, &status),
             layers: [Box::new(layers::RowWise { simd, threads: threads.clone(), status: status.clone() })],
             convolution: [Box::new(sole.clone())],
             delta: [Box::new(sole.clone())],
@@ -56,13 +55,16 @@ impl<S: Simd> Cpu<S> {
         }
     }
 
-    /// A device that also multiplies pairs of bf16.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX-512 has such products"))]
-    pub fn with_pairs(instruction_set: &'static str, pairs: impl Product<S = S>, threads: &Threads) -> Self {
-        let plain = Self::new(instruction_set, pairs.simd(), threads);
-        let mut attention = attention::kernels(Singles(pairs.simd()), true, threads, &plain.status);
-        attention.extend(attention::kernels(pairs, true, threads, &plain.status));
-        Self { attention, ..plain }
+    /// A device that also has a matrix unit. Its kernels come first, and so win where memory is the limit.
+    #[cfg(target_arch = "x86_64")]
+    pub fn with_matrices(
+        instruction_set: &'static str,
+        unit: impl crate::simd::amx::MatrixUnit<S = S>,
+        threads: &Threads,
+    ) -> Self {
+        let mut device = Self::new(instruction_set, unit.simd(), threads);
+        device.matmul.splice(..0, gemm::matrix_kernels(unit, threads, &device.status));
+        device
     }
 }
 

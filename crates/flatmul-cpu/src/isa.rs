@@ -18,42 +18,48 @@ pub const INSTRUCTION_SETS: &[&str] = &[
     #[cfg(target_arch = "x86_64")]
     "avx2",
     #[cfg(target_arch = "x86_64")]
-    "avx512-no-bf16",
-    #[cfg(target_arch = "x86_64")]
     "avx512",
+    #[cfg(target_arch = "x86_64")]
+    "amx",
     #[cfg(target_arch = "aarch64")]
     "neon",
+    #[cfg(target_arch = "aarch64")]
+    "i8mm",
 ];
 
 /// The device of one instruction set, if the machine has it.
 fn detect(name: &'static str, threads: &Threads) -> Option<Arc<dyn Backend>> {
+    #[cfg(target_arch = "aarch64")]
+    use crate::simd::neon::Neon;
     #[cfg(target_arch = "x86_64")]
-    use crate::simd::{avx2::Avx2, avx512::Avx512, avx512::Bf16Pairs};
+    use crate::simd::{amx::Amx, avx2::Avx2, avx512::Avx512};
 
     Some(match name {
         #[cfg(target_arch = "x86_64")]
         "avx2" => Arc::new(Cpu::new(name, Avx2::detect()?, threads)),
         #[cfg(target_arch = "x86_64")]
-        "avx512-no-bf16" => Arc::new(Cpu::new(name, Avx512::detect()?, threads)),
+        "avx512" => Arc::new(Cpu::new(name, Avx512::detect()?, threads)),
         #[cfg(target_arch = "x86_64")]
-        "avx512" => Arc::new(Cpu::with_pairs(name, Bf16Pairs::detect(Avx512::detect()?)?, threads)),
+        "amx" => Arc::new(Cpu::with_matrices(name, Amx::detect(Avx512::detect()?)?, threads)),
         #[cfg(target_arch = "aarch64")]
-        "neon" => Arc::new(Cpu::new(name, crate::simd::neon::Neon::detect()?, threads)),
+        "neon" => Arc::new(Cpu::new(name, Neon::detect()?, threads)),
+        #[cfg(target_arch = "aarch64")]
+        "i8mm" => Arc::new(Cpu::new(name, Neon::detect()?.with_i8mm()?, threads)),
         _ => Arc::new(Cpu::new(name, Portable, threads)),
     })
 }
 
-/// Intel's processors multiply pairs of bf16 at half the rate of f32, and AMD's at twice.
-fn default_cap() -> Option<&'static str> {
-    #[cfg(target_arch = "x86_64")]
-    if raw_cpuid::CpuId::new().get_vendor_info().is_some_and(|vendor| vendor.as_str() == "GenuineIntel") {
-        return Some("avx512-no-bf16");
-    }
+/// Nothing is known of the speed of AMX's kernels, nor of i8mm's on Apple's processors. So those must be asked for.
+const DEFAULT_CAP: Option<&str> = if cfg!(target_arch = "x86_64") {
+    Some("avx512")
+} else if cfg!(all(target_arch = "aarch64", target_vendor = "apple")) {
+    Some("neon")
+} else {
     None
-}
+};
 
 pub fn best(cap: Option<&str>, threads: Threads) -> Result<Arc<dyn Backend>> {
-    let cap = cap.or(default_cap());
+    let cap = cap.or(DEFAULT_CAP);
     if let Some(cap) = cap {
         ensure!(
             INSTRUCTION_SETS.contains(&cap),

@@ -1,5 +1,7 @@
 //! The CPU back end. This crate is internal to flatmul and may change in any release.
 
+#![deny(clippy::disallowed_methods)]
+
 #[cfg(target_endian = "big")]
 compile_error!("flatmul's layouts are little-endian");
 
@@ -48,4 +50,11 @@ pub fn open_capped(options: Options, cap: Option<&str>) -> Result<Arc<dyn Backen
         None => Arc::new(Pool::new(options.threads.unwrap_or_else(cores))?),
     };
     isa::best(cap, Threads::new(pool))
+}
+
+/// The portable set with AMX's kernels, on a twin of the matrix unit. It is for tests, so a release build lacks it.
+#[cfg(all(target_arch = "x86_64", debug_assertions))]
+pub fn open_amx_twin() -> Result<Arc<dyn Backend>> {
+    let threads = Threads::new(Arc::new(Pool::new(2)?));
+    Ok(Arc::new(device::Cpu::with_matrices("amx-twin", simd::amx::twin::Twin, &threads)))
 }

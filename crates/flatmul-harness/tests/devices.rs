@@ -41,13 +41,21 @@ fn main() -> std::process::ExitCode {
     let mut trials = vec![Trial::test("every_vector_runs", every_vector_runs)];
     for &set in flatmul_cpu::INSTRUCTION_SETS {
         // The portable vectors are slow in a debug build, and their kernels are those of every other set.
-        // Without bf16, AVX-512 repeats most of the kernels that it has with it.
-        let repeats = set == "portable" || (set == "avx512-no-bf16" && cpu("avx512").is_ok());
-        let depth = if repeats && cfg!(debug_assertions) { Depth::Light } else { Depth::Pairwise };
-        let trial =
-            Trial::test(format!("cpu_{set}"), move || passes(&cpu(set)?, &cpu_filter(), depth).map(drop));
+        let depth = if set == "portable" && cfg!(debug_assertions) { Depth::Light } else { Depth::Pairwise };
+        // A matrix unit only adds kernels for integer products.
+        let filter = match set {
+            "amx" => "amx,matmul-formats,experts,outliers".into(),
+            "i8mm" => "edges int,matmul-kernels,matmul-formats".into(),
+            _ => cpu_filter(),
+        };
+        let trial = Trial::test(format!("cpu_{set}"), move || passes(&cpu(set)?, &filter, depth).map(drop));
         trials.push(trial.with_ignored_flag(skips(set, cpu(set).is_ok())));
     }
+    #[cfg(all(target_arch = "x86_64", debug_assertions))]
+    trials.push(Trial::test("cpu_twin_of_amx", || {
+        passes(&inspect::device(DeviceId::Cpu, flatmul_cpu::open_amx_twin()?), "amx", Depth::Thorough)
+            .map(drop)
+    }));
     let stress = |id| move || passes(&Device::open(id)?, "stress", Depth::Pairwise).map(drop);
     let (cuda, no_cuda) = (DeviceId::Cuda(0), skips("cuda", Device::open(DeviceId::Cuda(0)).is_ok()));
     trials.extend([

@@ -167,7 +167,7 @@ pub fn score(
         // Rounding can leave a sum just below zero.
         kl: (kl / count).max(0.0),
         top1: agreements / count,
-        reference_perplexity: (their_surprise / count).exp(),
+        reference_perplexity: libm::exp(their_surprise / count),
     });
-    Ok(Score { perplexity: (surprise / count).exp(), comparison })
+    Ok(Score { perplexity: libm::exp(surprise / count), comparison })
 }

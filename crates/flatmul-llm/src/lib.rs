@@ -6,6 +6,8 @@
 //!
 //! This crate is internal to the `flatmul` command and may change in any release.
 
+#![deny(clippy::disallowed_methods)]
+
 pub mod checkpoint;
 mod convert;
 mod engine;

@@ -5,6 +5,8 @@
 //!
 //! This crate is internal to the `flatmul` command and may change in any release.
 
+#![deny(clippy::disallowed_methods)]
+
 pub mod magnitude;
 mod noise;
 mod sampling;

@@ -28,7 +28,7 @@
 //! of slices, of [`Buffer`]s or, with `unsafe`, of memory that the caller allocated.
 //!
 //! A program that follows these docs keeps working, unless the changelog gives an upgrade step. Results keep their
-//! bits for one release, device model, format, dtype and precision.
+//! bits for one release, format, dtype and precision: on all CPUs alike, and on a GPU for one device model.
 
 #![deny(missing_docs)]
 

@@ -231,3 +231,43 @@ fn the_cpu_records_nothing() -> Result<()> {
     refuses(Device::open(DeviceId::Cpu)?.recorder().map(drop), ErrorKind::Unsupported, "at once");
     Ok(())
 }
+
+/// Ordinary scales take a shorter way of rounding than huge ones.
+#[test]
+fn a_quantized_cache_gives_the_bits_of_its_rounded_values_at_any_magnitude() -> Result<()> {
+    let (device, shape) = (Device::open(DeviceId::Cpu)?, |width| [1, 1, 70, width]);
+    let in_bf16 = |floats: &[f32], shape: &[usize]| {
+        Stored::dense(View::from_slice(floats, shape)?)?.dequantize_to(DType::BF16)
+    };
+    let waves = |count: usize, size: f32| Vec::from_iter((0..count).map(|i| size * (i as f32).sin()));
+    for (format, size) in ["affine4-g32", "affine8-g64"]
+        .into_iter()
+        .flat_map(|format| [1.0, 1e29, 1e36].map(|size| (format, size)))
+    {
+        let stored = quantize(in_bf16(&waves(70 * 64, size), &[70, 64])?.codes(), format.parse()?)?;
+        let (words, bits) = (stored.codes().to_vec::<u32>()?, stored.format().bits() as usize);
+        let [scales, biases] =
+            [stored.scales(), stored.biases()].map(|plane| plane.unwrap().to_vec::<bf16>().unwrap());
+        let value = |i: usize| {
+            let (code, group) =
+                (words[i * bits / 32] >> (i * bits % 32) & ((1 << bits) - 1), i * scales.len() / (70 * 64));
+            scales[group].to_f32().mul_add(code as f32, biases[group].to_f32())
+        };
+        let rounded = in_bf16(&Vec::from_iter((0..70 * 64).map(value)), &[70, 64])?;
+        let [codes, scales, biases, rounded] =
+            [stored.codes(), stored.scales().unwrap(), stored.biases().unwrap(), rounded.codes()]
+                .map(|plane| plane.reshape(&shape(plane.shape()[1])).unwrap());
+        let q = in_bf16(&waves(64, size.recip()), &[1, 64])?;
+        let (q, plain) =
+            (q.codes().reshape(&[1, 1, 1, 64])?, Attention::new(DType::BF16, 1, 1, 64).max_keys(70));
+        let [mut ours, mut truth] = [(); 2].map(|()| device.zeros(DType::BF16, q.shape()).unwrap());
+        device.plan(plain)?.call(q, rounded, rounded, truth.view_mut()).run()?;
+        let plan = device.plan(plain.cache_format(stored.format()))?;
+        plan.call(q, codes, codes, ours.view_mut())
+            .key_groups(scales, biases)
+            .value_groups(scales, biases)
+            .run()?;
+        assert_eq!(ours.view().to_vec::<bf16>()?, truth.view().to_vec::<bf16>()?, "{format} at {size}");
+    }
+    Ok(())
+}

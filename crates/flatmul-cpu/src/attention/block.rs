@@ -3,7 +3,7 @@
 use super::BLOCK;
 use super::state::EXTRA;
 use crate::simd::math::{abs, exp, tanh};
-use crate::simd::product::{Product, tile};
+use crate::simd::product::tile;
 use crate::simd::{LANES, Line, MAX_ROWS, Simd, unroll, with_rows};
 
 /// Vectors of scores in a block.
@@ -22,16 +22,16 @@ pub const fn tile_width<S: Simd>() -> usize {
 }
 
 /// The products of each row of `queries` with a block of packed keys.
-pub fn score<P: Product, const WIDTH: usize>(
-    p: P,
+pub fn score<S: Simd, const WIDTH: usize>(
+    s: S,
     queries: &[Line],
     keys: &[[Line; WIDTH]],
     scores: &mut [[Line; SCORE_LINES]],
 ) {
-    let (s, words) = (p.simd(), keys.len() * WIDTH / VECTORS);
-    with_rows!(ROWS = scores.len(), up to tile_rows::<P::S>(), p.enter(#[inline(always)] || {
+    let words = keys.len() * WIDTH / VECTORS;
+    with_rows!(ROWS = scores.len(), up to tile_rows::<S>(), s.enter(#[inline(always)] || {
         for strip in 0..VECTORS / WIDTH {
-            let sums = tile::<P, ROWS, WIDTH>(p, queries.as_flattened(), words, &keys[strip * words..][..words], || ());
+            let sums = tile::<S, ROWS, WIDTH>(s, queries.as_flattened(), words, &keys[strip * words..][..words], || ());
             unroll!(r < ROWS, of 12, {
                 unroll!(v < WIDTH, of 4, {
                     scores[r][strip * WIDTH + v] = s.store(sums[r][v]);
@@ -53,13 +53,12 @@ pub struct Scoring<'a> {
 
 /// Turns one row's products into weights. `largest` is its running score.
 #[inline(always)]
-pub fn weigh<P: Product>(
-    p: P,
+pub fn weigh<S: Simd>(
+    s: S,
     Scoring { scale, cap, biases, seen }: Scoring<'_>,
     largest: &mut Line,
     row: &mut [Line; SCORE_LINES],
 ) {
-    let s = p.simd();
     let mut scores = [s.zero(); VECTORS];
     unroll!(v < VECTORS, of 4, {
         scores[v] = s.mul(s.load(&row[v]), s.splat(scale));
@@ -86,44 +85,27 @@ pub fn weigh<P: Product>(
     let after = s.max(s.splat(s.largest(top)), before);
     *largest = s.store(after);
     unroll!(v < VECTORS, of 4, {
-        scores[v] = power(p, s.sub(scores[v], after));
+        scores[v] = exp(s, s.sub(scores[v], after));
+        row[v] = s.store(scores[v]);
     });
-    let sum = if P::PAIRS {
-        // The weights are summed as they were rounded, so that they still add up to one.
-        let (low, high, ones) =
-            (p.pair(scores[0], scores[1]), p.pair(scores[2], scores[3]), s.splat_bits(0x3F80_3F80));
-        (row[0], row[1]) = (s.store(low), s.store(high));
-        p.accumulate(p.accumulate(s.zero(), low, ones), high, ones)
-    } else {
-        unroll!(v < VECTORS, of 4, {
-            row[v] = s.store(scores[v]);
-        });
-        s.add(s.add(scores[0], scores[1]), s.add(scores[2], scores[3]))
-    };
-    (row[VECTORS], row[VECTORS + 1]) = (s.store(sum), s.store(power(p, s.sub(before, after))));
+    let sum = s.add(s.add(scores[0], scores[1]), s.add(scores[2], scores[3]));
+    (row[VECTORS], row[VECTORS + 1]) = (s.store(sum), s.store(exp(s, s.sub(before, after))));
 }
 
-/// `e^x`, as exact as the products that take it.
-#[inline(always)]
-fn power<P: Product>(p: P, x: <P::S as Simd>::V) -> <P::S as Simd>::V {
-    if P::PAIRS { exp::<_, 4>(p.simd(), x) } else { exp::<_, 6>(p.simd(), x) }
-}
-
-/// Scales each row's state, and adds its weights' products with the first `depth` words of the packed values.
+/// Scales each row's state, and adds its weights' products with the first `depth` keys of the packed values.
 /// `seen` has for each row a bit for each key that it sees.
-pub fn gather<P: Product, const WIDTH: usize>(
-    p: P,
+pub fn gather<S: Simd, const WIDTH: usize>(
+    s: S,
     (weights, seen): (&[[Line; SCORE_LINES]], &[u64]),
     (values, depth): (&[[Line; WIDTH]], usize),
     states: &mut [Line],
 ) {
-    let (s, words) = (p.simd(), if P::PAIRS { BLOCK / 2 } else { BLOCK });
-    let lines = values.len() / words * WIDTH + EXTRA;
+    let lines = values.len() / BLOCK * WIDTH + EXTRA;
     let hides = seen.iter().any(|&bits| bits != u64::MAX);
-    with_rows!(ROWS = weights.len(), up to tile_rows::<P::S>(), p.enter(#[inline(always)] || {
+    with_rows!(ROWS = weights.len(), up to tile_rows::<S>(), s.enter(#[inline(always)] || {
         let all = weights.as_flattened().as_flattened();
-        for (strip, values) in values.chunks_exact(words).enumerate() {
-            let sums: [_; MAX_ROWS] = tile::<P, ROWS, WIDTH>(p, all, SCORE_LINES * LANES, &values[..depth], || ());
+        for (strip, values) in values.chunks_exact(BLOCK).enumerate() {
+            let sums: [_; MAX_ROWS] = tile::<S, ROWS, WIDTH>(s, all, SCORE_LINES * LANES, &values[..depth], || ());
             // A hidden key has a weight of zero, which does not cancel an infinity or a NaN. Such a value shows in the
             // sums of every row, so it is enough to look at the first.
             if hides {
@@ -132,7 +114,7 @@ pub fn gather<P: Product, const WIDTH: usize>(
                     largest = s.max_integers(largest, abs(s, sums[0][v]));
                 });
                 if s.largest_integer(largest) >= f32::INFINITY.to_bits() as i32 {
-                    gather_seen(p, (weights, seen), &values[..depth], &mut states[strip * WIDTH..], lines);
+                    gather_seen(s, (weights, seen), &values[..depth], &mut states[strip * WIDTH..], lines);
                     continue;
                 }
             }
@@ -155,28 +137,25 @@ pub fn gather<P: Product, const WIDTH: usize>(
 /// same order, and so the same bits. The rows' states lie `lines` apart.
 #[cold]
 #[inline(never)]
-fn gather_seen<P: Product, const WIDTH: usize>(
-    p: P,
+fn gather_seen<S: Simd, const WIDTH: usize>(
+    s: S,
     (weights, seen): (&[[Line; SCORE_LINES]], &[u64]),
     values: &[[Line; WIDTH]],
     states: &mut [Line],
     lines: usize,
 ) {
-    let (s, mut own) = (p.simd(), [[[0; LANES]; WIDTH]; BLOCK]);
-    p.enter(
+    let mut own = [[[0; LANES]; WIDTH]; BLOCK];
+    s.enter(
         #[inline(always)]
         || {
             for ((weights, seen), state) in weights.iter().zip(seen).zip(states.chunks_mut(lines)) {
-                for (word, (own, values)) in own.iter_mut().zip(values).enumerate() {
-                    let kept = match P::PAIRS {
-                        true => [0, 0xFFFF, 0xFFFF_0000, u32::MAX][(seen >> (2 * word) & 3) as usize],
-                        false => [0, u32::MAX][(seen >> word & 1) as usize],
-                    };
+                for (key, (own, values)) in own.iter_mut().zip(values).enumerate() {
+                    let kept = [0, u32::MAX][(seen >> key & 1) as usize];
                     for (own, line) in own.iter_mut().zip(values) {
                         *own = s.store(s.and(s.load(line), s.splat_bits(kept)));
                     }
                 }
-                let sums = tile::<P, 1, WIDTH>(p, weights.as_flattened(), 0, &own[..values.len()], || ());
+                let sums = tile::<S, 1, WIDTH>(s, weights.as_flattened(), 0, &own[..values.len()], || ());
                 for (state, &sum) in state[..WIDTH].iter_mut().zip(&sums[0]) {
                     *state = s.store(s.mul_add(s.load(state), s.load(&weights[VECTORS + 1]), sum));
                 }

@@ -9,15 +9,14 @@ use super::workspace::{Sizes, Workspace};
 use super::{PARALLEL, PARTITIONS, Partitioned, UNIT_ROWS, partitions, units};
 use crate::memory::exclusive;
 use crate::sequence::Room;
-use crate::simd::Line;
-use crate::simd::product::Product;
+use crate::simd::{Line, Simd};
 use crate::threads::Cut;
 
 /// Lines of states below which folding them is not worth a dispatch.
 const PARALLEL_FOLD: usize = 512;
 
-pub struct Call<'a, P> {
-    pub(super) kernel: &'a Partitioned<P>,
+pub struct Call<'a, S> {
+    pub(super) kernel: &'a Partitioned<S>,
     pub problem: Attention,
     pub operands: &'a AttentionOperands,
     pub sizes: Sizes,
@@ -26,19 +25,19 @@ pub struct Call<'a, P> {
     pub scratch: usize,
 }
 
-impl<'a, P: Product> Call<'a, P> {
+impl<'a, S: Simd> Call<'a, S> {
     /// # Safety
     /// The operands, which have a batch axis, and the scratch are those of a launch of `kernel` that runs while the
     /// result lives. `problem` has their sizes.
     pub(super) unsafe fn new(
-        kernel: &'a Partitioned<P>,
+        kernel: &'a Partitioned<S>,
         problem: Attention,
         operands: &'a AttentionOperands,
         scratch: usize,
     ) -> Self {
         let partitions =
             if operands.sequences.first_positions.is_some() { PARTITIONS } else { partitions(&problem) };
-        Self { kernel, problem, operands, sizes: Sizes::new::<P>(&problem), partitions, scratch }
+        Self { kernel, problem, operands, sizes: Sizes::new::<S>(&problem), partitions, scratch }
     }
 
     /// How the rows of one KV head of a sequence are cut into units.
@@ -50,14 +49,12 @@ impl<'a, P: Product> Call<'a, P> {
     ///
     /// # Safety
     /// The room is one of this call's, and has that many units.
-    pub unsafe fn unit(&self, room: Room, index: usize) -> Unit<'_, P> {
-        let (rows, Partitioned { product, status, .. }) = (self.cut(room), self.kernel);
+    pub unsafe fn unit(&self, room: Room, index: usize) -> Unit<'_, S> {
+        let (rows, Partitioned { s, status, .. }) = (self.cut(room), self.kernel);
         // Under a causal mask later rows see more keys. They go first, so that the last tasks are short.
         let (kv_head, piece) = (index / rows.count(), rows.count() - 1 - index % rows.count());
         // SAFETY: the conditions of `new`, and the caller's.
-        unsafe {
-            Unit::new(*product, (&self.problem, self.operands), (room, kv_head), rows.piece(piece), status)
-        }
+        unsafe { Unit::new(*s, (&self.problem, self.operands), (room, kv_head), rows.piece(piece), status) }
     }
 
     /// # Safety
@@ -82,7 +79,7 @@ impl<'a, P: Product> Call<'a, P> {
     ///
     /// # Safety
     /// The kernel splits that many units, no other task has this number, and `worker` is this task's.
-    pub unsafe fn take_partition(&self, unit: &Unit<'_, P>, task: usize, worker: usize) {
+    pub unsafe fn take_partition(&self, unit: &Unit<'_, S>, task: usize, worker: usize) {
         // SAFETY: the caller's conditions.
         let (mut workspace, states) = unsafe { (self.workspace(worker), self.states(task..task + 1)) };
         unit.stage_queries(&mut workspace.blocks);
@@ -93,7 +90,7 @@ impl<'a, P: Product> Call<'a, P> {
     ///
     /// # Safety
     /// All their partitions have ended, and `unit` gives each number the unit that had it then.
-    pub unsafe fn finish<'u>(&self, count: usize, unit: impl Fn(usize) -> Unit<'u, P> + Sync) {
+    pub unsafe fn finish<'u>(&self, count: usize, unit: impl Fn(usize) -> Unit<'u, S> + Sync) {
         let partitions = self.partitions;
         self.kernel.threads.run(
             count,

@@ -9,8 +9,7 @@ use super::{DISPATCH_MICROS, FOLD_MICROS, RUN, SPLIT_UNITS, STRAGGLING};
 use crate::ceilings::serial_micros;
 use crate::memory::{Rows, exclusive};
 use crate::sequence::{Room, Sequence};
-use crate::simd::LINE;
-use crate::simd::product::Product;
+use crate::simd::{LINE, Simd};
 
 /// A line of the table in the scratch: a sequence that has rows. Any bits are a value of this type.
 #[derive(Clone, Copy)]
@@ -31,7 +30,7 @@ pub fn table_bytes(problem: &Attention) -> usize {
     problem.tokens.map_or(0, |tokens| tokens.min(problem.batch) * size_of::<Entry>())
 }
 
-impl<P: Product> Call<'_, P> {
+impl<S: Simd> Call<'_, S> {
     pub fn run_packed(self, starts: &Operand) {
         let (tokens, partitions) = (self.operands.q.shape::<4>()[2], self.partitions);
         let address = self.scratch + self.kernel.lines_before_table(&self.problem) * LINE;
@@ -78,7 +77,7 @@ impl<P: Product> Call<'_, P> {
         let alone = Attention { tokens: None, batch: 1, queries: room.rows, keys, ..*problem };
         let (work, units) = (alone.work(), problem.kv_heads * self.cut(room).count());
         let (bytes, operations) = (work.bytes / problem.kv_heads as f64, work.operations / units as f64);
-        let micros = serial_micros(bytes, operations, if P::PAIRS { 2.0 } else { 1.0 });
+        let micros = serial_micros(bytes, operations, 1.0);
         Entry { room, units, keys: alone.span(room.rows), micros, ends: [0; 2] }
     }
 

@@ -8,6 +8,7 @@
 
 mod block;
 mod call;
+mod elements;
 mod mix;
 mod pack;
 mod sight;
@@ -19,13 +20,12 @@ mod workspace;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
+use flatmul_core::Result;
 use flatmul_core::backend::{Context, Kernel, Launch};
 use flatmul_core::planner::{Accepted, Cost, Declined, require};
 use flatmul_core::problem::{Attention, AttentionEdges, AttentionOperands};
-use flatmul_core::{DType, Precision, Result};
 
 use crate::ceilings::estimate;
-use crate::simd::product::Product;
 use crate::simd::{LINE, Simd};
 use crate::threads::Threads;
 use call::Call;
@@ -47,24 +47,15 @@ const STRAGGLING: f64 = 0.25;
 /// Elements of keys, times rows, below which a call is not worth a dispatch.
 const PARALLEL: usize = 1 << 14;
 
-/// The kernels for one kind of product. `has_pairs` says whether the device multiplies pairs of bf16.
-pub fn kernels<P: Product>(
-    product: P,
-    has_pairs: bool,
-    threads: &Threads,
-    status: &Arc<AtomicU32>,
-) -> Vec<Box<dyn Kernel<Attention>>> {
-    let kernel = |split| {
-        Box::new(Partitioned { product, has_pairs, split, threads: threads.clone(), status: status.clone() })
-            as _
-    };
+pub fn kernels<S: Simd>(s: S, threads: &Threads, status: &Arc<AtomicU32>) -> Vec<Box<dyn Kernel<Attention>>> {
+    let kernel =
+        |split| Box::new(Partitioned { s, split, threads: threads.clone(), status: status.clone() }) as _;
     vec![kernel(false), kernel(true)]
 }
 
 #[derive(Clone)]
-struct Partitioned<P> {
-    product: P,
-    has_pairs: bool,
+struct Partitioned<S> {
+    s: S,
     /// Whether each partition is a task.
     split: bool,
     threads: Threads,
@@ -80,7 +71,7 @@ fn partitions(problem: &Attention) -> usize {
     problem.keys.div_ceil(RUN).clamp(1, PARTITIONS)
 }
 
-impl<P: Product> Partitioned<P> {
+impl<S: Simd> Partitioned<S> {
     fn tasks(&self, problem: &Attention) -> usize {
         units(problem) * if self.split { partitions(problem) } else { 1 }
     }
@@ -88,7 +79,7 @@ impl<P: Product> Partitioned<P> {
     /// Lines of scratch for the workers. The states of split partitions follow them.
     fn workspaces(&self, problem: &Attention) -> usize {
         let tasks = units(problem) * if self.split { PARTITIONS } else { 1 };
-        self.threads.count().min(tasks) * Sizes::new::<P>(problem).workspace()
+        self.threads.count().min(tasks) * Sizes::new::<S>(problem).workspace()
     }
 
     /// The most units whose partitions are tasks.
@@ -98,43 +89,30 @@ impl<P: Product> Partitioned<P> {
 
     /// Lines of scratch for the workers and the split partitions. The table of a packed call follows them.
     fn lines_before_table(&self, problem: &Attention) -> usize {
-        self.workspaces(problem) + self.split_units(problem) * PARTITIONS * Sizes::new::<P>(problem).states()
+        self.workspaces(problem) + self.split_units(problem) * PARTITIONS * Sizes::new::<S>(problem).states()
     }
 }
 
 // SAFETY: the kernel checks every count, start, page and parent, and the scratch holds a workspace for each thread.
-unsafe impl<P: Product> Kernel<Attention> for Partitioned<P> {
+unsafe impl<S: Simd> Kernel<Attention> for Partitioned<S> {
     fn name(&self) -> String {
-        let (product, mode) =
-            (if P::PAIRS { "bf16" } else { "f32" }, if self.split { "split" } else { "walk" });
-        format!("{}-attention-{product}-{mode}", P::S::NAME)
+        format!("{}-attention-f32-{}", S::NAME, if self.split { "split" } else { "walk" })
     }
 
     fn edges(&self, _problem: &Attention) -> AttentionEdges {
-        AttentionEdges { rows: block::tile_rows::<P::S>(), block: BLOCK, run: RUN, partitions: PARTITIONS }
+        AttentionEdges { rows: block::tile_rows::<S>(), block: BLOCK, run: RUN, partitions: PARTITIONS }
     }
 
     fn cost(&self, problem: &Attention) -> Result<Cost, Declined> {
-        let pairs = self.has_pairs && problem.dtype == DType::BF16 && problem.precision != Precision::Exact;
-        match P::PAIRS {
-            true => require(pairs, "bf16 products are for bf16 arrays below `exact`")?,
-            false => require(!pairs, "bf16 arrays below `exact` take bf16 products")?,
-        }
         let packed = problem.tokens.is_some();
         let few = units(problem) <= SPLIT_UNITS * self.threads.count();
         require(few || packed || !self.split, "there are enough heads and queries for every thread")?;
         let (work, heads) = (problem.work(), (problem.batch * problem.kv_heads).max(1));
         let bytes = work.bytes * (units(problem) / heads) as f64;
-        let cost = estimate(
-            bytes,
-            work.operations,
-            if pairs { 2.0 } else { 1.0 },
-            self.tasks(problem),
-            &self.threads,
-        );
+        let cost = estimate(bytes, work.operations, 1.0, self.tasks(problem), &self.threads);
         // Split partitions stage their queries apart, and their states cross between cores in a second dispatch.
         // A packed call weighs that for each sequence as it runs.
-        let states = self.tasks(problem) * Sizes::new::<P>(problem).states();
+        let states = self.tasks(problem) * Sizes::new::<S>(problem).states();
         let folding = if self.split && !packed {
             DISPATCH_MICROS + states as f64 * FOLD_MICROS / self.threads.count() as f64
         } else {
@@ -156,12 +134,12 @@ unsafe impl<P: Product> Kernel<Attention> for Partitioned<P> {
     }
 }
 
-struct Loaded<P> {
-    kernel: Partitioned<P>,
+struct Loaded<S> {
+    kernel: Partitioned<S>,
     bounds: Attention,
 }
 
-impl<P: Product> Launch<Attention> for Loaded<P> {
+impl<S: Simd> Launch<Attention> for Loaded<S> {
     unsafe fn run(&self, operands: &AttentionOperands, context: Context) -> Result<()> {
         let problem = self.bounds.sized(operands);
         let operands = &operands.with_batch_axis();

@@ -1,101 +1,129 @@
-//! Queries, keys and values in the order that the register tile reads them.
+//! A block of keys or of values as f32, in the order that the register tile reads them.
 //!
-//! A *word* is one f32, or two neighbouring bf16. A *strip* is `WIDTH` vectors wide. Rows that no query sees are
-//! zeros, and are never read.
-
-use flatmul_core::DType;
+//! A *strip* is `WIDTH` vectors wide. Rows that no query sees are zeros, and are never read.
 
 use super::BLOCK;
-use super::source::Addresses;
-use crate::simd::math::{load_floats, transpose, with_dtype};
-use crate::simd::product::{Product, Vector};
-use crate::simd::{LANES, LINE, Line, Simd};
+use super::elements::{PIECE, with_elements};
+use super::source::{Addresses, Cached};
+use crate::simd::{Aligned, LANES, LINE, Line, Simd, unroll};
 
-/// The rows of one block of keys or values. Those that are not to be read are empty.
-pub type BlockRows<'a> = [&'a [u8]; BLOCK];
-
-/// Sixteen words of a row.
-#[inline(always)]
-pub fn load_words<P: Product>(p: P, dtype: DType, row: &[u8], line: usize) -> Vector<P> {
-    load_floats(p.simd(), if P::PAIRS { DType::F32 } else { dtype }, row, line * LANES)
-}
-
-/// Requests a line of one row of the next block.
-#[inline(always)]
-fn request<S: Simd>(s: S, ahead: Option<&Addresses>, row: usize, offset: usize) {
-    if let Some(ahead) = ahead
-        && offset.is_multiple_of(LINE)
-    {
-        s.prefetch(ahead[row % BLOCK] + offset);
-    }
-}
-
-/// Keys in lanes: for each strip of keys, for each word of a head, `WIDTH` lines.
-pub fn keys<P: Product, const WIDTH: usize>(
-    p: P,
-    dtype: DType,
-    rows: &BlockRows<'_>,
+/// Keys in lanes: for each strip of keys, for each element of a head, `WIDTH` lines.
+///
+/// Words are transposed as they are stored and then widened, so that narrow elements need fewer shuffles.
+pub fn keys<S: Simd, const WIDTH: usize>(
+    s: S,
+    block: &Cached<'_>,
     ahead: Option<&Addresses>,
     to: &mut [[Line; WIDTH]],
 ) {
-    let (s, words) = (p.simd(), to.len() * WIDTH * LANES / BLOCK);
-    p.enter(
-        #[inline(always)]
-        || {
-            with_dtype!(DTYPE = if P::PAIRS { DType::F32 } else { dtype }, {
-                for (vector, rows) in rows.as_chunks::<LANES>().0.iter().enumerate() {
-                    let strip = to[vector / WIDTH * words..][..words].as_chunks_mut::<LANES>().0;
-                    let used = rows.iter().any(|row| !row.is_empty());
-                    for (line, to) in strip.iter_mut().enumerate() {
-                        let mut square = [s.zero(); LANES];
-                        if used {
-                            for (i, (v, row)) in square.iter_mut().zip(rows).enumerate() {
-                                request(s, ahead, vector * LANES + i, line * LANES * DTYPE.size());
-                                *v = load_floats(s, DTYPE, row, line * LANES);
+    let (length, mut words) = (to.len() * WIDTH * LANES / BLOCK, Aligned([[0; LANES]; LANES]));
+    let in_line = LANES * block.elements.in_word();
+    for (vector, rows) in block.rows.as_chunks::<LANES>().0.iter().enumerate() {
+        let (strip, ahead) =
+            (&mut to[vector / WIDTH * length..][..length], ahead.map(|all| &all.as_chunks().0[vector]));
+        for (line, to) in strip.chunks_mut(in_line).enumerate() {
+            transpose(s, rows, line * LINE, ahead, &mut words.0);
+            with_elements!(elements = block.elements, s.enter(#[inline(always)] || {
+                let pieces = to.chunks_mut(PIECE).zip(words.0.chunks(PIECE / elements.in_word()));
+                for (piece, (to, words)) in (line * in_line / PIECE..).zip(pieces) {
+                    let factors = block.factors_of_keys(s, elements, piece, vector);
+                    for (to, words) in to.chunks_exact_mut(elements.in_word()).zip(words) {
+                        let words = s.load(words);
+                        unroll!(i < 8, of 8, {
+                            if i < elements.in_word() {
+                                to[i][vector % WIDTH] = s.store(elements.of_words(s, words, i, factors));
                             }
-                            square = transpose(s, square);
-                        }
-                        // An iterator that owned the array would move each vector through unaligned temporaries.
-                        for (to, &v) in to.iter_mut().zip(&square) {
-                            to[vector % WIDTH] = s.store(v);
-                        }
+                        });
                     }
                 }
-            })
+            }));
+        }
+    }
+}
+
+/// Gives line `i` of `to` word `i` of every row, from byte `first` on, and requests that line of the rows `ahead`.
+fn transpose<S: Simd>(
+    s: S,
+    rows: &[&[u8]; LANES],
+    first: usize,
+    ahead: Option<&[usize; LANES]>,
+    to: &mut [Line; LANES],
+) {
+    s.enter(
+        #[inline(always)]
+        || {
+            for address in ahead.into_iter().flatten() {
+                s.prefetch(address + first);
+            }
+            let (mut lines, mut short) = ([&[0; LINE]; LANES], false);
+            for (line, row) in lines.iter_mut().zip(rows) {
+                match row.get(first..first + LINE) {
+                    Some(whole) => *line = &whole.as_chunks().0[0],
+                    None => short |= row.len() > first,
+                }
+            }
+            let mut padded;
+            if short {
+                padded = [[0; LINE]; LANES];
+                for (to, row) in padded.iter_mut().zip(rows) {
+                    copy_start(row.get(first..).unwrap_or_default(), to);
+                }
+                lines = padded.each_ref();
+            }
+            s.transpose_rows(&lines, to);
         },
     );
 }
 
-/// Columns in lanes: for each strip of columns, for each word of keys up to `depth`, `WIDTH` lines.
-pub fn values<P: Product, const WIDTH: usize>(
-    p: P,
-    dtype: DType,
-    rows: &BlockRows<'_>,
+/// Half a line is a usual end of a row, and needs no call.
+#[inline(always)]
+fn copy_start(from: &[u8], to: &mut [u8]) {
+    match from.len() {
+        32 => to[..32].copy_from_slice(from),
+        length => to[..length].copy_from_slice(from),
+    }
+}
+
+/// Columns in lanes: for each strip of columns, for each key up to `depth`, `WIDTH` lines.
+pub fn values<S: Simd, const WIDTH: usize>(
+    s: S,
+    block: &Cached<'_>,
     (depth, ahead): (usize, Option<&Addresses>),
     to: &mut [[Line; WIDTH]],
 ) {
-    let (s, words) = (p.simd(), if P::PAIRS { BLOCK / 2 } else { BLOCK });
-    p.enter(
-        #[inline(always)]
-        || {
-            with_dtype!(DTYPE = if P::PAIRS { DType::BF16 } else { dtype }, {
-                for word in 0..depth {
-                    for (strip, to) in to.chunks_exact_mut(words).enumerate() {
-                        for (v, to) in to[word].iter_mut().enumerate() {
-                            let first = (strip * WIDTH + v) * LANES;
-                            let key = if P::PAIRS { 2 * word } else { word };
-                            request(s, ahead, key, first * DTYPE.size());
-                            let mut packed = load_floats(s, DTYPE, rows[key], first);
-                            if P::PAIRS {
-                                let row = rows[key + 1];
-                                request(s, ahead, key + 1, first * DTYPE.size());
-                                packed = s.or(s.shift_right(packed, 16), load_floats(s, DTYPE, row, first));
+    let strips = to.as_chunks_mut::<BLOCK>().0;
+    let vectors = strips.len() * WIDTH;
+    with_elements!(
+        elements = block.elements,
+        s.enter(
+            #[inline(always)]
+            || {
+                let size = elements.piece_bytes();
+                for (key, row) in block.rows.iter().enumerate().take(depth) {
+                    if let Some(ahead) = ahead {
+                        (0..row.len()).step_by(LINE).for_each(|offset| s.prefetch(ahead[key] + offset));
+                    }
+                    let mut padded;
+                    for piece in 0..vectors.div_ceil(2) {
+                        let pair = match row.get(piece * size..(piece + 1) * size) {
+                            Some(whole) => {
+                                elements.of_piece(s, whole, block.factors_of_key(s, elements, piece, key))
                             }
-                            *to = s.store(packed);
-                        }
+                            None if row.len() <= piece * size => [s.zero(); 2],
+                            None => {
+                                padded = [0; 4 * PIECE];
+                                copy_start(&row[piece * size..], &mut padded);
+                                elements.of_piece(s, &padded[..size], [s.zero(); 2])
+                            }
+                        };
+                        unroll!(half < 2, of 2, {
+                            if let Some(strip) = strips.get_mut((2 * piece + half) / WIDTH) {
+                                strip[key][(2 * piece + half) % WIDTH] = s.store(pair[half]);
+                            }
+                        });
                     }
                 }
-            })
-        },
+            }
+        )
     );
 }

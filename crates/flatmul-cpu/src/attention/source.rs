@@ -1,18 +1,17 @@
-//! One head's keys, or its values, as rows of floats.
+//! Finds a block of one head's keys, or of its values, in the cache.
 
 use std::ops::Range;
 
 use flatmul_core::DType;
-use flatmul_core::format::Small;
 use flatmul_core::problem::{Attention, Planes};
 
 use super::BLOCK;
-use super::pack::BlockRows;
-use crate::layout::codes::{E4M3_DIVISOR, as_f16};
-use crate::memory::{bytes_mut, shared};
+use super::block::VECTORS;
+use super::elements::{Elements, PIECE, Rounding};
+use crate::memory::shared;
 use crate::sequence::{Plane, Sequence};
-use crate::simd::math::{store_floats, with_dtype};
-use crate::simd::{LANES, LINE, Line, Simd};
+use crate::simd::math::{abs, load_floats, with_dtype};
+use crate::simd::{LANES, LINE, Line, Simd, unroll};
 
 /// The address of each row of a block, or 0.
 pub type Addresses = [usize; BLOCK];
@@ -36,18 +35,42 @@ impl Wanted<'_> {
         );
         addresses
     }
+}
 
-    /// # Safety
-    /// The plane is an input of the launch that is running, in the sequence's cache.
-    #[inline]
-    unsafe fn rows<'a>(&self, plane: &Plane) -> BlockRows<'a> {
-        let mut rows = [&[][..]; BLOCK];
-        for (row, address) in rows.iter_mut().zip(self.addresses(plane)).filter(|&(_, address)| address != 0)
-        {
-            // SAFETY: the caller's conditions.
-            *row = unsafe { shared(address, 0..plane.row_bytes) };
-        }
-        rows
+/// One group's scale for each key of a block, and its bias.
+type Factors = [[Line; VECTORS]; 2];
+
+/// A block as it lies in the cache.
+pub struct Cached<'a> {
+    pub elements: Elements,
+    /// Those that are not to be read are empty.
+    pub rows: [&'a [u8]; BLOCK],
+    factors: &'a [Factors],
+    /// A group has two to this power of pieces.
+    group_shift: u32,
+}
+
+impl Cached<'_> {
+    /// A piece's scale and bias for a vector of keys. `elements` is the block's, as a constant.
+    #[inline(always)]
+    pub fn factors_of_keys<S: Simd>(
+        &self,
+        s: S,
+        elements: Elements,
+        piece: usize,
+        vector: usize,
+    ) -> [S::V; 2] {
+        let Elements::Affine(..) = elements else { return [s.zero(); 2] };
+        let [scales, biases] = &self.factors[piece >> self.group_shift];
+        [s.load(&scales[vector]), s.load(&biases[vector])]
+    }
+
+    /// The same for one key, in every lane.
+    #[inline(always)]
+    pub fn factors_of_key<S: Simd>(&self, s: S, elements: Elements, piece: usize, key: usize) -> [S::V; 2] {
+        let Elements::Affine(..) = elements else { return [s.zero(); 2] };
+        let [scales, biases] = &self.factors[piece >> self.group_shift];
+        [s.splat_bits(scales.as_flattened()[key]), s.splat_bits(biases.as_flattened()[key])]
     }
 }
 
@@ -64,72 +87,51 @@ impl Source {
         Self { elements: Plane::of(&planes.elements, head), groups }
     }
 
-    /// Lines that [`Self::rows`] needs for a decoded block.
-    pub fn decoded_lines(problem: &Attention) -> usize {
-        let bytes = BLOCK * problem.head_size.max(problem.value_size) * problem.dtype.size();
-        problem.cache.format.map_or(0, |_| bytes.div_ceil(LINE))
+    /// Lines that [`Self::block`] needs for the scales and biases.
+    pub fn factor_lines(problem: &Attention) -> usize {
+        let length = problem.head_size.max(problem.value_size);
+        problem.cache.bits_and_group().map_or(0, |(_, group)| length / group * size_of::<Factors>() / LINE)
     }
 
-    /// The wanted rows: in the cache itself, or else in `decoded`.
+    /// The wanted rows. Their scales and biases go to `factors`.
     ///
     /// # Safety
     /// The planes are inputs of the launch that is running, in the sequence's cache.
     #[inline]
-    pub unsafe fn rows<'a, S: Simd>(
+    pub unsafe fn block<'a, S: Simd>(
         &self,
         s: S,
         problem: &Attention,
         wanted: &Wanted<'_>,
-        decoded: &'a mut [Line],
-    ) -> BlockRows<'a> {
-        // SAFETY: the caller's conditions.
-        let of = |plane| unsafe { wanted.rows(plane) };
-        let mut rows = of(&self.elements);
-        if problem.cache.is_fp8() {
-            let targets = bytes_mut(decoded).chunks_exact_mut(self.elements.row_bytes * problem.dtype.size());
-            s.enter(
-                #[inline(always)]
-                || {
-                    with_dtype!(DTYPE = problem.dtype, {
-                        for (row, to) in rows.iter_mut().zip(targets).filter(|(row, _)| !row.is_empty()) {
-                            widen_fp8(s, DTYPE, row, to);
-                            *row = to;
-                        }
-                    })
-                },
-            );
-            return rows;
+        factors: &'a mut [Line],
+    ) -> Cached<'a> {
+        let (mut rows, addresses) = ([&[][..]; BLOCK], wanted.addresses(&self.elements));
+        for (row, &address) in rows.iter_mut().zip(&addresses).filter(|&(_, &address)| address != 0) {
+            // SAFETY: the caller's conditions.
+            *row = unsafe { shared(address, 0..self.elements.row_bytes) };
         }
-        let Some(((bits, group), [scales, biases])) =
-            problem.cache.bits_and_group().zip(self.groups.as_ref())
-        else {
-            return rows;
+        let Some(((bits, group), planes)) = problem.cache.bits_and_group().zip(self.groups.as_ref()) else {
+            let elements =
+                if problem.cache.is_fp8() { Elements::Fp8 } else { Elements::Floats(problem.dtype) };
+            return Cached { elements, rows, factors: &[], group_shift: 0 };
         };
-        let targets =
-            bytes_mut(decoded).chunks_exact_mut(self.elements.row_bytes * 8 / bits * problem.dtype.size());
-        let (scales, biases) = (of(scales), of(biases));
-        s.enter(
-            #[inline(always)]
-            || {
-                with_dtype!(DTYPE = problem.dtype, {
-                    for (i, (row, to)) in
-                        rows.iter_mut().zip(targets).enumerate().filter(|(_, (row, _))| !row.is_empty())
-                    {
-                        match bits {
-                            4 => decode::<S, 4>(s, DTYPE, group, [row, scales[i], biases[i]], to),
-                            _ => decode::<S, 8>(s, DTYPE, group, [row, scales[i], biases[i]], to),
-                        }
-                        *row = to;
-                    }
-                })
-            },
-        );
-        rows
+        let factors =
+            &mut factors.as_chunks_mut().0.as_chunks_mut().0[..planes[0].row_bytes / problem.dtype.size()];
+        // SAFETY: the caller's conditions, and a row of each plane has a number for each group.
+        let largest = unsafe { read_factors(s, problem.dtype, planes, wanted, factors) };
+        let splits = problem.dtype == DType::BF16 && largest <= Rounding::SPLIT_LIMIT;
+        let elements =
+            Elements::Affine(bits, if splits { Rounding::Split } else { Rounding::To(problem.dtype) });
+        Cached { elements, rows, factors, group_shift: (group / PIECE).ilog2() }
     }
 
-    /// Where the wanted rows' elements lie, for prefetching.
+    /// Where the wanted rows' elements lie, for prefetching. Scales and biases are few, and are requested at once.
     #[inline]
-    pub fn addresses(&self, wanted: &Wanted<'_>) -> Addresses {
+    pub fn ahead(&self, s: impl Simd, wanted: &Wanted<'_>) -> Addresses {
+        for plane in self.groups.iter().flatten() {
+            let step = (LINE / plane.row_bytes).clamp(1, LANES);
+            wanted.addresses(plane).iter().step_by(step).for_each(|&address| s.prefetch(address));
+        }
         wanted.addresses(&self.elements)
     }
 
@@ -142,67 +144,45 @@ impl Source {
     }
 }
 
-/// Every float type holds an E4M3 number exactly. A head is whole vectors.
-#[inline(always)]
-fn widen_fp8<S: Simd>(s: S, dtype: DType, codes: &[u8], to: &mut [u8]) {
-    for (codes, to) in codes.as_chunks().0.iter().zip(to.chunks_exact_mut(LANES * dtype.size())) {
-        let halves = as_f16::<S, false>(s, Small::E4M3, s.shift_left(s.load_bytes(codes), 8));
-        let values = s.mul(s.load_f16(&s.store_halves(halves)), s.splat(E4M3_DIVISOR));
-        match dtype {
-            DType::BF16 => to.copy_from_slice(&s.store_halves(s.shift_right(values, 16))),
-            _ => store_floats(s, dtype, values, to, 0),
-        }
-    }
-}
-
-/// One element of `values`, in every lane.
-#[inline(always)]
-fn splat<S: Simd>(s: S, dtype: DType, values: &[u8], index: usize) -> S::V {
-    let at = index * dtype.size();
-    let (low, high) = (values[at], values[at + 1]);
-    match dtype {
-        DType::BF16 => s.splat_bits(u32::from_le_bytes([0, 0, low, high])),
-        DType::F16 => s.load_f16(&s.store_halves(s.splat_bits(u32::from_le_bytes([low, high, 0, 0])))),
-        _ => s.splat_bits(u32::from_le_bytes([low, high, values[at + 2], values[at + 3]])),
-    }
-}
-
-/// `a * b + c`, rounded once.
-#[inline(always)]
-fn fused<S: Simd>(s: S, [a, b, c]: [S::V; 3]) -> S::V {
-    let (mut a, b, c) = (s.store(a), s.store(b), s.store(c));
-    for lane in 0..LANES {
-        a[lane] = f32::from_bits(a[lane]).mul_add(f32::from_bits(b[lane]), f32::from_bits(c[lane])).to_bits();
-    }
-    s.load(&a)
-}
-
-#[inline(always)]
-fn decode<S: Simd, const BITS: usize>(
+/// Reads the scales and the biases of the wanted keys, and returns their largest magnitude. Other keys get zeros.
+///
+/// # Safety
+/// As for [`Source::block`]. A row of each plane has a number of type `dtype` for each of `factors`.
+unsafe fn read_factors<S: Simd>(
     s: S,
     dtype: DType,
-    group: usize,
-    [codes, scales, biases]: [&[u8]; 3],
-    to: &mut [u8],
-) {
-    // Every group is whole pieces of two vectors, which are 16 bytes of codes or 32.
-    let pieces = codes.chunks_exact(4 * BITS).zip(to.chunks_exact_mut(2 * LANES * dtype.size()));
-    for (piece, (codes, to)) in pieces.enumerate() {
-        let index = (piece * 2 * LANES) >> group.ilog2();
-        let (scale, bias) = (splat(s, dtype, scales, index), splat(s, dtype, biases, index));
-        let (first, mask) = (s.load_bytes(&codes.as_chunks().0[0]), s.splat_bits(15));
-        let levels = match BITS {
-            4 => s.zip(s.and(first, mask), s.shift_right(first, 4)),
-            _ => [first, s.load_bytes(&codes.as_chunks().0[1])],
-        };
-        for (vector, levels) in levels.into_iter().enumerate() {
-            let operands = [s.to_floats(levels), scale, bias];
-            // Only with f32 scales can the product be inexact, and not every instruction set fuses it.
-            let values = match dtype {
-                DType::F32 => fused(s, operands),
-                _ => s.mul_add(operands[0], scale, bias),
-            };
-            store_floats(s, dtype, values, to, vector * LANES);
-        }
-    }
+    planes: &[Plane; 2],
+    wanted: &Wanted<'_>,
+    factors: &mut [Factors],
+) -> f32 {
+    with_dtype!(
+        DTYPE = dtype,
+        s.enter(
+            #[inline(always)]
+            || {
+                const SIZE: usize = DTYPE.size();
+                let mut largest = s.zero();
+                for (side, plane) in planes.iter().enumerate() {
+                    let addresses = wanted.addresses(plane);
+                    for (group, factors) in factors.iter_mut().enumerate() {
+                        let mut numbers = [[0; SIZE]; BLOCK];
+                        for (number, &address) in
+                            numbers.iter_mut().zip(&addresses).filter(|&(_, &address)| address != 0)
+                        {
+                            // SAFETY: the caller's conditions.
+                            number.copy_from_slice(unsafe {
+                                shared(address, group * SIZE..(group + 1) * SIZE)
+                            });
+                        }
+                        unroll!(v < VECTORS, of 4, {
+                            let values = load_floats(s, DTYPE, numbers.as_flattened(), v * LANES);
+                            largest = s.max_integers(largest, abs(s, values));
+                            factors[side][v] = s.store(values);
+                        });
+                    }
+                }
+                f32::from_bits(s.largest_integer(largest) as u32)
+            }
+        )
+    )
 }

@@ -4,6 +4,7 @@
 //! line that holds the largest score in every lane. Weights are relative to that score.
 
 use flatmul_core::DType;
+use libm::{expf, logf};
 
 use crate::simd::math::{exp, store_floats};
 use crate::simd::{LANES, Line, Simd};
@@ -23,7 +24,7 @@ pub fn fold<S: Simd>(s: S, total: &mut [Line], other: &[Line]) {
     let ([total @ .., score], [other @ .., other_score]) = (total, other) else { return };
     let (a, b) = (s.load(score), s.load(other_score));
     let largest = s.max(a, b);
-    let (a, b) = (exp::<S, 6>(s, s.sub(a, largest)), exp::<S, 6>(s, s.sub(b, largest)));
+    let (a, b) = (exp(s, s.sub(a, largest)), exp(s, s.sub(b, largest)));
     *score = s.store(largest);
     for (total, other) in total.iter_mut().zip(other) {
         *total = s.store(s.mul_add(s.load(total), a, s.mul(s.load(other), b)));
@@ -41,14 +42,14 @@ fn summary<S: Simd>(s: S, state: &[Line]) -> (f32, f32) {
 pub fn log_sum_exp<S: Simd>(s: S, state: &[Line], sink: f32) -> f32 {
     let (weights, score) = summary(s, state);
     let top = score.max(sink);
-    top + (weights * (score - top).exp() + (sink - top).exp()).ln()
+    top + logf(weights * expf(score - top) + expf(sink - top))
 }
 
 /// Divides by the sum of the weights, the sink's included, and applies the values' scale. A row that saw no key is zeros.
 #[inline(always)]
 pub fn write<S: Simd>(s: S, state: &[Line], sink: f32, scale: f32, dtype: DType, out: &mut [u8]) {
     let (weights, score) = summary(s, state);
-    let weights = weights + (sink - score).exp();
+    let weights = weights + expf(sink - score);
     let weights = s.splat(if weights == 0.0 { 1.0 } else { weights });
     for (line, first) in state.iter().zip((0..out.len() / dtype.size()).step_by(LANES)) {
         // Hidden keys add zeros, which can change the sign of a zero. Adding one more makes it positive.

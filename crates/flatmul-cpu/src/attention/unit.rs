@@ -14,15 +14,15 @@ use super::workspace::{Blocks, Sizes, Workspace};
 use super::{BLOCK, PARTITIONS, RUN, UNIT_ROWS, pack, state};
 use crate::memory::{Rows, exclusive};
 use crate::sequence::{Room, Sequence, report_bad_index};
-use crate::simd::product::Product;
-use crate::simd::{Line, Simd};
+use crate::simd::math::load_floats;
+use crate::simd::{LANES, Line, Simd};
 use crate::threads::Cut;
 
 /// From this many rows on, the next block is requested during the arithmetic, and not while packing.
 const BUSY_ROWS: usize = 12;
 
-pub struct Unit<'a, P> {
-    p: P,
+pub struct Unit<'a, S> {
+    s: S,
     problem: &'a Attention,
     operands: &'a AttentionOperands,
     sizes: Sizes,
@@ -37,12 +37,12 @@ pub struct Unit<'a, P> {
     v: Source,
 }
 
-impl<'a, P: Product> Unit<'a, P> {
+impl<'a, S: Simd> Unit<'a, S> {
     /// # Safety
     /// The operands are those of the launch that is running, with a batch axis. `problem` has their sizes, and
     /// the room is within them.
     pub unsafe fn new(
-        p: P,
+        s: S,
         (problem, operands): (&'a Attention, &'a AttentionOperands),
         (room, kv_head): (Room, usize),
         rows: Range<usize>,
@@ -65,8 +65,8 @@ impl<'a, P: Product> Unit<'a, P> {
             keys = 0..0;
         }
         let ([k, v], sizes) =
-            ([&operands.k, &operands.v].map(|planes| Source::of(planes, kv_head)), Sizes::new::<P>(problem));
-        Self { p, problem, operands, sizes, sequence, kv_head, rows, sights, keys, k, v }
+            ([&operands.k, &operands.v].map(|planes| Source::of(planes, kv_head)), Sizes::new::<S>(problem));
+        Self { s, problem, operands, sizes, sequence, kv_head, rows, sights, keys, k, v }
     }
 
     /// Where each row lies in q and in the outputs: its head, and its index along the queries.
@@ -77,8 +77,8 @@ impl<'a, P: Product> Unit<'a, P> {
     }
 
     pub fn stage_queries(&self, blocks: &mut Blocks<'_>) {
-        let (p, q) = (self.p, &self.operands.q);
-        p.enter(
+        let (s, q) = (self.s, &self.operands.q);
+        s.enter(
             #[inline(always)]
             || {
                 for ((head, query), to) in
@@ -87,7 +87,7 @@ impl<'a, P: Product> Unit<'a, P> {
                     // SAFETY: `q` is an input.
                     let row = unsafe { Rows::of(q, &[self.sequence.room.outer, head]).row(query) };
                     for (line, to) in to.iter_mut().enumerate() {
-                        *to = p.simd().store(pack::load_words(p, q.dtype, row, line));
+                        *to = s.store(load_floats(s, q.dtype, row, line * LANES));
                     }
                 }
             },
@@ -96,7 +96,7 @@ impl<'a, P: Product> Unit<'a, P> {
 
     /// The first key of each block of a partition that meets the unit's keys. Blocks lie by position, so it may be
     /// negative.
-    fn blocks_of(&self, partition: usize) -> impl Iterator<Item = isize> + use<P> {
+    fn blocks_of(&self, partition: usize) -> impl Iterator<Item = isize> + use<S> {
         const DEAL: isize = (PARTITIONS * RUN) as isize;
         let (start, end) = (self.keys.start as isize, self.keys.end as isize);
         let first_run = start - (self.sequence.first + start - (partition * RUN) as isize).rem_euclid(DEAL);
@@ -117,7 +117,7 @@ impl<'a, P: Product> Unit<'a, P> {
                 .copied()
                 .or_else(|| self.blocks_of(partition + 1).next())
                 .map(|next| next.max(0) as usize);
-            if const { tile_width::<P::S>() == VECTORS } {
+            if const { tile_width::<S>() == VECTORS } {
                 self.step::<VECTORS>(start, next, blocks, states);
             } else {
                 self.step::<1>(start, next, blocks, states);
@@ -152,7 +152,7 @@ impl<'a, P: Product> Unit<'a, P> {
         blocks: &mut Blocks<'_>,
         states: &mut [Line],
     ) {
-        let (p, Sizes { query, state, .. }, dtype) = (self.p, &self.sizes, self.problem.dtype);
+        let (s, Sizes { query, state, .. }) = (self.s, &self.sizes);
         let seen = &self.seen(start, blocks.biases)[..self.rows.len()];
         // A row that sees nothing of this block keeps its state, whether it is taken along or not.
         let Some(last) = seen.iter().rposition(|&bits| bits != 0) else { return };
@@ -161,12 +161,12 @@ impl<'a, P: Product> Unit<'a, P> {
         let wanted = Wanted { sequence: &self.sequence, start, live };
 
         let rows = last + 1 - skipped;
-        let tiles = Cut::at_most(rows, tile_rows::<P::S>());
+        let tiles = Cut::at_most(rows, tile_rows::<S>());
         let tiles = || tiles.pieces().map(|tile| skipped + tile.start..skipped + tile.end);
-        let busy = rows >= BUSY_ROWS || self.problem.cache.format.is_some();
+        let busy = rows >= BUSY_ROWS;
         let ahead = next.map(|next| {
             let wanted = Wanted { start: next.max(self.keys.start) as isize, live: 0..BLOCK, ..wanted };
-            [&self.k, &self.v].map(|source| source.addresses(&wanted))
+            [&self.k, &self.v].map(|source| source.ahead(s, &wanted))
         });
         let early = |side: usize| ahead.as_ref().filter(|_| !busy).map(|ahead| &ahead[side]);
         let (mut late, share) =
@@ -175,38 +175,33 @@ impl<'a, P: Product> Unit<'a, P> {
             (blocks.keys.as_chunks_mut::<WIDTH>().0, blocks.values.as_chunks_mut::<WIDTH>().0);
 
         // SAFETY: the keys are an input, in the sequence's cache.
-        pack::keys(
-            p,
-            dtype,
-            &unsafe { self.k.rows(p.simd(), self.problem, &wanted, blocks.decoded) },
-            early(0),
-            keys,
-        );
+        let cached = unsafe { self.k.block(s, self.problem, &wanted, blocks.factors) };
+        pack::keys(s, &cached, early(0), keys);
         let (scale, cap) = (self.operands.score_scale(), self.problem.capped.then_some(self.operands.cap));
         for tile in tiles() {
-            block::score(p, &blocks.queries[tile.start * query..], keys, &mut blocks.scores[tile.clone()]);
-            p.enter(
+            block::score(s, &blocks.queries[tile.start * query..], keys, &mut blocks.scores[tile.clone()]);
+            s.enter(
                 #[inline(always)]
                 || {
                     for row in tile {
                         for (&k, &v) in late.by_ref().take(share) {
-                            self.k.request(p.simd(), k);
-                            self.v.request(p.simd(), v);
+                            self.k.request(s, k);
+                            self.v.request(s, v);
                         }
                         let biases = (self.problem.mask == Mask::Additive).then(|| &blocks.biases[row]);
                         let scoring = Scoring { scale, cap, biases, seen: seen[row] };
-                        block::weigh(p, scoring, &mut states[(row + 1) * state - 1], &mut blocks.scores[row]);
+                        block::weigh(s, scoring, &mut states[(row + 1) * state - 1], &mut blocks.scores[row]);
                     }
                 },
             );
         }
-        let depth = wanted.live.end.div_ceil(if P::PAIRS { 2 } else { 1 });
+        let depth = wanted.live.end;
         // SAFETY: as for the keys.
-        let rows = unsafe { self.v.rows(p.simd(), self.problem, &wanted, blocks.decoded) };
-        pack::values(p, dtype, &rows, (depth, early(1)), values);
+        let cached = unsafe { self.v.block(s, self.problem, &wanted, blocks.factors) };
+        pack::values(s, &cached, (depth, early(1)), values);
         for tile in tiles() {
             block::gather(
-                p,
+                s,
                 (&blocks.scores[tile.clone()], &seen[tile.clone()]),
                 (values, depth),
                 &mut states[tile.start * state..],
@@ -241,7 +236,7 @@ impl<'a, P: Product> Unit<'a, P> {
     }
 
     fn fold(&self, total: &mut [Line], partition: &[Line]) {
-        let (s, lines) = (self.p.simd(), self.sizes.state);
+        let (s, lines) = (self.s, self.sizes.state);
         s.enter(
             #[inline(always)]
             || {
@@ -257,7 +252,7 @@ impl<'a, P: Product> Unit<'a, P> {
     /// # Safety
     /// Nothing else reaches the unit's rows of the outputs.
     unsafe fn write(&self, total: &[Line]) {
-        let (s, AttentionOperands { v, out, sinks, log_sum_exp, .. }) = (self.p.simd(), self.operands);
+        let (s, AttentionOperands { v, out, sinks, log_sum_exp, .. }) = (self.s, self.operands);
         s.enter(
             #[inline(always)]
             || {

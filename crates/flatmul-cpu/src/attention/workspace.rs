@@ -5,8 +5,7 @@ use flatmul_core::problem::Attention;
 use super::block::{SCORE_LINES, VECTORS, tile_width};
 use super::source::Source;
 use super::{BLOCK, UNIT_ROWS, state};
-use crate::simd::product::Product;
-use crate::simd::{LANES, Line};
+use crate::simd::{LANES, Line, Simd};
 
 /// The sizes of a unit's arrays, in lines.
 pub struct Sizes {
@@ -15,22 +14,21 @@ pub struct Sizes {
     pub query: usize,
     keys: usize,
     values: usize,
-    decoded: usize,
+    factors: usize,
     pub state: usize,
 }
 
 impl Sizes {
     #[inline]
-    pub fn new<P: Product>(problem: &Attention) -> Self {
-        let per_word = if P::PAIRS { 2 } else { 1 };
-        let query = problem.head_size.div_ceil(per_word * LANES);
-        let columns = problem.value_size.div_ceil(LANES).next_multiple_of(tile_width::<P::S>());
+    pub fn new<S: Simd>(problem: &Attention) -> Self {
+        let query = problem.head_size.div_ceil(LANES);
+        let columns = problem.value_size.div_ceil(LANES).next_multiple_of(tile_width::<S>());
         Self {
             rows: UNIT_ROWS.min(problem.queries * problem.ratio()),
             query,
             keys: query * LANES * VECTORS,
-            values: columns * BLOCK / per_word,
-            decoded: Source::decoded_lines(problem),
+            values: columns * BLOCK,
+            factors: Source::factor_lines(problem),
             state: columns + state::EXTRA,
         }
     }
@@ -44,7 +42,7 @@ impl Sizes {
         self.rows * (self.query + SCORE_LINES + VECTORS)
             + self.keys
             + self.values
-            + self.decoded
+            + self.factors
             + 2 * self.states()
     }
 }
@@ -60,7 +58,7 @@ pub struct Blocks<'a> {
     pub queries: &'a mut [Line],
     pub keys: &'a mut [Line],
     pub values: &'a mut [Line],
-    pub decoded: &'a mut [Line],
+    pub factors: &'a mut [Line],
     pub scores: &'a mut [[Line; SCORE_LINES]],
     pub biases: &'a mut [[Line; VECTORS]],
 }
@@ -72,7 +70,7 @@ impl<'a> Workspace<'a> {
             queries: take(sizes.rows * sizes.query),
             keys: take(sizes.keys),
             values: take(sizes.values),
-            decoded: take(sizes.decoded),
+            factors: take(sizes.factors),
             scores: take(sizes.rows * SCORE_LINES).as_chunks_mut().0,
             biases: take(sizes.rows * VECTORS).as_chunks_mut().0,
         };

@@ -13,7 +13,7 @@ use super::decode::Decoder;
 use super::{Aligned, BAND_ROWS, Band, Finish, Method, Panel, Totals, integer, rescaled};
 use crate::layout::{Panels, TILES};
 use crate::simd::math::load_floats;
-use crate::simd::product::{Singles, tile};
+use crate::simd::product::tile;
 use crate::simd::{Ahead, LANES, LINE, Line, Simd, unroll, with_rows};
 
 const CHUNK_LINES: usize = CHUNK / LANES;
@@ -137,7 +137,7 @@ fn add_chunk<S: Simd, const ROWS: usize, const WIDTH: usize>(
             let (mut ahead, totals) = (*next, &mut totals[..ROWS]);
             let mut next_x = Ahead::over(x.as_ptr().addr() + 4 * ROWS * CHUNK, 4 * ROWS * CHUNK, CHUNK);
             let sums = tile::<_, ROWS, WIDTH>(
-                Singles(s),
+                s,
                 x,
                 CHUNK,
                 weights,

@@ -9,7 +9,7 @@ use flatmul_core::planner::{Declined, require};
 use flatmul_core::problem::Matmul;
 use flatmul_core::{DType, Precision};
 
-use super::quantize;
+use super::quantize::{self, Order, in_words};
 use super::walk::{self, Walk, requests_in};
 use super::{Aligned, Band, Finish, Method, Panel};
 use crate::layout::{BLOCK, Panels, TILES};
@@ -41,6 +41,32 @@ pub fn has_integer_products(problem: &Matmul) -> Result<(), Declined> {
 pub struct Integers<S> {
     pub s: S,
     pub planes: usize,
+}
+
+impl<S: Simd> Integers<S> {
+    /// The planes that a row takes in the scratch. Where the set has no product for such codes and bytes, the integers of
+    /// `Fast` are staged as words.
+    fn staged_planes(self, panels: &Panels) -> usize {
+        let fills_bytes = panels.table.map_or(panels.encoding.bits() == 8, |table| !table.is_narrow());
+        if fills_bytes && !S::DOTS_WHOLE_BYTES { 2 } else { self.planes }
+    }
+
+    /// [`Method::stage`] in any order.
+    pub fn stage_in(
+        self,
+        order: Order,
+        panels: &Panels,
+        x: (DType, &[u8]),
+        place: (usize, usize),
+        pass: &mut [Line],
+    ) {
+        let stage = if self.staged_planes(panels) == 1 {
+            quantize::stage_row::<S, 1>
+        } else {
+            quantize::stage_row::<S, 2>
+        };
+        stage(self.s, (order, self.planes == 1), panels, x, place, pass);
+    }
 }
 
 impl<S: Simd> Method for Integers<S> {
@@ -78,16 +104,20 @@ impl<S: Simd> Method for Integers<S> {
     }
 
     fn row_lines(self, panels: &Panels) -> usize {
-        quantize::row_lines(panels, self.planes)
+        quantize::row_lines(panels, self.staged_planes(panels))
     }
 
     fn stage(self, panels: &Panels, x: (DType, &[u8]), place: (usize, usize), pass: &mut [Line]) {
-        let stage = if self.planes == 1 { quantize::stage_row::<S, 1> } else { quantize::stage_row::<S, 2> };
-        stage(self.s, panels, x, place, pass);
+        let order = if in_words::<S>(panels, self.staged_planes(panels), place.1) {
+            Order::Words
+        } else {
+            Order::Bytes(BLOCK)
+        };
+        self.stage_in(order, panels, x, place, pass);
     }
 
     fn multiply(self, weights: &Panel<'_>, band: &Band<'_>, finish: impl Finish) {
-        let (planes, &Panel { panels, lines: panel, .. }) = (self.planes, weights);
+        let (planes, &Panel { panels, lines: panel, .. }) = (self.staged_planes(weights.panels), weights);
         // The walks over this panel share out the requests for the next one. A lone walk just runs ahead of itself.
         let (walks, bytes) = (band.passes.len() * TILES / S::WIDTH, panels.lines * LINE);
         let requests = band.passes.len() * requests_in::<S>(panels, panels.padded);

@@ -6,6 +6,8 @@
 //!
 //! Every output is made by one task, by one sequence of operations whatever the height of its pass.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod batches;
 mod decode;
 mod float;
@@ -112,6 +114,22 @@ pub fn kernels<S: Simd>(s: S, threads: &Threads, status: &Arc<AtomicU32>) -> Vec
         Box::new(integers(1)),
         Box::new(Gemm { method: rescaled::Rescaled(s), threads: threads.clone(), status: status.clone() }),
     ]
+}
+
+/// The kernels of a matrix unit.
+#[cfg(target_arch = "x86_64")]
+pub fn matrix_kernels(
+    unit: impl crate::simd::amx::MatrixUnit,
+    threads: &Threads,
+    status: &Arc<AtomicU32>,
+) -> [Box<dyn Kernel<Matmul>>; 2] {
+    [2, 1].map(|planes| {
+        Box::new(Gemm {
+            method: amx::Matrices { unit, planes },
+            threads: threads.clone(),
+            status: status.clone(),
+        }) as _
+    })
 }
 
 #[derive(Clone)]

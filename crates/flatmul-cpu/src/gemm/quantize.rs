@@ -1,12 +1,12 @@
 //! Activations as integers, with one scale for each group of the weights.
 //!
 //! A value has one *plane* of int8, or two: `256 * high + low`. In a pass [`in_words`], the two planes have the even and
-//! the odd columns as int16. A staged pass holds, for each block of columns, each plane of each row; and after all
-//! blocks, for each group, each row's [`Factors`].
+//! the odd columns as int16. A staged pass holds, for each few columns, each plane of each row; and after all
+//! columns, for each group, each row's [`Factors`].
 
 use flatmul_core::DType;
 
-use crate::layout::{Panels, STEPS};
+use crate::layout::{BLOCK, Panels, STEPS};
 use crate::simd::math::{abs, load_floats, with_dtype};
 use crate::simd::{LANES, Line, Simd};
 
@@ -16,9 +16,23 @@ pub type Steps = [u32; STEPS];
 /// A group's scale, and the sum of its integers, as [`factors`] gives them.
 pub type Factors = [u32; 2];
 
-/// Whether a pass is too tall for products of bytes. Both ways give the same exact sums.
-pub fn in_words<S: Simd>(planes: usize, rows: usize) -> bool {
-    S::WORD_ROWS > 0 && planes * rows > S::INTEGER_ROWS
+/// How the integers of a pass lie.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    /// So many columns of a plane together: 32 or 64.
+    Bytes(usize),
+    /// A block at a time, [`in_words`].
+    Words,
+}
+
+/// Whether a pass of two planes multiplies words: where it is too tall for bytes, or its codes are too `wide` for narrow sums.
+pub const fn takes_words<S: Simd>(rows: usize, wide: bool) -> bool {
+    S::WORD_ROWS > 0 && (2 * rows > S::INTEGER_ROWS || S::NARROW_BITS > 0 && wide)
+}
+
+/// Whether a pass multiplies words, and not bytes. Both ways give the same exact sums.
+pub fn in_words<S: Simd>(panels: &Panels, planes: usize, rows: usize) -> bool {
+    planes == 2 && takes_words::<S>(rows, panels.table.is_some() || panels.encoding.bits() > S::NARROW_BITS)
 }
 
 /// Two floats; or with a [`Panels::fixed_zero`], the scale of one step of the codes, and the integer from which
@@ -80,17 +94,21 @@ pub fn scale_for<const PLANES: usize>(largest: f32) -> (f32, [f32; 2]) {
     (if largest.is_finite() { scale * lower } else { f32::NAN }, [raise, inverse])
 }
 
-/// Stages the row numbered `row` of a pass of `rows`.
+/// Stages the row numbered `row` of a pass of `rows`. `is_int8` says that its integers must fit one plane.
 pub fn stage_row<S: Simd, const PLANES: usize>(
     s: S,
+    (order, is_int8): (Order, bool),
     panels: &Panels,
     (dtype, x): (DType, &[u8]),
     (row, rows): (usize, usize),
     pass: &mut [Line],
 ) {
     let (integers, factors) = pass.as_flattened_mut().split_at_mut(rows * integer_words(panels, PLANES));
-    let integers: &mut [[Steps; PLANES]] = integers.as_chunks_mut().0.as_chunks_mut().0;
-    let (factors, words) = (factors.as_chunks_mut().0, in_words::<S>(PLANES, rows));
+    let (integers, factors) = (integers.as_chunks_mut::<4>().0, factors.as_chunks_mut().0);
+    let (words, together) = match order {
+        Order::Bytes(columns) => (false, (columns / LANES).ilog2()),
+        Order::Words => (true, (BLOCK / LANES).ilog2()),
+    };
     s.enter(
         #[inline(always)]
         || {
@@ -104,23 +122,23 @@ pub fn stage_row<S: Simd, const PLANES: usize>(
                         largest = s.max_integers(largest, abs(s, load_floats(s, DTYPE, x, line * LANES)));
                     }
                     let largest = f32::from_bits(s.largest_integer(largest) as u32);
-                    let (scale, [raise, inverse]) = scale_for::<PLANES>(largest);
+                    let (scale, [raise, inverse]) =
+                        if is_int8 { scale_for::<1>(largest) } else { scale_for::<2>(largest) };
                     let mut sum = s.zero();
                     for line in lines {
-                        let (planes, half) = (&mut integers[line / 2 * rows + row], line % 2);
+                        let at = ((((line >> together) * rows + row) * PLANES) << together)
+                            + line % (1 << together);
                         let raised = s.mul(load_floats(s, DTYPE, x, line * LANES), s.splat(raise));
                         let v = s.to_integers(s.mul(raised, s.splat(inverse)));
                         sum = s.add_integers(sum, v);
                         if PLANES == 1 {
-                            planes[0].as_chunks_mut().0[half] = s.store_bytes(v);
+                            integers[at] = s.store_bytes(v);
                             continue;
                         }
                         let v = s.add_integers(v, s.splat_bits(if words { 0 } else { CARRY }));
-                        for (plane, twice) in
-                            planes.iter_mut().zip(two_planes(s, words, v, v).as_chunks::<STEPS>().0)
-                        {
-                            plane.as_chunks_mut::<4>().0[half] = twice.as_chunks().0[0];
-                        }
+                        let twice = two_planes(s, words, v, v);
+                        (integers[at], integers[at + (1 << together)]) =
+                            (twice.as_chunks().0[0], twice.as_chunks().0[2]);
                     }
                     factors[group * rows + row] = self::factors(panels, scale, s.sum_integers(sum));
                 }

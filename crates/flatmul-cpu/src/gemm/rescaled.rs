@@ -154,7 +154,7 @@ impl Slab {
         // Adding this leaves an integer in the lowest bits.
         const ROUNDER: f32 = 12_582_912.0;
         const LINES: usize = CHUNK / LANES;
-        let words = in_words::<S>(PLANES, rows);
+        let words = in_words::<S>(group.panels, PLANES, rows);
         let rounder = ROUNDER.to_bits() + if words { 0 } else { CARRY };
         let Panel { panels, index, tail, .. } = *group;
         for (chunk, x) in x.chunks(rows).enumerate() {

@@ -3,14 +3,18 @@
 use flatmul_core::Encoding;
 use flatmul_core::format::{Code, Offset};
 
-use super::quantize::{Factors, Steps, in_words};
+use super::quantize::{Factors, Steps, in_words, takes_words};
 use super::{Aligned, Totals};
 use crate::layout::{BLOCK, Panels, STEPS, TILES, Table, decode_step, with_bits};
 use crate::simd::{Ahead, Line, MAX_ROWS, Simd, unroll, with_rows};
 
-/// Enough for a block's codes, and for the largest header that one block can have.
+/// Enough for one tile's codes of a block, and for the largest header that one block can have.
+pub const fn requests_per_tile(bits: usize) -> usize {
+    bits + 2
+}
+
 const fn requests_per_block<S: Simd>(bits: usize) -> usize {
-    S::WIDTH * (bits + 2)
+    S::WIDTH * requests_per_tile(bits)
 }
 
 /// The requests that a [`Walk`] over so many columns makes.
@@ -25,6 +29,58 @@ pub fn has_halves(encoding: Encoding) -> bool {
             (encoding.code, encoding.offset),
             (Code::Unsigned(3 | 6), Offset::Middle) | (Code::Unsigned(2), Offset::Bias)
         )
+}
+
+/// Whether a set ever takes the [`Tile`] with these constants. The others are not compiled.
+const fn has_loop<S: Simd>(level: usize, rows: usize, lines: usize) -> bool {
+    if lines == 2 { takes_words::<S>(rows, level > S::NARROW_BITS) } else { level < 8 || S::DOTS_WHOLE_BYTES }
+}
+
+/// One step of a block, as the unsigned bytes that are multiplied.
+#[inline(always)]
+pub fn decode_levels<S: Simd, const BITS: usize>(
+    s: S,
+    block: &[Line; BITS],
+    table: Option<Table>,
+    step: usize,
+) -> S::V {
+    let codes = decode_step(s, block, step);
+    match table {
+        Some(table) => table.look_up(s, codes),
+        None => codes,
+    }
+}
+
+/// One tile's scale and bias for a group of a span, as [`add_group`] takes them.
+#[inline(always)]
+pub fn weight_factors<S: Simd>(
+    s: S,
+    panels: &Panels,
+    (bits, fixed_zero): (usize, bool),
+    span: &[Line],
+    group: usize,
+    tile: usize,
+) -> [S::V; 2] {
+    if fixed_zero {
+        [panels.scale(s, span, group, tile); 2]
+    } else {
+        panels.factors(s, bits, span, group, tile)
+    }
+}
+
+/// Scales one row's integer sums of a group, and adds them to its `total`. With a fixed zero, they include their start.
+#[inline(always)]
+pub fn add_group<S: Simd>(
+    s: S,
+    fixed_zero: bool,
+    sums: S::V,
+    [scale, bias]: [S::V; 2],
+    [x_scale, x_sum]: [S::V; 2],
+    total: S::V,
+) -> S::V {
+    let sums = s.to_floats(sums);
+    let term = if fixed_zero { s.mul(sums, scale) } else { s.mul_add(sums, scale, s.mul(bias, x_sum)) };
+    s.mul_add(term, x_scale, total)
 }
 
 /// One pass over whole spans of a panel.
@@ -47,7 +103,7 @@ type Sums<S> = [[<S as Simd>::V; TILES]; MAX_ROWS];
 ///
 /// A code has `BITS` bits, and the integer that is multiplied has `LEVEL`, which is more if it comes from a table. `PARTS`
 /// counts the groups in a block, if there are several. `ROWS` counts each plane of each row, or in words the rows. `LINES`
-/// is 2 in words and otherwise 1.
+/// is 2 in words and otherwise 1. `PAIRED` says that rows are multiplied two at a time.
 struct Tile<
     S,
     const BITS: usize,
@@ -55,23 +111,30 @@ struct Tile<
     const PARTS: usize,
     const ROWS: usize,
     const LINES: usize,
+    const PAIRED: bool,
 >(S);
 
 impl Walk<'_> {
     /// Adds the products to `totals`.
     pub fn multiply<S: Simd>(&self, s: S, rows: usize, ahead: &mut Ahead, totals: &mut TileTotals) {
-        if in_words::<S>(self.planes, rows) {
+        if in_words::<S>(self.panels, self.planes, rows) {
             with_rows!(ROWS = rows, up to S::WORD_ROWS, {
-                if const { 2 * ROWS > S::INTEGER_ROWS } {
-                    self.with_codes::<S, ROWS, 2>(s, ahead, totals)
+                if const { takes_words::<S>(ROWS, true) } {
+                    self.with_codes::<S, ROWS, 2, false>(s, ahead, totals)
                 }
             })
         } else {
-            with_rows!(ROWS = rows * self.planes, up to S::INTEGER_ROWS, self.with_codes::<S, ROWS, 1>(s, ahead, totals))
+            with_rows!(ROWS = rows * self.planes, up to S::INTEGER_ROWS, {
+                if const { S::MAY_PAIR && ROWS > 1 } && s.pairs_rows() {
+                    self.with_codes::<S, ROWS, 1, true>(s, ahead, totals)
+                } else {
+                    self.with_codes::<S, ROWS, 1, false>(s, ahead, totals)
+                }
+            })
         }
     }
 
-    fn with_codes<S: Simd, const ROWS: usize, const LINES: usize>(
+    fn with_codes<S: Simd, const ROWS: usize, const LINES: usize, const PAIRED: bool>(
         &self,
         s: S,
         ahead: &mut Ahead,
@@ -81,13 +144,20 @@ impl Walk<'_> {
         for tile in (0..TILES).step_by(S::WIDTH) {
             macro_rules! run {
                 ($bits:expr, $level:expr, $parts:expr) => {
-                    Tile::<S, $bits, $level, $parts, ROWS, LINES>(s).run(self, tile, ahead, totals)
+                    if const { has_loop::<S>($level, ROWS, LINES) } {
+                        Tile::<S, $bits, $level, $parts, ROWS, LINES, PAIRED>(s)
+                            .run(self, tile, ahead, totals)
+                    } else {
+                        unreachable!("the pass was staged for another loop")
+                    }
                 };
             }
             match (table, run < BLOCK, encoding.bits()) {
                 (Some(_), true, _) => run!(4, 5, 2),
                 // Where all bytes are multiplied alike, one loop serves every table.
-                (Some(table), ..) if const { S::NARROW_BITS > 0 } && table.is_narrow() => run!(4, 5, 1),
+                (Some(table), ..) if const { S::NARROW_BITS > 0 && LINES == 1 } && table.is_narrow() => {
+                    run!(4, 5, 1)
+                }
                 (Some(_), ..) => run!(4, 8, 1),
                 (None, true, 2) => run!(2, 2, 2),
                 (None, true, 3) => run!(3, 3, 2),
@@ -105,13 +175,16 @@ impl<
     const PARTS: usize,
     const ROWS: usize,
     const LINES: usize,
-> Tile<S, BITS, LEVEL, PARTS, ROWS, LINES>
+    const PAIRED: bool,
+> Tile<S, BITS, LEVEL, PARTS, ROWS, LINES, PAIRED>
 {
     const HAS_TABLE: bool = LEVEL > BITS;
     /// Whether the weights have a [`Panels::fixed_zero`]. In groups of 16, only codes of two bits have a bias.
     const FIXED_ZERO: bool = Self::HAS_TABLE || PARTS > 1 && BITS != 2;
     /// Whether the tile's rows can be pairs of planes.
-    const MAY_HAVE_TWO_PLANES: bool = LINES == 1 && ROWS.is_multiple_of(2);
+    const MAY_HAVE_TWO_PLANES: bool =
+        LINES == 1 && ROWS.is_multiple_of(2) && !takes_words::<S>(ROWS / 2, LEVEL > S::NARROW_BITS);
+    const PAIRS: usize = if PAIRED { ROWS.div_ceil(2) } else { 0 };
 
     /// Walks the tiles from `tile` on that fit in the registers.
     #[inline(never)]
@@ -139,24 +212,27 @@ impl<
                             } else if Self::FIXED_ZERO {
                                 self.start::<1>(factors, &mut sums);
                             }
+                            unroll!(pair < Self::PAIRS, of 4, {
+                                [sums[2 * pair][0], sums[2 * pair + 1][0]] = s.zip(sums[2 * pair][0], sums[2 * pair + 1][0]);
+                            });
                             for (blocks, x) in blocks.iter().zip(x) {
                                 for _ in 0..requests_per_block::<S>(BITS) / PARTS {
                                     ahead.request(s);
                                 }
                                 self.add_block((&blocks[tile..], table), x, part, &mut sums);
                             }
+                            unroll!(pair < Self::PAIRS, of 4, {
+                                [sums[2 * pair][0], sums[2 * pair + 1][0]] = s.unzip([sums[2 * pair][0], sums[2 * pair + 1][0]]);
+                            });
                             let mut weights = [[s.zero(); 2]; TILES];
                             unroll!(v < S::WIDTH, of 2, {
-                                weights[v] = match Self::FIXED_ZERO {
-                                    true => [panels.scale(s, span, group, tile + v); 2],
-                                    false => panels.factors(s, BITS, span, group, tile + v),
-                                };
+                                weights[v] = weight_factors(s, &panels, (BITS, Self::FIXED_ZERO), span, group, tile + v);
                             });
                             group += 1;
                             if Self::MAY_HAVE_TWO_PLANES && two_planes {
-                                factors = self.add_group::<2>(&sums, &weights, factors, tile, totals);
+                                factors = self.add_groups::<2>(&sums, &weights, factors, tile, totals);
                             } else {
-                                factors = self.add_group::<1>(&sums, &weights, factors, tile, totals);
+                                factors = self.add_groups::<1>(&sums, &weights, factors, tile, totals);
                             }
                             // Otherwise the compiler puts off a group's scaling, and spills its sums.
                             std::hint::black_box(&mut *totals);
@@ -187,7 +263,7 @@ impl<
         part: usize,
         sums: &mut Sums<S>,
     ) {
-        if const { LEVEL > S::NARROW_BITS } {
+        if const { LEVEL > S::NARROW_BITS || LINES == 2 } {
             return self.add_steps(blocks, x, part, sums);
         }
         let s = self.0;
@@ -206,7 +282,31 @@ impl<
         part: usize,
         sums: &mut Sums<S>,
     ) {
-        unroll!(step < STEPS / PARTS, of 8, { self.add_step(blocks, x, part * STEPS / PARTS + step, sums) });
+        let first = part * STEPS / PARTS;
+        if const { PAIRED } {
+            unroll!(two < STEPS / PARTS / 2, of 4, { self.add_two_steps(blocks, &x[0], first + 2 * two, sums) });
+        } else {
+            unroll!(step < STEPS / PARTS, of 8, { self.add_step(blocks, x, first + step, sums) });
+        }
+    }
+
+    /// The sums of each pair of rows are zipped. A last row without a partner is taken twice, which costs no more.
+    #[inline(always)]
+    fn add_two_steps(
+        &self,
+        (blocks, table): Codes<'_, BITS>,
+        x: &[Steps; ROWS],
+        step: usize,
+        sums: &mut Sums<S>,
+    ) {
+        let (s, table) = (self.0, Self::HAS_TABLE.then_some(table));
+        let (a, b) =
+            (decode_levels(s, &blocks[0], table, step), decode_levels(s, &blocks[0], table, step + 1));
+        let codes = s.zip(a, b);
+        unroll!(pair < Self::PAIRS, of 4, {
+            let (r, two) = (2 * pair, |r: usize| &x[r.min(ROWS - 1)].as_chunks().0[step / 2]);
+            [sums[r][0], sums[r + 1][0]] = s.dot_pairs([sums[r][0], sums[r + 1][0]], codes, [two(r), two(r + 1)]);
+        });
     }
 
     #[inline(always)]
@@ -220,10 +320,7 @@ impl<
         let (s, zero) = (self.0, self.0.zero());
         let mut bytes = [zero, zero];
         unroll!(v < S::WIDTH, of 2, {
-            bytes[v] = decode_step(s, &blocks[v], step);
-            if Self::HAS_TABLE {
-                bytes[v] = table.look_up(s, bytes[v]);
-            }
+            bytes[v] = decode_levels(s, &blocks[v], Self::HAS_TABLE.then_some(table), step);
         });
         unroll!(line < LINES, of 2, {
             let mut codes = bytes;
@@ -244,7 +341,7 @@ impl<
 
     /// Scales a group's integer sums and adds them to the totals. Returns the factors of the groups that remain.
     #[inline(always)]
-    fn add_group<'a, const PLANES: usize>(
+    fn add_groups<'a, const PLANES: usize>(
         &self,
         sums: &Sums<S>,
         weights: &[[S::V; 2]; TILES],
@@ -254,14 +351,12 @@ impl<
     ) -> &'a [Factors] {
         let (s, (factors, rest)) = (self.0, factors.split_at(ROWS / PLANES));
         unroll!(r < ROWS / PLANES, of 12, {
-            let (x_scale, x_sum) = (s.splat_bits(factors[r][0]), s.splat_bits(factors[r][1]));
+            let own = [s.splat_bits(factors[r][0]), s.splat_bits(factors[r][1])];
             unroll!(v < S::WIDTH, of 2, {
                 let (low, high) = (sums[PLANES * r][v], sums[PLANES * r + PLANES - 1][v]);
-                let sum = s.to_floats(if PLANES == 2 { s.add_integers(low, s.shift_left(high, 8)) } else { low });
-                let [scale, bias] = weights[v];
-                let term = if Self::FIXED_ZERO { s.mul(sum, scale) } else { s.mul_add(sum, scale, s.mul(bias, x_sum)) };
+                let sum = if PLANES == 2 { s.add_integers(low, s.shift_left(high, 8)) } else { low };
                 let total = &mut totals.0[r][tile + v];
-                *total = s.store(s.mul_add(term, x_scale, s.load(total)));
+                *total = s.store(add_group(s, Self::FIXED_ZERO, sum, weights[v], own, s.load(total)));
             });
         });
         rest

@@ -27,8 +27,8 @@ pub fn top_k(dtype: DType, x: &[u8], renormalize: bool, indices: &mut [u32], pro
     }
     let (top, least) = (probabilities[0], if renormalize { last } else { 0 });
     let counted = ranked(dtype, x).filter(|&(rank, _)| rank >= least);
-    let sum: f64 = counted.map(|(_, value)| f64::from((value - top).exp())).sum();
-    probabilities.iter_mut().for_each(|value| *value = (*value - top).exp() / sum as f32);
+    let sum: f64 = counted.map(|(_, value)| f64::from(libm::expf(value - top))).sum();
+    probabilities.iter_mut().for_each(|value| *value = libm::expf(*value - top) / sum as f32);
 }
 
 /// The first of the largest elements, and its natural-log softmax.
@@ -55,16 +55,16 @@ pub fn argmax<S: Simd>(s: S, dtype: DType, x: &[u8]) -> (usize, f32) {
                 if top > best.1 {
                     let index =
                         values.iter().flat_map(|&v| s.store(v)).position(|v| f32::from_bits(v) == top);
-                    total *= (f64::from(best.1) - f64::from(top)).exp();
+                    total *= libm::exp(f64::from(best.1) - f64::from(top));
                     best = (block + index.unwrap_or(0), top);
                 }
                 let (base, mut sum) = (s.splat(best.1.max(f32::MIN)), s.zero());
                 for value in values {
-                    sum = s.add(sum, exp::<S, 6>(s, s.sub(value, base)));
+                    sum = s.add(sum, exp(s, s.sub(value, base)));
                 }
                 total += f64::from(s.sum(sum));
             }
-            (best.0, if best.1.is_finite() { 0.0 - total.ln() as f32 } else { f32::NAN })
+            (best.0, if best.1.is_finite() { 0.0 - libm::log(total) as f32 } else { f32::NAN })
         },
     )
 }

@@ -31,7 +31,7 @@ macro_rules! halves {
     };
 }
 
-/// Folds sixteen lanes into one with a 256-bit intrinsic.
+/// Folds sixteen lanes into one with a 256-bit intrinsic, in the order of [`Simd::sum`].
 macro_rules! fold {
     ($function:expr, $v:expr) => {{
         let v: __m256i = transmute($function(transmute($v[0]), transmute($v[1])));
@@ -60,8 +60,11 @@ impl Simd for Avx2 {
     const WIDTH: usize = 1;
     const FLOAT_ROWS: usize = 6;
     const INTEGER_ROWS: usize = 4;
+    const WORD_ROWS: usize = 4;
     /// Sixteen products of 15 and 128 fit in an i16.
     const NARROW_BITS: usize = 4;
+    /// A pair of such products could saturate.
+    const DOTS_WHOLE_BYTES: bool = false;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -87,6 +90,11 @@ impl Simd for Avx2 {
         fn load_bytes(bytes: &[u8; 16]) -> V {
             let packed: [i64; 2] = transmute(*bytes);
             halves!(_mm256_cvtepu8_epi32, [_mm_cvtsi64_si128(packed[0]), _mm_cvtsi64_si128(packed[1])])
+        }
+        fn load_nibbles(bytes: &[u8; 8]) -> V {
+            let (words, places): ([i32; 2], _) = (transmute(*bytes), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+            let moved: V = halves!(_mm256_srlv_epi32, [_mm256_set1_epi32(words[0]), _mm256_set1_epi32(words[1])], [places; 2]);
+            halves!(_mm256_and_si256, moved, [_mm256_set1_epi32(15); 2])
         }
         fn store_halves(v: V) -> [u8; 32] {
             transmute(_mm256_permute4x64_epi64::<0xD8>(_mm256_packus_epi32(v[0], v[1])))
@@ -138,6 +146,19 @@ impl Simd for Avx2 {
         }
         fn look_up(table: [u8; 16], v: V) -> V { halves!(_mm256_shuffle_epi8, [[table; 2]; 2], v) }
         fn widen_sums(sums: V) -> V { halves!(_mm256_madd_epi16, sums, [_mm256_set1_epi16(1); 2]) }
+        fn dot_words(sums: &mut [V; 2], codes: &[V; 2], x: u32) {
+            let products: V = halves!(_mm256_madd_epi16, codes[0], [_mm256_set1_epi32(x as i32); 2]);
+            let added: V = halves!(_mm256_add_epi32, sums[0], products);
+            sums[0] = halves!(pinned, added)
+        }
+        fn word_planes(a: V, b: V) -> V {
+            // Each four lanes first give one word of their even halves, and one of their odd halves.
+            let picks = [_mm256_set1_epi64x(0x0D0C_0504_0908_0100); 2];
+            let (a, b): (V, V) = (halves!(_mm256_shuffle_epi8, a, picks), halves!(_mm256_shuffle_epi8, b, picks));
+            let (a, b) = (_mm256_unpacklo_epi32(a[0], a[1]), _mm256_unpacklo_epi32(b[0], b[1]));
+            let planes = [_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)];
+            halves!(_mm256_permutevar8x32_epi32, planes, [_mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7); 2])
+        }
         fn prefetch(address: usize) { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) }
     }
 
@@ -176,15 +197,9 @@ impl Simd for Avx2 {
                 let pairs: V = halves!(_mm256_maddubs_epi16, codes, x);
                 let sums: V = halves!(_mm256_add_epi16, sums, pairs);
                 halves!(pinned, sums)
-            } else if BITS < 8 {
-                self.add_integers(sums, self.widen_sums(halves!(_mm256_maddubs_epi16, codes, x)))
             } else {
-                // A pair of products could saturate, so even and odd bytes go apart.
-                let even = self.and(codes, self.splat_bits(0x00FF_00FF));
-                let odd = self.and(codes, self.splat_bits(0xFF00_FF00));
-                let even = self.widen_sums(halves!(_mm256_maddubs_epi16, even, x));
-                let odd = self.widen_sums(halves!(_mm256_maddubs_epi16, odd, x));
-                self.add_integers(sums, self.add_integers(even, odd))
+                assert!(BITS < 8);
+                self.add_integers(sums, self.widen_sums(halves!(_mm256_maddubs_epi16, codes, x)))
             }
         }
     }

@@ -1,4 +1,6 @@
-//! AVX-512 with VNNI, and the BF16 dot product where the machine has it. A vector is one register.
+//! AVX-512 with VNNI. A vector is one register.
+//!
+//! The BF16 dot product is not used: it takes subnormals as zero, which other processors would be slow to imitate.
 
 #![allow(
     clippy::missing_transmute_annotations,
@@ -8,7 +10,6 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::product::Product;
 use super::{Line, Simd, intrinsics, unroll};
 
 #[derive(Clone, Copy)]
@@ -35,6 +36,16 @@ fn float(v: __m512i) -> __m512 {
 fn bits(v: __m512) -> __m512i {
     // SAFETY: both are 64 bytes of plain data.
     unsafe { transmute(v) }
+}
+
+/// Folds sixteen floats into one, in the order of [`Simd::sum`].
+macro_rules! fold {
+    ($eights:expr, $fours:expr, $v:expr) => {{
+        let v = $eights(_mm512_castps512_ps256($v), _mm512_extractf32x8_ps::<1>($v));
+        let v = $fours(_mm256_castps256_ps128(v), _mm256_extractf128_ps::<1>(v));
+        let v = $fours(v, _mm_movehl_ps(v, v));
+        _mm_cvtss_f32($fours(v, _mm_movehdup_ps(v)))
+    }};
 }
 
 /// The integer kernels have some ten thousand calls of this and of [`dot_words`]. A function that has the instructions'
@@ -90,6 +101,12 @@ impl Simd for Avx512 {
         fn store(v: __m512i) -> Line { transmute(v) }
         fn load_halves(bytes: &[u8; 32]) -> __m512i { _mm512_cvtepu16_epi32(transmute(*bytes)) }
         fn load_bytes(bytes: &[u8; 16]) -> __m512i { _mm512_cvtepu8_epi32(transmute(*bytes)) }
+        fn load_nibbles(bytes: &[u8; 8]) -> __m512i {
+            let [low, high]: [i32; 2] = transmute(*bytes);
+            let words = _mm512_mask_set1_epi32(_mm512_set1_epi32(low), 0xFF00, high);
+            let places = _mm512_broadcast_i32x8(_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+            _mm512_and_si512(_mm512_srlv_epi32(words, places), _mm512_set1_epi32(15))
+        }
         fn store_halves(v: __m512i) -> [u8; 32] { transmute(_mm512_cvtepi32_epi16(v)) }
         fn load_f16(bytes: &[u8; 32]) -> __m512i { bits(_mm512_cvtph_ps(transmute(*bytes))) }
         fn store_f16(v: __m512i) -> [u8; 32] { transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(float(v))) }
@@ -106,8 +123,8 @@ impl Simd for Avx512 {
         fn max_magnitude(magnitude: __m512i, v: __m512i) -> __m512i {
             bits(_mm512_range_ps::<0b1011>(float(magnitude), float(v)))
         }
-        fn sum(v: __m512i) -> f32 { _mm512_reduce_add_ps(float(v)) }
-        fn largest(v: __m512i) -> f32 { _mm512_reduce_max_ps(float(v)) }
+        fn sum(v: __m512i) -> f32 { fold!(_mm256_add_ps, _mm_add_ps, float(v)) }
+        fn largest(v: __m512i) -> f32 { fold!(_mm256_max_ps, _mm_max_ps, float(v)) }
         fn to_integers(v: __m512i) -> __m512i { _mm512_cvtps_epi32(float(v)) }
         fn to_floats(v: __m512i) -> __m512i { bits(_mm512_cvtepi32_ps(v)) }
 
@@ -162,44 +179,5 @@ impl Simd for Avx512 {
     fn dot_row<const BITS: usize>(self, sums: &mut [__m512i; 2], codes: &[__m512i; 2], x: u32) {
         // SAFETY: `self` proves that the machine has VNNI.
         unsafe { dot_row(sums, codes, x) }
-    }
-}
-
-/// Products of pairs of bf16, at twice the rate of f32. Subnormal inputs and sums count as zero.
-#[derive(Clone, Copy)]
-pub struct Bf16Pairs(Avx512);
-
-impl Bf16Pairs {
-    pub fn detect(simd: Avx512) -> Option<Self> {
-        is_x86_feature_detected!("avx512bf16").then_some(Self(simd))
-    }
-}
-
-impl Product for Bf16Pairs {
-    type S = Avx512;
-
-    const PAIRS: bool = true;
-
-    #[inline(always)]
-    fn simd(self) -> Avx512 {
-        self.0
-    }
-
-    #[inline(always)]
-    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")]
-        #[inline(never)]
-        fn compiled<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        // SAFETY: `self` proves that the machine has these features.
-        unsafe { compiled(work) }
-    }
-
-    intrinsics! {
-        fn accumulate(sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
-            bits(_mm512_dpbf16_ps(float(sums), transmute(a), transmute(b)))
-        }
-        fn pair(low: __m512i, high: __m512i) -> __m512i { transmute(_mm512_cvtne2ps_pbh(float(high), float(low))) }
     }
 }

@@ -91,18 +91,28 @@ fn round_to_bf16<S: Simd>(s: S, v: S::V) -> S::V {
     s.shift_right(s.select_less(s.splat(f32::INFINITY), abs(s, v), quiet, rounded), 16)
 }
 
+/// The nearest numbers of type `dtype`, ties to even, as f32.
+#[inline(always)]
+pub fn round_to<S: Simd>(s: S, dtype: DType, v: S::V) -> S::V {
+    match dtype {
+        DType::BF16 => s.shift_left(round_to_bf16(s, v), 16),
+        DType::F16 => s.load_f16(&s.store_f16(v)),
+        _ => v,
+    }
+}
+
 /// Magnitudes. As integers they keep their order, with NaN above infinity.
 #[inline(always)]
 pub fn abs<S: Simd>(s: S, v: S::V) -> S::V {
     s.and(v, s.splat_bits(0x7FFF_FFFF))
 }
 
-/// `e^x` for `x` up to 89, by a Taylor polynomial: within 3e-7 at `DEGREE` 6, and 6e-5 at 4.
+/// `e^x` for `x` up to 89, by a Taylor polynomial, within 3e-7.
 ///
 /// It is exactly 1 at 0, zero from -87.7 down, infinite from 88.4 up, and NaN at NaN.
 #[inline(always)]
-pub fn exp<S: Simd, const DEGREE: usize>(s: S, x: S::V) -> S::V {
-    const FACTORIALS: [f32; 9] = [1.0, 1.0, 2.0, 6.0, 24.0, 120.0, 720.0, 5040.0, 40320.0];
+pub fn exp<S: Simd>(s: S, x: S::V) -> S::V {
+    const FACTORIALS: [f32; 6] = [1.0, 1.0, 2.0, 6.0, 24.0, 120.0];
     // 1.5 * 2^23 rounds to an integer in the low bits, and 127 makes that a biased exponent.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     // The first part of ln 2 is short enough for its multiples to be exact.
@@ -110,12 +120,9 @@ pub fn exp<S: Simd, const DEGREE: usize>(s: S, x: S::V) -> S::V {
     let x = s.max(s.splat(-88.0), x);
     let biased = s.mul_add(x, s.splat(std::f32::consts::LOG2_E), s.splat(ROUNDER));
     let twos = s.sub(biased, s.splat(ROUNDER));
-    let rest = match DEGREE {
-        ..6 => s.mul_add(twos, s.splat(-std::f32::consts::LN_2), x),
-        _ => s.mul_add(twos, s.splat(-LN_2[1]), s.mul_add(twos, s.splat(-LN_2[0]), x)),
-    };
-    let mut sum = s.splat(1.0 / FACTORIALS[DEGREE]);
-    for factorial in FACTORIALS[..DEGREE].iter().rev() {
+    let rest = s.mul_add(twos, s.splat(-LN_2[1]), s.mul_add(twos, s.splat(-LN_2[0]), x));
+    let mut sum = s.splat(1.0 / 720.0);
+    for factorial in FACTORIALS.iter().rev() {
         sum = s.mul_add(sum, rest, s.splat(1.0 / factorial));
     }
     s.mul(sum, s.shift_left(biased, 23))
@@ -130,18 +137,9 @@ pub fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
     for coefficient in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
         series = s.mul_add(series, square, s.splat(coefficient));
     }
-    let power = exp::<S, 6>(s, s.mul(size, s.splat(-2.0)));
+    let power = exp(s, s.mul(size, s.splat(-2.0)));
     let far = s.or(s.div(s.sub(one, power), s.add(one, power)), s.and(x, s.splat(-0.0)));
     s.select_less(size, s.splat(0.25), s.mul(x, series), far)
-}
-
-/// Undoes [`Simd::zip`], which returns 32 lanes to their places when it is applied five times.
-#[inline(always)]
-pub fn unzip<S: Simd>(s: S, mut pair: [S::V; 2]) -> [S::V; 2] {
-    for _ in 0..4 {
-        pair = s.zip(pair[0], pair[1]);
-    }
-    pair
 }
 
 /// Exchanges the rows and columns of 16 by 16 lanes.

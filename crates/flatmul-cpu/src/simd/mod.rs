@@ -2,11 +2,17 @@
 //!
 //! A value of a [`Simd`] type exists only on a machine that has its instructions, so its methods are safe. They
 //! become single instructions only inside [`Simd::enter`], so all that lies between is `#[inline(always)]`.
+//!
+//! Every set gives the same bits for every operation, so a result does not depend on the processor. Only the sign and
+//! the payload of a NaN may differ.
 
+#[cfg(target_arch = "x86_64")]
+pub mod amx;
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+mod fma;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
@@ -48,6 +54,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const WORD_ROWS: usize = 0;
     /// For codes of up to this many bits, [`Self::dot`] keeps sums that need [`Self::widen_sums`].
     const NARROW_BITS: usize = 0;
+    /// Whether [`Self::dot`] takes codes of eight bits. If not, [`Self::WORD_ROWS`] is at least [`Self::INTEGER_ROWS`].
+    const DOTS_WHOLE_BYTES: bool = true;
+    /// Whether some machines with this set have [`Self::dot_pairs`]. Its [`Self::WIDTH`] is then 1.
+    const MAY_PAIR: bool = false;
     /// Whether [`each_step`] unrolls.
     const UNROLLS_STEPS: bool = true;
 
@@ -70,13 +80,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn sub(self, a: Self::V, b: Self::V) -> Self::V;
     fn mul(self, a: Self::V, b: Self::V) -> Self::V;
     fn div(self, a: Self::V, b: Self::V) -> Self::V;
-    /// `a * b + c`, fused where the machine can.
+    /// `a * b + c`, rounded once.
     fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
-    /// The larger; a NaN in `b` is passed on.
+    /// `a` where it is larger, and otherwise `b`. So a NaN in `b` is passed on.
     fn max(self, a: Self::V, b: Self::V) -> Self::V;
-    /// The sum of the lanes, in an order that is fixed for the instruction set.
+    /// The sum of the lanes. Each is joined with the one 8 further on, then 4, 2 and 1.
     fn sum(self, v: Self::V) -> f32;
-    /// The largest lane. Unspecified if one is NaN.
+    /// The largest lane, by [`Self::max`] in the order of [`Self::sum`].
     fn largest(self, v: Self::V) -> f32;
     /// Floats to the nearest integers, ties to even. Unspecified out of range.
     fn to_integers(self, v: Self::V) -> Self::V;
@@ -123,6 +133,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
             *lane = byte.into();
         }
         self.load(&line)
+    }
+
+    /// Zero-extends sixteen codes of four bits, each byte's lower one first.
+    #[inline(always)]
+    fn load_nibbles(self, bytes: &[u8; LANES / 2]) -> Self::V {
+        self.load_bytes(&std::array::from_fn(|i| bytes[i / 2] >> (i % 2 * 4) & 15))
     }
 
     /// The lowest byte of each lane, which is below `2^BITS`, as a float.
@@ -173,6 +189,27 @@ pub trait Simd: Copy + Send + Sync + 'static {
         unreachable!("{} has no products of words", Self::NAME)
     }
 
+    /// Whether this machine has [`Self::dot_pairs`].
+    #[inline(always)]
+    fn pairs_rows(self) -> bool {
+        false
+    }
+
+    /// [`Self::dot`] for two steps and two rows at once. `codes` is the [`Self::zip`] of the steps, `sums` that of the
+    /// rows' sums, and `x` has both steps of each row.
+    fn dot_pairs(self, _sums: [Self::V; 2], _codes: [Self::V; 2], _x: [&[u32; 2]; 2]) -> [Self::V; 2] {
+        unreachable!("{} has no products of pairs of rows", Self::NAME)
+    }
+
+    /// Undoes [`Self::zip`], which returns 32 lanes to their places when it is applied five times.
+    #[inline(always)]
+    fn unzip(self, mut pair: [Self::V; 2]) -> [Self::V; 2] {
+        for _ in 0..4 {
+            pair = self.zip(pair[0], pair[1]);
+        }
+        pair
+    }
+
     /// Asks for a cache line. The address need not be valid.
     #[inline(always)]
     fn prefetch(self, _address: usize) {}
@@ -216,6 +253,9 @@ macro_rules! unroll {
     ($i:ident < $count:expr, of 4, $body:block) => { unroll!(@ $i, $count, $body, 0 1 2 3) };
     ($i:ident < $count:expr, of 8, $body:block) => { unroll!(@ $i, $count, $body, 0 1 2 3 4 5 6 7) };
     ($i:ident < $count:expr, of 12, $body:block) => { unroll!(@ $i, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11) };
+    ($i:ident < $count:expr, of 16, $body:block) => {
+        unroll!(@ $i, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
     (@ $i:ident, $count:expr, $body:block, $($n:literal)*) => {{$(
         if const { $n < $count } {
             let $i: usize = $n;

@@ -1,4 +1,4 @@
-//! NEON with the dot-product extension. A vector is four registers.
+//! NEON with the dot-product extension, and i8mm where the machine has it. A vector is four registers.
 
 #![allow(
     clippy::missing_transmute_annotations,
@@ -12,11 +12,17 @@ use std::mem::transmute;
 use super::{Line, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
-pub struct Neon(());
+pub struct Neon {
+    has_i8mm: bool,
+}
 
 impl Neon {
     pub fn detect() -> Option<Self> {
-        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+        is_aarch64_feature_detected!("dotprod").then_some(Self { has_i8mm: false })
+    }
+
+    pub fn with_i8mm(self) -> Option<Self> {
+        is_aarch64_feature_detected!("i8mm").then_some(Self { has_i8mm: true })
     }
 }
 
@@ -36,7 +42,7 @@ macro_rules! quarters {
 macro_rules! fold {
     ($pairs:expr, $across:expr, $v:expr) => {{
         let [a, b, c, d] = $v;
-        $across($pairs($pairs(transmute(a), transmute(b)), $pairs(transmute(c), transmute(d))))
+        $across($pairs($pairs(transmute(a), transmute(c)), $pairs(transmute(b), transmute(d))))
     }};
 }
 
@@ -55,6 +61,31 @@ fn signed_dot(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t 
     sums
 }
 
+/// Adds the product of two matrices of 2 x 8 bytes, unsigned and signed, to one of 2 x 2 sums. The intrinsic is not stable.
+///
+/// # Safety
+/// The machine has i8mm. Only the assembler is told so, which lets this be inlined among the instructions of plain NEON.
+#[inline(always)]
+unsafe fn matrix_product(mut sums: uint32x4_t, unsigned: uint32x4_t, signed: uint32x4_t) -> uint32x4_t {
+    // SAFETY: the caller's condition, and the instruction touches only these registers.
+    unsafe {
+        asm!(
+            ".arch_extension i8mm",
+            "usmmla {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sums, in(vreg) unsigned, in(vreg) signed,
+            options(nomem, nostack, preserves_flags)
+        );
+    }
+    sums
+}
+
+#[target_feature(enable = "neon")]
+#[inline]
+fn widen_bytes(bytes: uint8x16_t) -> V {
+    let (low, high) = (vmovl_u8(vget_low_u8(bytes)), vmovl_high_u8(bytes));
+    [vmovl_u16(vget_low_u16(low)), vmovl_high_u16(low), vmovl_u16(vget_low_u16(high)), vmovl_high_u16(high)]
+}
+
 #[allow(clippy::useless_transmute, reason = "the macros serve integer and float intrinsics alike")]
 impl Simd for Neon {
     type V = V;
@@ -63,6 +94,7 @@ impl Simd for Neon {
     const WIDTH: usize = 1;
     const FLOAT_ROWS: usize = 6;
     const INTEGER_ROWS: usize = 6;
+    const MAY_PAIR: bool = true;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -82,6 +114,12 @@ impl Simd for Neon {
         fn load_halves(bytes: &[u8; 32]) -> V {
             let packed: [uint16x4_t; 4] = transmute(*bytes);
             quarters!(vmovl_u16, packed)
+        }
+        fn load_bytes(bytes: &[u8; 16]) -> V { widen_bytes(transmute(*bytes)) }
+        fn load_nibbles(bytes: &[u8; 8]) -> V {
+            let both: uint8x8_t = transmute(*bytes);
+            let (low, high) = (vand_u8(both, vdup_n_u8(15)), vshr_n_u8::<4>(both));
+            widen_bytes(transmute(vzip_u8(low, high)))
         }
         fn store_halves(v: V) -> [u8; 32] {
             let packed: [uint16x4_t; 4] = quarters!(vmovn_u32, v);
@@ -109,8 +147,13 @@ impl Simd for Neon {
             let greater: V = quarters!(vcgtq_f32, a, b);
             quarters!(vbslq_u32, greater, a, b)
         }
-        fn sum(v: V) -> f32 { fold!(vaddq_f32, vaddvq_f32, v) }
-        fn largest(v: V) -> f32 { fold!(vmaxq_f32, vmaxvq_f32, v) }
+        fn sum(v: V) -> f32 { fold!(vaddq_f32, |v| vpadds_f32(vadd_f32(vget_low_f32(v), vget_high_f32(v))), v) }
+        fn largest(v: V) -> f32 {
+            // Arm's own maximum treats NaNs and zeros otherwise.
+            let max = |a, b| vbslq_f32(vcgtq_f32(a, b), a, b);
+            let v = fold!(max, |v| max(v, vextq_f32::<2>(v, v)), v);
+            vgetq_lane_f32::<0>(max(v, vextq_f32::<1>(v, v)))
+        }
         fn to_integers(v: V) -> V { quarters!(vcvtnq_s32_f32, v) }
         fn to_floats(v: V) -> V { quarters!(vcvtq_f32_s32, v) }
 
@@ -131,9 +174,28 @@ impl Simd for Neon {
             let (low, high): (V, V) = (quarters!(vzip1q_u32, a, b), quarters!(vzip2q_u32, a, b));
             [[low[0], high[0], low[1], high[1]], [low[2], high[2], low[3], high[3]]]
         }
+        fn unzip(pair: [V; 2]) -> [V; 2] {
+            let [[a, b, c, d], [e, f, g, h]] = pair;
+            [quarters!(vuzp1q_u32, [a, c, e, g], [b, d, f, h]), quarters!(vuzp2q_u32, [a, c, e, g], [b, d, f, h])]
+        }
         fn look_up(table: [u8; 16], v: V) -> V { quarters!(vqtbl1q_u8, [table; 4], v) }
         fn prefetch(address: usize) {
             asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+        }
+    }
+
+    #[inline(always)]
+    fn pairs_rows(self) -> bool {
+        self.has_i8mm
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: [V; 2], codes: [V; 2], x: [&[u32; 2]; 2]) -> [V; 2] {
+        assert!(self.has_i8mm);
+        // SAFETY: the machine has the instruction, and the transmutes are between plain data of one size.
+        unsafe {
+            let x = [vcombine_u32(transmute(*x[0]), transmute(*x[1])); 4];
+            [quarters!(matrix_product, sums[0], codes[0], x), quarters!(matrix_product, sums[1], codes[1], x)]
         }
     }
 

@@ -1,12 +1,10 @@
 //! Plain Rust, for any machine. The compiler vectorizes what it can.
-//!
-//! Multiply-adds are not fused: without the instruction, a fused one is a slow library call.
 
 use std::array::from_fn;
 
 use half::f16;
 
-use super::{LANES, Line, Simd};
+use super::{LANES, Line, Simd, fma, unroll};
 
 #[derive(Clone, Copy)]
 pub struct Portable;
@@ -14,6 +12,24 @@ pub struct Portable;
 #[inline]
 fn floats(a: Line, b: Line, operation: impl Fn(f32, f32) -> f32) -> Line {
     from_fn(|i| operation(f32::from_bits(a[i]), f32::from_bits(b[i])).to_bits())
+}
+
+#[inline]
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+/// Joins the lanes in the order of [`Simd::sum`].
+#[inline(always)]
+pub fn fold(line: Line, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let mut values = line.map(f32::from_bits);
+    unroll!(round < 4, of 4, {
+        let distance = 8 >> round;
+        for lane in 0..distance {
+            values[lane] = join(values[lane], values[lane + distance]);
+        }
+    });
+    values[0]
 }
 
 #[inline]
@@ -63,10 +79,10 @@ impl Simd for Portable {
         fn sub(a: Line, b: Line) -> Line { floats(a, b, |a, b| a - b) }
         fn mul(a: Line, b: Line) -> Line { floats(a, b, |a, b| a * b) }
         fn div(a: Line, b: Line) -> Line { floats(a, b, |a, b| a / b) }
-        fn mul_add(a: Line, b: Line, c: Line) -> Line { floats(floats(a, b, |a, b| a * b), c, |a, b| a + b) }
-        fn max(a: Line, b: Line) -> Line { floats(a, b, |a, b| if a > b { a } else { b }) }
-        fn sum(v: Line) -> f32 { v.into_iter().map(f32::from_bits).sum() }
-        fn largest(v: Line) -> f32 { v.into_iter().map(f32::from_bits).fold(f32::NEG_INFINITY, f32::max) }
+        fn mul_add(a: Line, b: Line, c: Line) -> Line { fma::mul_add(&a, &b, &c) }
+        fn max(a: Line, b: Line) -> Line { floats(a, b, larger) }
+        fn sum(v: Line) -> f32 { fold(v, |a, b| a + b) }
+        fn largest(v: Line) -> f32 { fold(v, larger) }
         fn to_integers(v: Line) -> Line {
             // Adding 1.5 * 2^23 leaves the nearest integer in the low bits, for magnitudes below 2^22.
             const ROUNDER: f32 = 12_582_912.0;

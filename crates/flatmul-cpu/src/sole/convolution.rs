@@ -79,7 +79,7 @@ unsafe fn convolve<S: Simd>(
                 );
             }
             if silu {
-                sum = s.div(sum, s.add(s.splat(1.0), exp::<S, 6>(s, negated(s, sum))));
+                sum = s.div(sum, s.add(s.splat(1.0), exp(s, negated(s, sum))));
             }
             store_floats(s, dtype, sum, y, first);
         }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use flatmul_core::dtype::{bytes_of, bytes_of_mut, widen};
 use flatmul_core::problem::{DELTA_EPSILON, DELTA_STEP, DeltaOperands, DeltaRule, MAX_DELTA_SIZE};
 use flatmul_core::{DType, Operand};
+use libm::{expf, log1pf};
 
 use super::slots::Run;
 use super::{Sole, Solved};
@@ -97,8 +98,8 @@ impl Strip<'_> {
         };
         let DeltaOperands { a, b, decay, .. } = self.operands;
         let step = number(a, row) + number(decay, 1);
-        let softplus = (-step.abs()).exp().ln_1p() + step.max(0.0);
-        [(-number(decay, 0).exp() * softplus).exp(), 1.0 / (1.0 + (-number(b, row)).exp())]
+        let softplus = log1pf(expf(-step.abs())) + step.max(0.0);
+        [expf(-expf(number(decay, 0)) * softplus), 1.0 / (1.0 + expf(-number(b, row)))]
     }
 
     /// The parts of the log's entry at a position that are this strip's: the key, the update and the decay.

@@ -62,7 +62,7 @@ impl Product {
 
     /// The bits that its next width takes, and the divergence that each of them saves.
     fn next(&self) -> Option<(f64, f64)> {
-        let error = |bits: u32| f64::from((1 << bits) - 1).powi(-2);
+        let error = |bits: u32| libm::pow(f64::from((1 << bits) - 1), -2.0);
         let saved = self.sensitivity * (error(WIDTHS[self.width]) - error(*WIDTHS.get(self.width + 1)?));
         let bits = self.bits(self.width + 1, 0.0) - self.bits(self.width, 0.0);
         (bits > 0.0).then_some((bits, saved / bits))

@@ -41,7 +41,7 @@ pub fn of(role: Role, floats: View<'_>, norm: Option<&[f32]>) -> Result<Vec<f32>
         Role::Value => gain / (square * square),
         Role::Output | Role::Gate | Role::Up => gain / square,
         // A weight that dwarfs the other columns' largest marks the input of a massive activation.
-        Role::Down => square.recip() + (peak / 3.0).powi(8).min(1000.0),
+        Role::Down => square.recip() + libm::powf(peak / 3.0, 8.0).min(1000.0),
     };
     Ok(gains.into_iter().zip(squares).zip(peaks).map(column).collect())
 }

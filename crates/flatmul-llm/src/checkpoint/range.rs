@@ -77,7 +77,7 @@ fn loss_to_range(target: Target, row: View<'_>, largest: f32) -> Result<f64> {
         return Ok(0.0);
     }
     // A power of two changes no weight's digits.
-    let factor = (-f64::from(largest).log2().floor()).exp2();
+    let factor = libm::scalbn(1.0, -libm::ilogbf(largest));
     let scaled = Vec::from_iter(widened(row)?.into_iter().map(|value| (f64::from(value) * factor) as f32));
     Ok(own - loss(Target { dtype: DType::F32, ..target }, View::from_slice(&scaled, row.shape())?)?)
 }
@@ -91,6 +91,7 @@ fn loss(target: Target, row: View<'_>) -> Result<f64> {
 pub fn squares(floats: View<'_>, stored: &Stored<'_>) -> Result<[f64; 2]> {
     let after: Vec<f32> = stored.dequantize_to(DType::F32)?.codes().to_vec()?;
     Ok(widened(floats)?.into_iter().zip(after).fold([0.0; 2], |[change, size], (old, new)| {
-        [change + f64::from(new - old).powi(2), size + f64::from(old).powi(2)]
+        let (error, old) = (f64::from(new - old), f64::from(old));
+        [change + error * error, size + old * old]
     }))
 }

@@ -222,7 +222,7 @@ impl Recipe {
                     "tensor {} must hold no positive number",
                     vector.name
                 );
-                (DType::F32, rates.into_iter().map(|rate| rate.abs().ln()).collect())
+                (DType::F32, rates.into_iter().map(|rate| libm::logf(rate.abs())).collect())
             }
             _ => (converted.codes().dtype(), widened(converted.codes())?),
         })

@@ -114,7 +114,7 @@ impl Rope {
                     many,
                     whole: optional(settings, "truncate")? != Some(false),
                 };
-                let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+                let gain = |weight: f64| 1.0 + 0.1 * weight * libm::log(factor.max(1.0));
                 let amplitude = match (optional(settings, "mscale")?, optional(settings, "mscale_all_dim")?) {
                     (Some(own), Some(all)) if own != 0.0 && all != 0.0 => gain(own) / gain(all),
                     _ => gain(1.0),
@@ -131,14 +131,15 @@ impl Rope {
         if pair >= self.turning {
             return 0.0;
         }
-        let step = self.theta.powf(-2.0 * pair as f64 / self.width as f64);
+        let step = libm::pow(self.theta, -2.0 * pair as f64 / self.width as f64);
         let ramp = |value: f64, from: f64, to: f64| ((value - from) / (to - from).max(1e-3)).clamp(0.0, 1.0);
         let share = match self.slowed {
             Slowed::All => 1.0,
             Slowed::Llama3 { trained, few, many } => 1.0 - ramp(trained * step / TAU, few, many),
             Slowed::Yarn { trained, few, many, whole } => {
-                let pair_with =
-                    |turns: f64| (trained / (turns * TAU)).log(self.theta) * self.width as f64 / 2.0;
+                let pair_with = |turns: f64| {
+                    libm::log(trained / (turns * TAU)) / libm::log(self.theta) * self.width as f64 / 2.0
+                };
                 let (first, last) = (pair_with(many), pair_with(few));
                 let (first, last) = if whole { (first.floor(), last.ceil()) } else { (first, last) };
                 ramp(pair as f64, first.max(0.0), last.min(self.width as f64 - 1.0))
@@ -153,7 +154,7 @@ impl Rope {
         let steps: Vec<f64> = (0..self.width / 2).map(|pair| self.step(pair)).collect();
         let mut table = Vec::with_capacity(positions * self.width);
         for position in 0..positions {
-            for wave in [f64::cos, f64::sin] {
+            for wave in [libm::cos, libm::sin] {
                 table.extend(steps.iter().map(|step| (self.amplitude * wave(step * position as f64)) as f32));
             }
         }

@@ -97,6 +97,6 @@ impl<'a> DraftModel<'a> {
     pub fn guess(&mut self, sequence: &Sequence) -> Result<Option<Guess>> {
         let Some(row) = self.rows[sequence.batch_index].take() else { return Ok(None) };
         let choice = choose(&mut self.session, row, sequence.sampling, &sequence.tokens)?;
-        Ok(choice.map(|choice| Guess { token: choice.token, confidence: choice.logprob.exp().into() }))
+        Ok(choice.map(|choice| Guess { token: choice.token, confidence: libm::exp(choice.logprob.into()) }))
     }
 }

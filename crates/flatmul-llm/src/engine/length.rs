@@ -276,7 +276,8 @@ mod tests {
 
         /// A sequence's tokens in the time of one row's step, with a fixed draft of the best length.
         fn best(self) -> f64 {
-            let tokens = |length: i32| (0..=length).map(|right| self.right.powi(right)).sum::<f64>();
+            let tokens =
+                |length: i32| (0..=length).map(|right| libm::pow(self.right, right.into())).sum::<f64>();
             (0..16).map(|length| tokens(length) / self.cost(length.into())).fold(0.0, f64::max)
         }
 

@@ -53,5 +53,5 @@ impl Model {
 
 /// The share of the experts that at least one of `rows` rows chooses, if each chooses this share of them.
 fn share_met(share: f64, rows: usize) -> f64 {
-    1.0 - (1.0 - share).powf(rows as f64)
+    1.0 - libm::pow(1.0 - share, rows as f64)
 }

@@ -22,18 +22,28 @@ struct Case {
     logits: BTreeMap<usize, Vec<f32>>,
 }
 
-fn cases() -> impl Iterator<Item = (Case, Checkpoint)> {
-    include_str!("../architectures.jsonl").lines().map(|line| {
-        let case: Case = serde_json::from_str(line).unwrap();
-        let config = config(case.config.clone());
-        let config = case.rotated.map_or(config.clone(), |block| random::rotated(config, block).unwrap());
-        let checkpoint = random::checkpoint(&config, SEED).unwrap();
-        (case, checkpoint)
-    })
+impl Case {
+    fn all() -> impl Iterator<Item = Self> {
+        include_str!("../architectures.jsonl").lines().map(|line| serde_json::from_str(line).unwrap())
+    }
+
+    fn checkpoint(&self) -> Checkpoint {
+        let config = config(self.config.clone());
+        let config = self.rotated.map_or(config.clone(), |block| random::rotated(config, block).unwrap());
+        random::checkpoint(&config, SEED).unwrap()
+    }
+}
+
+fn cases() -> impl Iterator<Item = (Checkpoint, Case)> {
+    Case::all().map(|case| (case.checkpoint(), case))
+}
+
+pub fn checkpoint(name: &str) -> Checkpoint {
+    Case::all().find(|case| case.name == name).expect("a case of this name").checkpoint()
 }
 
 pub fn logits_are_those_of_transformers(device: &Device) {
-    for (case, checkpoint) in cases() {
+    for (checkpoint, case) in cases() {
         assert!(!case.logits.is_empty(), "{}", case.name);
         assert_eq!(checkpoint.is_quantized(), case.rotated.is_some(), "{}", case.name);
         let all = logits(&load(&checkpoint, device, "bf16", Precision::Exact), &tokens(48), 20);
@@ -44,7 +54,7 @@ pub fn logits_are_those_of_transformers(device: &Device) {
 }
 
 pub fn feeds_batches_and_drafts_change_no_bit(device: &Device) {
-    for (Case { name, .. }, checkpoint) in cases() {
+    for (checkpoint, Case { name, .. }) in cases() {
         println!("{name}");
         let [model, draft] =
             ["affine4-g64", "affine5-g32"].map(|format| load(&checkpoint, device, format, Precision::High));

@@ -84,7 +84,10 @@ impl Sampling {
         } else {
             self.draw(scores, if scores.penalty == 1.0 { top } else { scores.best().1 })
         };
-        Some(Choice { token: token as u32, logprob: (f64::from(logits[token] - top) - total.ln()) as f32 })
+        Some(Choice {
+            token: token as u32,
+            logprob: (f64::from(logits[token] - top) - libm::log(total)) as f32,
+        })
     }
 
     /// `top` is the largest score. Top-k and min-p each come down to a floor, which a score must be above.
@@ -96,7 +99,7 @@ impl Sampling {
         let scale = self.temperature.recip().min(f32::MAX);
         let is_limited = (1..scores.logits.len()).contains(&self.top_k);
         let top_k_floor = if is_limited { scores.ranked(self.top_k).next_down() } else { f32::NEG_INFINITY };
-        let min_p_floor = (top + self.temperature * self.min_p.ln()).next_down();
+        let min_p_floor = (top + self.temperature * libm::logf(self.min_p)).next_down();
 
         let (mut token, mut score) = race(scores, top, scale, top_k_floor.max(min_p_floor), noise);
         if self.top_p < 1.0 {
@@ -112,7 +115,7 @@ impl Sampling {
 
 /// Standard Gumbel noise. It is below `-ln(u)`, where `u` is the uniform number that it is made from.
 fn gumbel(noise: Noise, token: usize) -> f64 {
-    -(-(-noise.uniform(token as u64)).ln_1p()).ln()
+    -libm::log(-libm::log1p(-noise.uniform(token as u64)))
 }
 
 /// The token with the largest scaled score plus noise, among those whose score is above `floor`, and its score.
@@ -146,7 +149,7 @@ mod tests {
     }
 
     fn softmax(logits: &[f32], temperature: f64) -> Vec<f64> {
-        let weights = logits.iter().map(|&logit| (f64::from(logit) / temperature).exp());
+        let weights = logits.iter().map(|&logit| libm::exp(f64::from(logit) / temperature));
         weights.clone().map(|weight| weight / weights.clone().sum::<f64>()).collect()
     }
 
@@ -221,7 +224,9 @@ mod tests {
 
                 let choice = choose(sampling, &sequence, &logits).unwrap();
                 assert_eq!(choice.token as usize, expected, "{sampling:?} at {position}");
-                assert!((f64::from(choice.logprob) - softmax(&logits, 1.0)[expected].ln()).abs() < 1e-6);
+                assert!(
+                    (f64::from(choice.logprob) - libm::log(softmax(&logits, 1.0)[expected])).abs() < 1e-6
+                );
             }
         }
     }

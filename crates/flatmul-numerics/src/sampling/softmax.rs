@@ -57,7 +57,7 @@ pub fn mass(logits: &[f32], top: f32, scale: f32, floor: f32) -> f64 {
 pub fn log_softmax(logits: &mut [f32]) -> Option<usize> {
     let top = largest(logits);
     let (likeliest, shift) =
-        (logits.iter().position(|&logit| logit == top), mass(logits, top, 1.0, f32::NEG_INFINITY).ln());
+        (logits.iter().position(|&logit| logit == top), libm::log(mass(logits, top, 1.0, f32::NEG_INFINITY)));
     logits.iter_mut().for_each(|logit| *logit = *logit - top - shift as f32);
     likeliest.filter(|_| shift.is_finite())
 }
@@ -85,7 +85,7 @@ mod tests {
     fn exp_is_accurate() {
         assert_eq!(exp(0.0), 1.0);
         for x in (0..87_000).map(|step| step as f32 * -1e-3) {
-            let error = f64::from(exp(x)) / f64::from(x).exp() - 1.0;
+            let error = f64::from(exp(x)) / libm::exp(x.into()) - 1.0;
             assert!(error.abs() < 4e-7, "e^{x} is off by {error}");
         }
     }
@@ -97,7 +97,7 @@ mod tests {
                 let mut logits = vec![-1.0; length];
                 logits[place..].fill(2.0);
                 assert_eq!(largest(&logits), 2.0);
-                let (low, high) = (place as f64 * (-1.5f64).exp(), (length - place) as f64);
+                let (low, high) = (place as f64 * libm::exp(-1.5), (length - place) as f64);
                 assert!((mass(&logits, 2.0, 0.5, f32::NEG_INFINITY) / (low + high) - 1.0).abs() < 1e-6);
                 assert_eq!(mass(&logits, 2.0, 0.5, -1.0), high);
             }

@@ -8,7 +8,7 @@ use flatmul_core::rowwise::Op;
 
 use super::routine::Operation;
 use crate::simd::math::{abs, exp, tanh};
-use crate::simd::{LANES, Line, Simd, unroll};
+use crate::simd::{LANES, Line, Simd, portable};
 
 /// The vectors of a register. An instruction may read and write the same one.
 pub type Lines<'a> = &'a [Cell<Line>];
@@ -92,7 +92,7 @@ fn apply<S: Simd>(s: S, op: Op, [a, b, c]: [Lines<'_>; 3], to: Lines<'_>) {
         Op::Sqrt => lanes!(f32::from_bits, |a| a.sqrt().to_bits()),
         Op::Round => lanes!(f32::from_bits, |a| round(a).to_bits()),
         // The exponential takes arguments up to 89, and this way of capping them passes a NaN on.
-        Op::Exp => vectors!(|a| exp::<S, 6>(s, s.xor(s.max(s.splat(-89.0), s.xor(a, sign)), sign))),
+        Op::Exp => vectors!(|a| exp(s, s.xor(s.max(s.splat(-89.0), s.xor(a, sign)), sign))),
         Op::Ln => lanes!(f32::from_bits, |a| ln(a).to_bits()),
         Op::Ln1p => {
             lanes!(f32::from_bits, |a| if a.abs() < 0.29 { ln_near_one(a) } else { ln(1.0 + a) }.to_bits())
@@ -100,7 +100,7 @@ fn apply<S: Simd>(s: S, op: Op, [a, b, c]: [Lines<'_>; 3], to: Lines<'_>) {
         Op::Tanh => vectors!(|a| tanh(s, a)),
         Op::Sigmoid => vectors!(|a| {
             // The exponential of a negative number cannot overflow. A negative float is a negative integer.
-            let small = exp::<S, 6>(s, s.or(a, sign));
+            let small = exp(s, s.or(a, sign));
             s.div(s.select_less(a, zero, small, one), s.add(one, small))
         }),
         Op::Add => vectors!(|a, b| s.add(a, b)),
@@ -135,20 +135,11 @@ fn apply<S: Simd>(s: S, op: Op, [a, b, c]: [Lines<'_>; 3], to: Lines<'_>) {
     }
 }
 
-/// The sum of the lanes, or the largest. All instruction sets join them in one order: each with the one 8 further on,
-/// then 4, 2 and 1.
+/// The sum of the lanes, or the largest, in the order of [`Simd::sum`].
 #[inline(always)]
 pub fn fold(line: Line, is_sum: bool) -> f32 {
-    #[inline(always)]
-    fn join_all(mut values: [f32; LANES], join: impl Fn(f32, f32) -> f32) -> f32 {
-        unroll!(round < 4, of 4, {
-            let distance = 8 >> round;
-            for lane in 0..distance {
-                values[lane] = join(values[lane], values[lane + distance]);
-            }
-        });
-        values[0]
+    match is_sum {
+        true => portable::fold(line, |a, b| a + b),
+        false => portable::fold(line, |a, b| if b > a { b } else { a }),
     }
-    let values = line.map(f32::from_bits);
-    if is_sum { join_all(values, |a, b| a + b) } else { join_all(values, |a, b| if b > a { b } else { a }) }
 }

@@ -6,7 +6,6 @@ use super::arithmetic::apply_all;
 use super::machine::{Block, LANE_NUMBERS, Machine};
 use super::routine::{Access, Call, Pick, Register};
 use super::rows::Span;
-use crate::simd::math::unzip;
 use crate::simd::{LANES, Simd};
 
 #[inline(always)]
@@ -48,7 +47,7 @@ fn transfer<S: Simd>(s: S, machine: &Machine<'_>, block: &Block, call: &Call) {
         Call::Gather { pick, columns, to } => gather(machine, block, pick, columns, to),
         Call::Unzip([a, b]) => {
             for (a, b) in lines(a).iter().zip(lines(b)) {
-                let [even, odd] = unzip(s, [s.load(&a.get()), s.load(&b.get())]);
+                let [even, odd] = s.unzip([s.load(&a.get()), s.load(&b.get())]);
                 a.set(s.store(even));
                 b.set(s.store(odd));
             }

@@ -59,7 +59,7 @@ fn gain(config: &Config, layer: &Layer) -> f64 {
         // Random attention is nearly a mean, which over many blocks would send a sequence's tokens to the same few experts.
         Product::MixerOutput if has_experts => (config.blocks.len() as f64).sqrt().recip().min(0.5),
         Product::MixerOutput | Product::Down | Product::ExpertDown => 0.5,
-        Product::Predecessors | Product::Successors => (layer.shape[1] as f64).powf(0.25) * 2.0,
+        Product::Predecessors | Product::Successors => (layer.shape[1] as f64).sqrt().sqrt() * 2.0,
         _ => 1.0,
     }
 }
