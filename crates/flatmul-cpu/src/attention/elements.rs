@@ -41,7 +41,8 @@ impl Rounding {
     }
 }
 
-/// Evaluates `$body` with `$name` equal to `$elements`, as a constant for all usual kinds.
+/// Evaluates `$body` with `$name` equal to `$elements`, as a constant for all usual kinds. It belongs inside
+/// [`Simd::enter`], whose closure would capture the constant as a variable.
 macro_rules! with_elements {
     ($name:ident = $elements:expr, $body:expr) => {{
         use flatmul_core::DType::{BF16, F16};

@@ -23,7 +23,7 @@ pub fn keys<S: Simd, const WIDTH: usize>(
             (&mut to[vector / WIDTH * length..][..length], ahead.map(|all| &all.as_chunks().0[vector]));
         for (line, to) in strip.chunks_mut(in_line).enumerate() {
             transpose(s, rows, line * LINE, ahead, &mut words.0);
-            with_elements!(elements = block.elements, s.enter(#[inline(always)] || {
+            s.enter(#[inline(always)] || with_elements!(elements = block.elements, {
                 let pieces = to.chunks_mut(PIECE).zip(words.0.chunks(PIECE / elements.in_word()));
                 for (piece, (to, words)) in (line * in_line / PIECE..).zip(pieces) {
                     let factors = block.factors_of_keys(s, elements, piece, vector);
@@ -93,11 +93,10 @@ pub fn values<S: Simd, const WIDTH: usize>(
 ) {
     let strips = to.as_chunks_mut::<BLOCK>().0;
     let vectors = strips.len() * WIDTH;
-    with_elements!(
-        elements = block.elements,
-        s.enter(
-            #[inline(always)]
-            || {
+    s.enter(
+        #[inline(always)]
+        || {
+            with_elements!(elements = block.elements, {
                 let size = elements.piece_bytes();
                 for (key, row) in block.rows.iter().enumerate().take(depth) {
                     if let Some(ahead) = ahead {
@@ -123,7 +122,7 @@ pub fn values<S: Simd, const WIDTH: usize>(
                         });
                     }
                 }
-            }
-        )
+            })
+        },
     );
 }
