@@ -11,9 +11,13 @@ use super::Solved;
 use crate::machine::Grid;
 use crate::settings::{NUMBERS, PTX, Settings};
 
-static FILES: [&str; 3] = [PTX, NUMBERS, include_str!("hadamard.cu")];
+pub const TRANSFORM: &str = include_str!("transform.cuh");
+static FILES: [&str; 4] = [PTX, NUMBERS, TRANSFORM, include_str!("hadamard.cu")];
 
-const MAX_THREADS: usize = 256;
+/// The threads that take a block: one for four elements, and at least a warp.
+pub fn threads(block: usize) -> usize {
+    (block / 4).max(32)
+}
 
 declare! {
     struct Rotate {
@@ -36,12 +40,12 @@ unsafe impl Solved for Hadamard {
     fn source(&self) -> Source {
         let settings =
             Settings::default().declare::<Rotate>().set_type("TYPE", self.dtype).set("BLOCK", self.block);
-        settings.set("THREADS", self.block.min(MAX_THREADS)).set("INVERSE", self.inverse).over(&FILES)
+        settings.set("THREADS", threads(self.block)).set("INVERSE", self.inverse).over(&FILES)
     }
 
     fn launch(&self, operands: &HadamardOperands, _status: usize) -> (Grid, impl Declared) {
         let HadamardOperands { x, factors, epsilon, y } = operands;
-        let ([rows, columns], threads) = (x.shape(), self.block.min(MAX_THREADS));
+        let ([rows, columns], threads) = (x.shape(), threads(self.block));
         let parameter = Rotate {
             x: x.address,
             x_row_bytes: x.strides::<2>()[0] * self.dtype.size(),
