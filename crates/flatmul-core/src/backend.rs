@@ -6,7 +6,10 @@ use std::time::Instant;
 use crate::format::Placed;
 use crate::packing::{Joined, Magnitudes};
 use crate::planner::{Accepted, Cost, Declined};
-use crate::problem::{Attention, Convolution, DeltaRule, Fused, Hadamard, Layers, Lookup, Matmul, Problem};
+use crate::problem::{
+    Attention, Convolution, DeltaRule, Fused, Hadamard, Layers, Lookup, Matmul, Problem, Rotated,
+    RotatedOperands,
+};
 use crate::{DType, Encoding, Matrix, Operand, Packing, Precision, Result};
 
 /// Every allocation, prepared matrix and scratch area starts at a multiple of this.
@@ -138,6 +141,15 @@ pub trait ColumnGather: Send + Sync {
     /// As for [`Launch::run`]. `x` and `y` are `[M, K]` of the problem that this was loaded for. `y` has no gaps and starts at
     /// a multiple of [`ALIGNMENT`]. `places` are one row of K of an allocation, and each is a column.
     unsafe fn run(&self, x: &Operand, places: &Operand, y: &Operand, context: Context) -> Result<()>;
+}
+
+/// A launch that does a row-wise function and the rotation of its output, with the bits of the two separate ones.
+pub trait Rotating: Send + Sync {
+    /// Returns whether it took the call. Otherwise it has done nothing.
+    ///
+    /// # Safety
+    /// As for [`Launch::run`], of the problem that this was loaded for.
+    unsafe fn try_run(&self, operands: &RotatedOperands, context: Context) -> Result<bool>;
 }
 
 /// A stream that records the launches that are put on it, and runs none.
@@ -288,6 +300,11 @@ pub unsafe trait Backend: Send + Sync {
 
     /// Loads the kernel that goes before a [`Matmul::gathered`] product, if the device has one that beats a row-wise function.
     fn column_gather(&self, _problem: &Matmul) -> Result<Option<Box<dyn ColumnGather>>> {
+        Ok(None)
+    }
+
+    /// Loads a kernel for both parts of this problem, if the device has one.
+    fn rotating(&self, _problem: &Rotated) -> Result<Option<Box<dyn Rotating>>> {
         Ok(None)
     }
 

@@ -3,9 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use flatmul_core::backend::{Backend, Capture, ColumnGather, Converter, Kernel, Memory, Source, Work};
+use flatmul_core::backend::{
+    Backend, Capture, ColumnGather, Converter, Kernel, Memory, Rotating, Source, Work,
+};
 use flatmul_core::packing::Joined;
-use flatmul_core::problem::{Attention, Convolution, DeltaRule, Fused, Hadamard, Layers, Lookup, Matmul};
+use flatmul_core::problem::{
+    Attention, Convolution, DeltaRule, Fused, Hadamard, Layers, Lookup, Matmul, Rotated,
+};
 use flatmul_core::{Encoding, Matrix, Packing, Precision, Result};
 
 use crate::machine::{Machine, Reporting};
@@ -141,6 +145,13 @@ unsafe impl Backend for Cuda {
 
     fn column_gather(&self, problem: &Matmul) -> Result<Option<Box<dyn ColumnGather>>> {
         gemm::gather::load(&*self.machine, problem)
+    }
+
+    fn rotating(&self, problem: &Rotated) -> Result<Option<Box<dyn Rotating>>> {
+        layers::rotating::load(
+            &Reporting { machine: self.machine.clone(), status: self.status.clone() },
+            problem,
+        )
     }
 
     fn compile(&self, sources: &[Source]) -> Result<()> {

@@ -36,7 +36,7 @@ use flatmul_core::{DType, rowwise as __rowwise};
 pub use flatmul_macros::kernel;
 pub use ops::{
     Append, Attention, DeltaRule, DenseMatmul, Fused, Hadamard, Heads, Kernel, KernelFunction, Layers,
-    Lookup, Matmul, Sequences, ShortConvolution, StateSlots,
+    Lookup, Matmul, Rotated, Sequences, ShortConvolution, StateSlots,
 };
 pub use plan::{Call, Operation, Plan};
 pub use quantization::{Quantization, QuantizedLayer, RawTensor};

@@ -74,7 +74,8 @@ pub use flatmul_runtime::kernel;
 pub use flatmul_runtime::{
     Append, Attention, Buffer, Call, DeltaRule, DenseMatmul, Device, DeviceBuilder, DeviceId, Fused,
     Hadamard, Heads, Kernel, KernelFunction, Layers, Lookup, Matmul, Operation, Plan, Quantization,
-    QuantizedLayer, RawTensor, Recorder, Recording, Sequences, ShortConvolution, StateSlots, Status, Stored,
-    View, ViewMut, Weights, quantize, quantize_ternary, quantize_with_global_scale, quantize_with_search,
+    QuantizedLayer, RawTensor, Recorder, Recording, Rotated, Sequences, ShortConvolution, StateSlots, Status,
+    Stored, View, ViewMut, Weights, quantize, quantize_ternary, quantize_with_global_scale,
+    quantize_with_search,
 };
 pub use half::{bf16, f16};

@@ -10,6 +10,7 @@ mod lookup;
 mod matmul;
 mod packed;
 mod recurrent;
+mod rotated;
 mod routes;
 
 use std::fmt;
@@ -26,6 +27,7 @@ pub use recurrent::{
     Convolution, ConvolutionOperands, DELTA_EPSILON, DELTA_STEP, DeltaOperands, DeltaRule, MAX_DELTA_SIZE,
     MAX_TAPS, Rollback, StateSlots,
 };
+pub use rotated::{Rotated, RotatedOperands};
 pub use routes::{Along, Route, Routes, Routing};
 
 use crate::backend::{Backend, Kernel};

@@ -18,7 +18,7 @@ use self::append::Append;
 pub use self::lookup::Gather;
 use self::requantize::Requantize;
 use self::rowwise::LoadedFunction;
-pub(crate) use self::rowwise::inline;
+pub(crate) use self::rowwise::{inline, rotating};
 use crate::Hardware;
 use crate::machine::{Function, Grid, Machine, Reporting};
 

@@ -1,6 +1,6 @@
 //! The operations that have a single kernel, for any sizes.
 
-mod hadamard;
+pub mod hadamard;
 mod recurrent;
 
 use std::ffi::CStr;

@@ -1,7 +1,7 @@
 //! The suite `hadamard`.
 
 use anyhow::Result;
-use flatmul::{DType, Hadamard};
+use flatmul::{DType, Hadamard, Kernel, KernelFunction, View, ViewMut};
 use flatmul_core::dtype::{FLOATS, round};
 use flatmul_core::problem;
 use flatmul_core::random::Random;
@@ -51,8 +51,66 @@ fn check(
     same_bits(dtype, &run(&x[last..])?, &got[last * dtype.size()..], "in a batch", in_matrix(columns))
 }
 
+#[flatmul::kernel]
+fn gate_in_place(gate: &Row, y: &mut Row) {
+    *y = *y * gate.sigmoid();
+}
+
+#[flatmul::kernel]
+fn normed_gate(gate: &Row, y: &mut Row) {
+    *y = *y / ((*y * *y).mean() + 0.5).sqrt() * gate;
+}
+
+/// A rotated kernel over `heads` has the bits of the kernel and then the transform.
+fn check_rotated<F>(operands: Operands<'_>, dtype: DType, block: usize, heads: [usize; 2]) -> Result<()>
+where
+    F: for<'a> KernelFunction<Arguments<'a> = (View<'a>, ViewMut<'a>)>,
+{
+    let (device, kernel, mut random) = (operands.device, Kernel::<F>::new(dtype), Random::new(2));
+    let (shape, columns) = ([ROWS, heads[0], heads[1]], heads[0] * heads[1]);
+    let [gate, x] = [(); 2].map(|()| random.normals(ROWS * columns, 2.0));
+    let gate = operands.input(dtype, &shape, &gate)?;
+    let factors = operands.input(DType::F32, &[columns], &random.normals(columns, 1.0))?;
+    let run = |is_joined: bool| {
+        let mut x = Operands { spacing: Spacing::Contiguous, ..operands }.in_place(dtype, &shape, &x)?;
+        let (mut y, arguments) = (operands.output(dtype, &[ROWS, columns])?, (gate.view()?, x.view_mut()?));
+        if is_joined {
+            device.plan(kernel.rotated(block))?.call(arguments, factors.view()?, y.view_mut()?).run()?;
+        } else {
+            device.plan(kernel)?.run(arguments)?;
+            let (plan, x) = (device.plan(Hadamard::new(dtype, block))?, x.view()?.reshape(&[ROWS, columns])?);
+            plan.call(x, factors.view()?, y.view_mut()?).run()?;
+        }
+        x.read().and_then(|_| y.read())
+    };
+    same_bits(dtype, &run(true)?, &run(false)?, "in separate calls", in_matrix(columns))
+}
+
+fn add_rotated(cases: &mut Cases<'_>) {
+    let shapes = [
+        (256, [6, 128], Spacing::Padded),
+        (1024, [16, 128], Spacing::Contiguous),
+        (128, [32, 12], Spacing::Padded),
+        (4096, [32, 128], Spacing::Contiguous),
+        (256, [2, 128], Spacing::Odd),
+        (32, [2, 256], Spacing::Contiguous),
+    ];
+    let count = if cases.depth == Depth::Light { 1 } else { shapes.len() };
+    let count = count * cases.kernels::<problem::Hadamard>().len();
+    for (index, (block, heads, spacing)) in shapes.into_iter().enumerate().take(count) {
+        let (operands, dtype) = (Operands { device: cases.device, spacing }, FLOATS[(index + 2) % 3]);
+        let description =
+            format!("kernels over {heads:?} in {dtype}, {spacing:?}, rotated in blocks of {block}");
+        cases.add("hadamard", None, description, Vec::new(), move || {
+            check_rotated::<gate_in_place>(operands, dtype, block, heads)?;
+            check_rotated::<normed_gate>(operands, dtype, block, heads)
+        });
+    }
+}
+
 pub fn add(cases: &mut Cases<'_>) {
-    let shapes = [(512, 2), (32, 3), (1024, 7), (128, 1), (4096, 1), (256, 2)];
+    add_rotated(cases);
+    let shapes = [(512, 2), (32, 3), (1024, 7), (128, 1), (4096, 1), (256, 2), (64, 2)];
     let count = if cases.depth == Depth::Light { 1 } else { shapes.len() };
     let count = count * cases.kernels::<problem::Hadamard>().len();
     for (index, (block, blocks)) in shapes.into_iter().enumerate().take(count) {

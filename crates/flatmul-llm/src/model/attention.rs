@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use flatmul::{Attention, Buffer, Fused, Heads, Kernel, Mask, Plan, View, ViewMut};
+use flatmul::{Attention, Buffer, Fused, Heads, Mask, Plan, View, ViewMut};
 
 use super::cache::{Cache, Storage};
 use super::calls::{Scratch, Sink, matrix};
+use super::feeder::Feeder;
 use super::heads::SeparateHeads;
 use super::inputs::Inputs;
 use super::linear::{FusedProduct, Joints};
@@ -79,7 +80,7 @@ pub struct PlannedAttention<'m> {
     qkv: FusedProduct<'m>,
     heads: HeadWork,
     sinks: Option<Buffer>,
-    gate: Option<Plan<Kernel<open_by>>>,
+    gate: Option<Feeder<open_by>>,
     output: FusedProduct<'m>,
     /// Its own number, and that of its group of pages.
     block: usize,
@@ -131,8 +132,11 @@ impl<'m> PlannedAttention<'m> {
             qkv,
             heads,
             sinks: sinks.transpose()?,
-            gate: config.is_gated.then(|| setup.device.plan(open_by(setup.dtype))).transpose()?,
-            output: output.plan_output(setup, room.rows, joints)?,
+            gate: config.is_gated.then(|| Feeder::new(setup, output)).transpose()?,
+            output: match config.is_gated {
+                true => output.plan_fed(setup, room.rows, joints)?,
+                false => output.plan_output(setup, room.rows, joints)?,
+            },
             block,
             group: room.group(setup.window(config)),
         })
@@ -225,7 +229,8 @@ impl<'m> PlannedAttention<'m> {
         let call = self.sinks.iter().fold(call, |call, sinks| call.sinks(sinks.view()));
         sink.take(call.sequences(sequences).settled_keys(inputs.shape().settled))?;
         if let Some(gate) = &self.gate {
-            sink.take(gate.call((side(qkv.view(), layout, 1)?, mixed.view_mut().reshape(&shape)?)))?;
+            let arguments = (side(qkv.view(), layout, 1)?, mixed.view_mut().reshape(&shape)?);
+            gate.run(arguments, (rows, rotated), sink)?;
         }
         self.output.run((mixed.view(), rotated), y, sink)
     }

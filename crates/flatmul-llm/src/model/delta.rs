@@ -1,9 +1,10 @@
 //! The mixer that keeps a sequence in a state of fixed size: a short convolution, and then the gated delta rule.
 
 use anyhow::{Context, Result};
-use flatmul::{Buffer, DType, DeltaRule, Kernel, Plan, ShortConvolution, View, ViewMut};
+use flatmul::{Buffer, DType, DeltaRule, Plan, ShortConvolution, View, ViewMut};
 
 use super::calls::{Scratch, Sink, matrix};
+use super::feeder::Feeder;
 use super::inputs::Inputs;
 use super::linear::{FusedProduct, Joints};
 use super::setup::{Room, Setup};
@@ -21,7 +22,7 @@ pub struct PlannedDelta<'m> {
     input: FusedProduct<'m>,
     convolution: (Plan<ShortConvolution>, Buffer),
     rule: (Plan<DeltaRule>, Buffer),
-    norm: (Plan<Kernel<gated_norm>>, Buffer, f32),
+    norm: (Feeder<gated_norm>, Buffer, f32),
     output: FusedProduct<'m>,
     /// Whether that takes the tiled heads in the order of their key heads.
     regroups: bool,
@@ -66,11 +67,11 @@ impl<'m> PlannedDelta<'m> {
                 setup.floats(&decay, &[2, value_heads])?,
             ),
             norm: (
-                device.plan(gated_norm(*dtype))?,
+                Feeder::new(setup, output)?,
                 setup.floats(values(Purpose::DeltaNorm)?, &[value_size])?,
                 setup.config.epsilon,
             ),
-            output: output.plan_output(setup, room.rows, joints)?,
+            output: output.plan_fed(setup, room.rows, joints)?,
             regroups: setup.config.has_grouped_outputs,
             history: pool(*dtype, &[(taps - 1 + room.undo).max(1), channels])?,
             state: pool(DType::F32, &[value_heads, key_size, value_size])?,
@@ -125,23 +126,23 @@ impl<'m> PlannedDelta<'m> {
         Scratch { wide, heads, narrow, rotated, .. }: &mut Scratch,
         sink: &mut Sink<'_>,
     ) -> flatmul::Result<()> {
-        let (config, rows, (plan, weight, epsilon)) = (self.config, y.shape()[0], &self.norm);
+        let (config, rows, (norm, weight, epsilon)) = (self.config, y.shape()[0], &self.norm);
         let (projected, found, mut normed) = (
             matrix(wide, rows, Self::width(config))?,
             matrix(narrow, rows, config.values())?,
             matrix(heads, rows, config.values())?,
         );
         let DeltaConfig { key_heads, value_heads, value_size, .. } = *config;
-        let (shape, target): (&[usize], _) = if self.regroups {
-            let shared = value_heads / key_heads;
-            let grouped = normed.view_mut().reshape(&[rows, key_heads, shared, value_size])?;
-            (&[rows, shared, key_heads, value_size], grouped.transpose(1, 2)?)
-        } else {
-            (&[rows, value_heads, value_size], normed.view_mut().reshape(&[rows, value_heads, value_size])?)
-        };
-        let gate = projected.view().narrow(1, config.channels()..config.channels() + config.values())?;
-        let (x, gate) = (found.view().reshape(shape)?, gate.reshape(shape)?);
-        sink.take(plan.call((x, gate, weight.view(), *epsilon, target)))?;
+        // Tiled heads are read as `[shared, key heads]`, and transposed.
+        let groups = if self.regroups { value_heads / key_heads } else { 1 };
+        let (shape, gate) = (
+            [rows, groups, value_heads / groups, value_size],
+            projected.view().narrow(1, config.channels()..config.channels() + config.values())?,
+        );
+        let (x, gate) =
+            (found.view().reshape(&shape)?.transpose(1, 2)?, gate.reshape(&shape)?.transpose(1, 2)?);
+        let target = normed.view_mut().reshape(x.shape())?;
+        norm.run((x, gate, weight.view(), *epsilon, target), (rows, rotated), sink)?;
         self.output.run((normed.view(), rotated), y, sink)
     }
 }

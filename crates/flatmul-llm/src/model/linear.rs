@@ -125,6 +125,21 @@ impl Linear {
             if joints.adds { product.residual() } else { product }
         })
     }
+
+    /// The same, where a [`Feeder`](super::feeder::Feeder) gives its input.
+    pub fn plan_fed<'m>(
+        &'m self,
+        setup: &Setup,
+        rows: usize,
+        joints: Joints<'m>,
+    ) -> Result<FusedProduct<'m>> {
+        ensure!(self.parts.len() == 1, "a half of a block ends with one layer");
+        let mut product = self.plan_output(setup, rows, joints)?;
+        if self.parts[0].rotation.is_some() {
+            product.inputs[0] = Input::AsBefore;
+        }
+        Ok(product)
+    }
 }
 
 /// What a part multiplies.
@@ -133,7 +148,7 @@ enum Input {
     Plain(Option<Buffer>),
     /// Their rotation with these factors, which with an epsilon also norms them.
     Rotated(Plan<Hadamard>, Buffer, Option<f32>),
-    /// The rotation that the part before it had.
+    /// The rotation that the part before it had, or that its feeder made.
     AsBefore,
 }
 

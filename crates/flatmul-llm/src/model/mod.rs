@@ -11,6 +11,7 @@ mod delta;
 mod drafts;
 mod ends;
 mod experts;
+mod feeder;
 mod forward;
 mod heads;
 mod inputs;

@@ -84,7 +84,7 @@ macro_rules! tuples {
 tuples!(A a, B b, C c, D d, E e, F f, G g, H h, I i, J j, K k, L l, M m, N n, O o, P p);
 
 impl<'a> Sorted<'a> {
-    fn of(arguments: impl Arguments<'a>) -> Self {
+    pub(super) fn of(arguments: impl Arguments<'a>) -> Self {
         let mut sorted = Self::default();
         arguments.sort_into(&mut sorted);
         sorted
@@ -95,20 +95,30 @@ impl<'a> Sorted<'a> {
         self.arrays.iter().map_while(Option::as_ref)
     }
 
-    /// The operands of the problem's function number `function`.
+    /// [`Self::operands`], as those of a layer.
     pub(super) fn bind(
         &self,
         problem: &problem::Layers,
         function: usize,
         binder: &mut Binder<'a>,
     ) -> Result<LayerOperands> {
+        self.operands(problem, function, binder).map(LayerOperands::Function)
+    }
+
+    /// The operands of the problem's function number `function`.
+    pub(super) fn operands(
+        &self,
+        problem: &problem::Layers,
+        function: usize,
+        binder: &mut Binder<'a>,
+    ) -> Result<FunctionOperands> {
         let mut arrays = [None; MAX_ARRAYS];
         for ((array, view), parameter) in
             arrays.iter_mut().zip(self.views()).zip(problem.functions[function].arrays)
         {
             *array = Some(binder.bind(*view, parameter.label)?);
         }
-        Ok(LayerOperands::Function(FunctionOperands { function, arrays, scalars: self.scalars }))
+        Ok(FunctionOperands { function, arrays, scalars: self.scalars })
     }
 
     fn reference(&self, problem: problem::Layers) -> Result<Vec<Vec<f64>>> {

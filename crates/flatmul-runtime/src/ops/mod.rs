@@ -10,6 +10,7 @@ mod layers;
 mod lookup;
 mod matmul;
 mod recurrent;
+mod rotated;
 mod sequences;
 
 pub use append::Append;
@@ -23,6 +24,7 @@ pub use layers::Layers;
 pub use lookup::Lookup;
 pub use matmul::Matmul;
 pub use recurrent::{DeltaRule, ShortConvolution, StateSlots};
+pub use rotated::Rotated;
 pub use sequences::Sequences;
 
 /// The most rows or queries in a call, unless the description says otherwise.

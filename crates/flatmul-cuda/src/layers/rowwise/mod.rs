@@ -4,6 +4,7 @@
 //! if the row is short, and otherwise a block. That follows from the width alone, and so does the order of each sum.
 
 pub mod inline;
+pub mod rotating;
 mod writer;
 
 use std::ffi::CString;
@@ -18,7 +19,8 @@ use crate::Hardware;
 use crate::machine::{Function, Grid, Machine};
 use crate::settings::{NUMBERS, PTX, Settings, Type};
 
-static FILES: [&str; 4] = [PTX, NUMBERS, inline::ARITHMETIC, include_str!("rows.cuh")];
+const ROWS: &str = include_str!("rows.cuh");
+static FILES: [&str; 4] = [PTX, NUMBERS, inline::ARITHMETIC, ROWS];
 
 /// The threads of a block that takes one row.
 const ROW_THREADS: usize = 512;
@@ -147,6 +149,30 @@ impl Array {
     }
 }
 
+impl Call {
+    /// The parameter for these operands, and whether they suit the aligned form of a kernel.
+    fn new(function: &rowwise::Function, operands: &FunctionOperands, status: usize) -> Result<(Self, bool)> {
+        let geometry = operands.geometry(function)?;
+        let inner_axes = geometry.sizes[1..].iter().filter(|&&size| size > 1).count();
+        let (mut arrays, mut aligned) = ([Array::default(); MAX_ARRAYS], geometry.width.is_multiple_of(4));
+        for (index, parameter) in function.arrays.iter().enumerate() {
+            let operand = operands.array(index);
+            arrays[index] = Array::new(operand, &geometry.arrays[index], inner_axes);
+            aligned &= parameter.split.is_none() || arrays[index].is_aligned(operand.dtype.size());
+        }
+        let call = Self {
+            status,
+            rows: geometry.rows(),
+            width: geometry.width as i32,
+            inner_axes: inner_axes as i32,
+            sizes: geometry.sizes.map(|size| size as u32),
+            scalars: operands.scalars,
+            arrays,
+        };
+        Ok((call, aligned))
+    }
+}
+
 impl LoadedFunction {
     /// The kernel for a call, with its grid and its parameter.
     pub fn prepare(
@@ -155,24 +181,8 @@ impl LoadedFunction {
         hardware: &Hardware,
         status: usize,
     ) -> Result<(&dyn Function, Grid, Call)> {
-        let geometry = operands.geometry(self.function)?;
-        let (rows, width) = (geometry.rows(), geometry.width);
-        let inner_axes = geometry.sizes[1..].iter().filter(|&&size| size > 1).count();
-        let (mut arrays, mut aligned) = ([Array::default(); MAX_ARRAYS], width.is_multiple_of(4));
-        for (index, parameter) in self.function.arrays.iter().enumerate() {
-            let operand = operands.array(index);
-            arrays[index] = Array::new(operand, &geometry.arrays[index], inner_axes);
-            aligned &= parameter.split.is_none() || arrays[index].is_aligned(operand.dtype.size());
-        }
-        let call = Call {
-            status,
-            rows,
-            width: width as i32,
-            inner_axes: inner_axes as i32,
-            sizes: geometry.sizes.map(|size| size as u32),
-            scalars: operands.scalars,
-            arrays,
-        };
+        let (call, aligned) = Call::new(self.function, operands, status)?;
+        let (rows, width) = (call.rows, call.width as usize);
         let (forms, grid) = match &self.kernels {
             Kernels::Columns(forms) => (forms, Grid::covering(rows * width.div_ceil(4), THREADS, hardware)),
             Kernels::Teams { warps, .. } if width <= 32 * 4 * BATCH => {

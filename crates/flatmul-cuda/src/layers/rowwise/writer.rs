@@ -21,6 +21,8 @@ struct Writer<'a> {
     lines: Lines,
     /// Whether a team takes the row, so that each thread has a batch of fetches.
     in_teams: bool,
+    /// Whether the output goes to the `ending` of rotating.cuh, and not to memory.
+    has_ending: bool,
     /// The fetches that are made ahead of a pass's arithmetic: those of every array that is not a table.
     held: Vec<Fetch>,
     /// The fetches from tables that the pass has made so far.
@@ -28,16 +30,29 @@ struct Writer<'a> {
 }
 
 pub fn kernels(function: &Function, name: &str) -> String {
-    let (passes, mut lines) = (function.passes(), Lines::default());
-    lines.add(format!("\n// The function `{}`.", function.name));
-    let mut writer =
-        Writer { function, lines, in_teams: passes.len() > 1, held: Vec::new(), made: Vec::new() };
-    writer.held = writer.fetches(passes.iter().flat_map(|pass| &pass.steps));
-    match &passes[..] {
-        [only] => writer.by_columns(name, only),
-        _ => writer.by_teams(name, &passes),
+    let mut writer = Writer::with_template(function, name, false);
+    if writer.in_teams {
+        writer.team_entries(name);
+    } else {
+        writer.entries(name, Sharing::Columns, ["THREADS, 1"; 2], |aligned| {
+            format!(
+                "for_each_four_columns(p, [&](u64 row, int column) {{ {name}<{aligned}>(p, row, column); }});"
+            )
+        });
     }
     writer.lines.text
+}
+
+/// The kernel `rotating`, over rotating.cuh too.
+pub fn rotating(function: &Function) -> String {
+    let Writer { mut lines, in_teams, .. } = Writer::with_template(function, "before_rotation", true);
+    let call = if in_teams { "<true, 32>(p.call, row" } else { "<true>(p.call, row, column" };
+    lines.add("KERNEL(rotating, Rotating, THREADS, 1) {");
+    lines.add(format!(
+        "rotate_output(p, [&](u64 row, int column, Ending& ending) {{ before_rotation{call}, ending); }});"
+    ));
+    lines.add("}");
+    lines.text
 }
 
 pub(super) fn type_of(kind: Kind) -> &'static str {
@@ -48,10 +63,29 @@ pub(super) fn type_of(kind: Kind) -> &'static str {
     }
 }
 
-impl Writer<'_> {
+impl<'a> Writer<'a> {
+    /// Writes the function as a template of this name, for kernels to call.
+    fn with_template(function: &'a Function, name: &str, has_ending: bool) -> Self {
+        let (passes, mut lines) = (function.passes(), Lines::default());
+        lines.add(format!("\n// The function `{}`.", function.name));
+        let in_teams = passes.len() > 1;
+        let mut writer = Self { function, lines, in_teams, has_ending, held: Vec::new(), made: Vec::new() };
+        writer.held = writer.fetches(passes.iter().flat_map(|pass| &pass.steps));
+        match &passes[..] {
+            [only] => writer.by_columns(name, only),
+            _ => writer.by_teams(name, &passes),
+        }
+        writer
+    }
+
+    fn signature(&mut self, name: &str, place: &str) {
+        let ending = if self.has_ending { ", Ending& ending" } else { "" };
+        self.lines.add(format!("DEVICE void {name}(const Call& p, {place}{ending}) {{"));
+    }
+
     fn by_columns(&mut self, name: &str, pass: &Pass) {
         self.lines.add("template <bool ALIGNED>");
-        self.lines.add(format!("DEVICE void {name}(const Call& p, u64 row, int column) {{"));
+        self.signature(name, "u64 row, int column");
         self.open_row();
         for fetch in self.held.clone() {
             self.declare_and_load(fetch);
@@ -59,16 +93,11 @@ impl Writer<'_> {
         pass.before.iter().for_each(|&id| self.value(id));
         self.columns(pass);
         self.lines.add("}");
-        self.entries(name, Sharing::Columns, ["THREADS, 1"; 2], |aligned| {
-            format!(
-                "for_each_four_columns(p, [&](u64 row, int column) {{ {name}<{aligned}>(p, row, column); }});"
-            )
-        });
     }
 
     fn by_teams(&mut self, name: &str, passes: &[Pass]) {
         self.lines.add("template <bool ALIGNED, int TEAM>");
-        self.lines.add(format!("DEVICE void {name}(const Call& p, u64 row) {{"));
+        self.signature(name, "u64 row");
         self.lines.add("Team<TEAM> team;");
         self.open_row();
         // The first pass loads what it needs. All else goes out ahead of it, to arrive while it runs.
@@ -83,6 +112,9 @@ impl Writer<'_> {
             self.team_pass(pass, index == 0 && pass.live.is_none());
         }
         self.lines.add("}");
+    }
+
+    fn team_entries(&mut self, name: &str) {
         self.entries(name, Sharing::Warps, ["THREADS, 1"; 2], |aligned| {
             format!("for_each_index<THREADS>(p.rows * 32, [&](u64 index) {{ {name}<{aligned}, 32>(p, index / 32); }});")
         });
@@ -133,6 +165,9 @@ impl Writer<'_> {
     fn open_row(&mut self) {
         self.lines.add(format!("const Rows<{}> rows(p, row);", self.function.arrays.len()));
         self.lines.add("rows.wait();");
+        if self.has_ending {
+            self.lines.add("ending.start();");
+        }
     }
 
     /// The work of a pass on the four columns from `column` on.
@@ -153,7 +188,9 @@ impl Writer<'_> {
         for (array, output) in self.function.outputs().filter(|_| pass.reductions.is_empty()) {
             let value = |&id: &Id| format!("[&](int i) {{ return {}; }}", self.operand(id));
             let values = Vec::from_iter(output.written.iter().map(value));
-            if output.split == Some(Split::Pairs) {
+            if self.has_ending {
+                self.lines.add(format!("ending.take({});", values[0]));
+            } else if output.split == Some(Split::Pairs) {
                 self.lines.add(format!(
                     "store_pairs<ALIGNED>({}, column, {});",
                     self.row(array, None),
