@@ -19,6 +19,7 @@ const SLOTS: &str = include_str!("slots.cuh");
 static CONVOLUTION: [&str; 5] = [PTX, NUMBERS, ARITHMETIC, SLOTS, include_str!("convolution.cu")];
 static DELTA: [&str; 5] = [PTX, NUMBERS, ARITHMETIC, SLOTS, include_str!("delta.cu")];
 
+/// Of the convolution.
 const THREADS: usize = 128;
 /// The tokens that a thread of the convolution loads at once. Only a sequence's first such chunk reads its history.
 const CONVOLUTION_CHUNK: usize = MAX_TAPS;
@@ -101,10 +102,10 @@ impl Slots {
     }
 }
 
-fn settings<T: Declared>(chunk: usize) -> Settings {
+fn settings<T: Declared>(threads: usize, chunk: usize) -> Settings {
     Settings::default()
         .declare::<T>()
-        .set("THREADS", THREADS)
+        .set("THREADS", threads)
         .set("CHUNK", chunk)
         .set("MAX_EXTENT", MAX_EXTENT)
 }
@@ -114,7 +115,7 @@ unsafe impl Solved for Convolution {
     const NAME: &CStr = c"convolution";
 
     fn source(&self) -> Source {
-        let settings = settings::<Convolve>(CONVOLUTION_CHUNK).set_type("TYPE", self.dtype);
+        let settings = settings::<Convolve>(THREADS, CONVOLUTION_CHUNK).set_type("TYPE", self.dtype);
         settings.set("TAPS", self.taps).set("SILU", self.silu).over(&CONVOLUTION)
     }
 
@@ -138,16 +139,22 @@ unsafe impl Solved for Convolution {
     }
 }
 
+/// The columns of a state that a block takes. A wider one shares the work of preparing its tokens.
+fn columns(problem: &DeltaRule) -> usize {
+    if problem.value_size.is_multiple_of(2 * DELTA_STEP) { 2 * DELTA_STEP } else { DELTA_STEP }
+}
+
 // SAFETY: the kernel checks every index, and stays within the shapes of its operands.
 unsafe impl Solved for DeltaRule {
     const NAME: &CStr = c"delta";
+    const SPREADS: bool = true;
 
     fn source(&self) -> Source {
-        settings::<Delta>(DELTA_CHUNK)
+        settings::<Delta>(4 * columns(self), DELTA_CHUNK)
             .set_type("TYPE", self.dtype)
             .set("KEY_SIZE", self.key_size)
             .set("VALUE_SIZE", self.value_size)
-            .set("COLUMNS", DELTA_STEP)
+            .set("COLUMNS", columns(self))
             .set("EPSILON", format!("{DELTA_EPSILON:e}f"))
             .set("QUERY_SCALE", format!("{:e}f", (self.key_size as f32).sqrt().recip()))
             .over(&DELTA)
@@ -173,11 +180,10 @@ unsafe impl Solved for DeltaRule {
             divisor: if self.tiled { 1 } else { self.value_heads / self.key_heads } as i32,
             key_heads: self.key_heads as i32,
         };
-        // For each token: its key, its query, its values and four numbers.
-        let shared_bytes = DELTA_CHUNK * (2 * self.key_size + DELTA_STEP + 4) * size_of::<f32>();
-        (
-            Grid { blocks: sequences.batch() * self.strips(), threads: THREADS, cluster: 1, shared_bytes },
-            parameter,
-        )
+        let (columns, threads) = (columns(self), 4 * columns(self));
+        // For each token: its key, its query, its values, and a number for each lane of its team.
+        let shared_bytes = (DELTA_CHUNK * (2 * self.key_size + columns) + threads) * size_of::<f32>();
+        let blocks = sequences.batch() * self.value_heads * (self.value_size / columns);
+        (Grid { blocks, threads, cluster: 1, shared_bytes }, parameter)
     }
 }
