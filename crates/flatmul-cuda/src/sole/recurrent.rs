@@ -5,8 +5,7 @@ use std::ffi::CStr;
 use flatmul_core::backend::Source;
 use flatmul_core::declare::Declared;
 use flatmul_core::problem::{
-    Convolution, ConvolutionOperands, DELTA_EPSILON, DELTA_STEP, DeltaOperands, DeltaRule, MAX_TAPS,
-    StateSlots,
+    Convolution, ConvolutionOperands, DELTA_EPSILON, DELTA_STEP, DeltaOperands, DeltaRule, StateSlots,
 };
 use flatmul_core::{MAX_EXTENT, Operand, declare};
 
@@ -21,8 +20,8 @@ static DELTA: [&str; 5] = [PTX, NUMBERS, ARITHMETIC, SLOTS, include_str!("delta.
 
 /// Of the convolution.
 const THREADS: usize = 128;
-/// The tokens that a thread of the convolution loads at once. Only a sequence's first such chunk reads its history.
-const CONVOLUTION_CHUNK: usize = MAX_TAPS;
+/// The rows that a thread of the convolution takes to the history at once: a block of drafts.
+const KEPT_ROWS: usize = 16;
 /// The most blocks that share some channels, over all sequences.
 const CONVOLUTION_PARTS: usize = 64;
 /// The tokens that a block of the delta rule prepares at once.
@@ -110,20 +109,25 @@ fn settings<T: Declared>(threads: usize, chunk: usize) -> Settings {
         .set("MAX_EXTENT", MAX_EXTENT)
 }
 
+/// The tokens that a thread of the convolution loads at once. Only a sequence's first such chunk reads its history.
+fn chunk(problem: &Convolution) -> usize {
+    problem.taps.next_multiple_of(4)
+}
+
 // SAFETY: the kernel checks every index, and stays within the shapes of its operands.
 unsafe impl Solved for Convolution {
     const NAME: &CStr = c"convolution";
 
     fn source(&self) -> Source {
-        let settings = settings::<Convolve>(THREADS, CONVOLUTION_CHUNK).set_type("TYPE", self.dtype);
-        settings.set("TAPS", self.taps).set("SILU", self.silu).over(&CONVOLUTION)
+        let settings = settings::<Convolve>(THREADS, chunk(self)).set_type("TYPE", self.dtype);
+        settings.set("TAPS", self.taps).set("SILU", self.silu).set("KEPT", KEPT_ROWS).over(&CONVOLUTION)
     }
 
     fn launch(&self, operands: &ConvolutionOperands, status: usize) -> (Grid, impl Declared) {
         let ConvolutionOperands { x, weights, history, sequences, y } = operands;
         let ([rows, channels], batch) = (x.shape(), sequences.batch());
         let longest = (rows + 1).saturating_sub(batch);
-        let parts = longest.div_ceil(CONVOLUTION_CHUNK).min(CONVOLUTION_PARTS / batch).max(1);
+        let parts = longest.div_ceil(chunk(self)).min(CONVOLUTION_PARTS / batch).max(1);
         let parameter = Convolve {
             x: Array::of(x),
             weights: Array::of(weights),
