@@ -29,6 +29,6 @@ pub use engine::{
 };
 pub use files::read_text;
 pub use flatmul_numerics::Sampling;
-pub use model::{DraftHead, KvBits, LoadOptions, Model, PAGE_TOKENS, Work, cache_format};
+pub use model::{DraftHead, KvBits, LoadOptions, Model, PAGE_TOKENS, Verdict, Work, cache_format};
 pub use session::{Bounds, PROMPT_ROWS, Session};
 pub use text::{TextStream, Tokenizer};

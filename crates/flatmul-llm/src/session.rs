@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::MAX_DRAFT_TOKENS;
-use crate::model::{DraftHead, Feed, Forward, Model, Room};
+use crate::model::{DraftHead, Feed, Forward, Model, Room, Verdict};
 use crate::pages::{Demand, Pool, Table};
 
 /// The most tokens of prompts in one step. A longer prompt is fed in pieces, which changes no bit.
@@ -45,7 +45,10 @@ struct Queued {
     batch_index: usize,
     /// Its tokens, among those of the step.
     rows: Range<usize>,
-    logit_rows: usize,
+    /// As in a [`Feed`].
+    open: Option<usize>,
+    /// Its rows of logits, as the caller knows them.
+    logit_rows: Range<usize>,
     /// The tokens in its recurrent state, before the step and after.
     held: [usize; 2],
 }
@@ -71,7 +74,9 @@ pub struct Session<'m> {
     /// The tokens in the log of a recurrent state, if the model has one.
     log_rows: Option<usize>,
     head: Option<&'m DraftHead>,
-    /// The next step.
+    /// Where the device has each of the last step's rows of logits.
+    ran_rows: Vec<usize>,
+    /// The next step. Sequences with guesses come first.
     queued: Vec<Queued>,
     tokens: Vec<u32>,
     logit_rows: usize,
@@ -82,7 +87,7 @@ impl<'m> Session<'m> {
         Self::with(model, None, bounds, model.config().vocabulary)
     }
 
-    /// A session that can also [`guess`](Self::guess) up to `bounds.undo` tokens.
+    /// A session that can also [guess](Self::queue_guesses) up to `bounds.undo` tokens.
     pub fn with_head(model: &'m Model, head: &'m DraftHead, bounds: Bounds) -> Result<Self> {
         Self::with(model, Some(head), bounds, model.config().vocabulary)
     }
@@ -119,6 +124,7 @@ impl<'m> Session<'m> {
             log_rows: model.config().is_recurrent().then(|| room.log_rows()),
             head,
             pool,
+            ran_rows: Vec::with_capacity(logit_rows),
             queued: Vec::with_capacity(sequences),
             tokens: Vec::with_capacity(rows),
             logit_rows: 0,
@@ -166,7 +172,8 @@ impl<'m> Session<'m> {
         self.queued.push(Queued {
             batch_index,
             rows: self.tokens.len()..self.tokens.len() + tokens.len(),
-            logit_rows,
+            open: None,
+            logit_rows: self.logit_rows..self.logit_rows + logit_rows,
             held: [0; 2],
         });
         self.tokens.extend(tokens);
@@ -187,9 +194,18 @@ impl<'m> Session<'m> {
             };
             (*held, self.progress[*batch_index].held) = ([before, after], after);
         }
+        self.ran_rows.resize(self.logit_rows, 0);
+        for (place, row) in self.queued.iter().flat_map(|queued| queued.logit_rows.clone()).enumerate() {
+            self.ran_rows[row] = place;
+        }
         let result = self.forward.run(feeds(&self.queued, &self.tables, &self.tokens));
         self.clear_queue();
         result
+    }
+
+    /// A row that the last step lacks stays out of range.
+    fn place_of(&self, row: usize) -> usize {
+        self.ran_rows.get(row).copied().unwrap_or(row)
     }
 
     fn clear_queue(&mut self) {
@@ -198,7 +214,50 @@ impl<'m> Session<'m> {
         self.logit_rows = 0;
     }
 
-    /// Has the draft head guess `count` tokens for some sequences, each given with the token that follows those in its cache.
+    /// Queues `given` and then places for the draft head's guesses, `1 + count` tokens in all, with logits after each. Gives the
+    /// number of the first row, or `None` if there is no room.
+    fn queue_block(&mut self, batch_index: usize, given: &[u32], count: usize) -> Result<Option<usize>> {
+        let head = self.head.context("the session has no draft head")?;
+        let most = self.bounds.undo.min(head.guesses()[1]).min(MAX_DRAFT_TOKENS);
+        ensure!((1..=most).contains(&count), "the draft head guesses 1 to {most} tokens, not {count}");
+        ensure!((1..=1 + count).contains(&given.len()), "a block starts with 1 to {} tokens", 1 + count);
+        let (cached, rows) =
+            (self.cached(batch_index), self.free_rows().min(self.bounds.logit_rows - self.logit_rows));
+        if cached == 0 || cached + count >= self.bounds.tokens || count >= rows {
+            return Ok(None);
+        }
+        let mut block = [head.placeholder(); 1 + MAX_DRAFT_TOKENS];
+        block[..given.len()].copy_from_slice(given);
+        self.queue(batch_index, &block[..=count], 1 + count)
+    }
+
+    /// Appends a certain token and `count` guesses to a sequence in the next step, which makes the guesses, verifies them and
+    /// [accepts](Self::verdict) them without a return to the host. `given` is that token, and any that replace the first guesses.
+    ///
+    /// Gives the number of the first row of logits, or `None` if there is no room.
+    pub fn queue_guesses(
+        &mut self,
+        batch_index: usize,
+        given: &[u32],
+        count: usize,
+    ) -> Result<Option<usize>> {
+        let place = self.queued.partition_point(|queued| queued.open.is_some());
+        ensure!(place == 0 || self.queued[0].rows.len() == 1 + count, "a step has one count of guesses");
+        let row = self.queue_block(batch_index, given, count)?;
+        if row.is_some() {
+            self.queued[place..].rotate_right(1);
+            self.queued[place].open = Some(1 + count - given.len());
+        }
+        Ok(row)
+    }
+
+    /// What the last step found for the guesses that have this row of logits, once the device has it. `None` if the row came from
+    /// [`Self::queue`].
+    pub fn verdict(&mut self, row: usize) -> Result<Option<Verdict<'_>>> {
+        self.forward.verdict(self.place_of(row))
+    }
+
+    /// Has the draft head only guess `count` tokens for some sequences, each given with the token that follows those in its cache.
     /// Nothing may be queued, and the last step's logits are lost.
     ///
     /// It passes over the sequences that there is no room for. `guessed` gets the batch indices of the others, and `guesses` their
@@ -209,24 +268,11 @@ impl<'m> Session<'m> {
         count: usize,
         [guessed, guesses]: [&mut Vec<u32>; 2],
     ) -> Result<()> {
-        let head = self.head.context("the session has no draft head")?;
-        let most = self.bounds.undo.min(head.guesses()[1]).min(MAX_DRAFT_TOKENS);
-        ensure!((1..=most).contains(&count), "the draft head guesses 1 to {most} tokens, not {count}");
         ensure!(self.queued.is_empty(), "guesses are made between steps");
-        let mut block = [head.placeholder(); 1 + MAX_DRAFT_TOKENS];
         guessed.clear();
         guesses.clear();
         for (batch_index, token) in sequences {
-            let (cached, rows) =
-                (self.cached(batch_index), self.free_rows().min(self.bounds.logit_rows - self.logit_rows));
-            block[0] = token;
-            if cached > 0
-                && cached + count < self.bounds.tokens
-                && count < rows
-                && self.queue(batch_index, &block[..=count], 1 + count)?.is_some()
-            {
-                guessed.push(batch_index as u32);
-            }
+            guessed.extend(self.queue_block(batch_index, &[token], count)?.map(|_| batch_index as u32));
         }
         if !self.queued.is_empty() {
             self.forward.guess(feeds(&self.queued, &self.tables, &self.tokens), guesses)?;
@@ -251,12 +297,12 @@ impl<'m> Session<'m> {
 
     /// One of the last step's rows of logits, once the device has it.
     pub fn logits(&mut self, row: usize) -> Result<&[f32]> {
-        self.forward.logits(row)
+        self.forward.logits(self.place_of(row))
     }
 
     /// That row's likeliest token and its log-probability, which is NaN if the logits have no softmax.
     pub fn likeliest(&mut self, row: usize) -> Result<(u32, f32)> {
-        self.forward.likeliest(row)
+        self.forward.likeliest(self.place_of(row))
     }
 
     /// Forgets all but a sequence's first `length` tokens. The others leave no trace.
@@ -314,12 +360,13 @@ fn feeds<'a>(
     tables: &'a [Table],
     tokens: &'a [u32],
 ) -> impl Iterator<Item = Feed<'a>> + Clone {
-    queued.iter().map(|&Queued { batch_index, ref rows, logit_rows, held }| Feed {
+    queued.iter().map(|&Queued { batch_index, ref rows, open, ref logit_rows, held }| Feed {
         batch_index,
         held,
         start: tables[batch_index].len() - rows.len(),
         tokens: &tokens[rows.clone()],
-        logit_rows,
+        open,
+        logit_rows: logit_rows.len(),
         pages: tables[batch_index].pages(),
     })
 }

@@ -20,6 +20,11 @@ fn draft_heads_give_their_makers_guesses() {
 }
 
 #[test]
+fn a_round_accepts_any_count_on_the_device() {
+    draft_heads::a_round_accepts_any_count_on_the_device(&cpu(1));
+}
+
+#[test]
 fn any_count_of_accepted_tokens_leaves_no_trace() {
     draft_heads::any_count_of_accepted_tokens_leaves_no_trace(&cpu(1));
 }

@@ -81,6 +81,7 @@ fn draft_heads_give_their_makers_guesses(gpu: &Device) {
 
 fn draft_heads_change_no_bit(gpu: &Device) {
     draft_heads::any_count_of_accepted_tokens_leaves_no_trace(gpu);
+    draft_heads::a_round_accepts_any_count_on_the_device(gpu);
     draft_heads::answers_are_those_of_plain_decoding(gpu);
 }
 

@@ -17,7 +17,7 @@ fn median(mut times: Vec<Duration>) -> Duration {
 }
 
 /// The median time of a round, for sequences that start with these texts: the head makes `guesses` guesses for each, the model
-/// verifies them, and the host reads its tokens. Every guess is then kept, so that a recurrent state has the most to replay.
+/// verifies them, and the host reads the verdicts. Every guess is then kept, so that a recurrent state has the most to replay.
 pub fn round(model: &Model, head: &DraftHead, texts: &[&[u32]], guesses: usize) -> Result<Duration> {
     let (sequences, context, rows) = (texts.len(), texts[0].len(), 1 + guesses);
     let (tokens, logit_rows) = (context + ROUNDS * rows, sequences * rows);
@@ -37,22 +37,20 @@ pub fn round(model: &Model, head: &DraftHead, texts: &[&[u32]], guesses: usize) 
         session.feed(batch_index, text, 0)?;
     }
     let (mut first_text, mut next) = (texts[0].to_vec(), Vec::from_iter(texts.iter().map(|text| text[0])));
-    let (mut guessed, mut drafts, mut block, mut times) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut times = Vec::new();
     for _ in 0..ROUNDS {
         let clock = Instant::now();
-        session.guess(next.iter().copied().enumerate(), guesses, [&mut guessed, &mut drafts])?;
-        for (batch_index, draft) in drafts.chunks(guesses).enumerate().rev() {
-            block.clear();
-            block.extend([next[batch_index]].iter().chain(draft));
+        first_text.push(next[0]);
+        for (batch_index, &token) in next.iter().enumerate().rev() {
             session.settle(batch_index, session.cached(batch_index) + 1);
-            session.queue(batch_index, &block, rows)?.context("the KV cache is full")?;
+            session.queue_guesses(batch_index, &[token], guesses)?.context("the KV cache is full")?;
         }
         session.run()?;
         for (place, next) in next.iter_mut().rev().enumerate() {
             *next = session.likeliest(place * rows + guesses)?.0;
         }
         times.push(clock.elapsed());
-        first_text.extend(&block);
+        first_text.extend(session.verdict(logit_rows - 1)?.context("the step had no guesses")?.guesses());
     }
 
     let last = session.logits(logit_rows - 1)?.to_vec();

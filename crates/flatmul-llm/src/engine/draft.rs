@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use super::draft_head::HeadGuesses;
 use super::draft_model::DraftModel;
 use super::guess::Guess;
 use super::length::{LengthPolicy, Odds};
@@ -32,9 +31,8 @@ pub struct Lengths {
 }
 
 pub struct Drafter<'a> {
-    /// With neither of these, guesses come from n-grams.
+    /// Without one, guesses come from n-grams.
     model: Option<DraftModel<'a>>,
-    head: Option<HeadGuesses>,
     lengths: Lengths,
     /// Draft tokens in a step, of all sequences together.
     rows: usize,
@@ -46,30 +44,30 @@ pub struct Drafter<'a> {
 }
 
 impl<'a> Drafter<'a> {
-    /// A drafter for a session of `target` that has these bounds.
-    pub fn new(draft: Draft<'a>, lengths: Lengths, target: &Model, bounds: Bounds) -> Result<Self> {
+    /// A drafter for a session of `target` that has these bounds. A head needs none: it guesses within the session's steps.
+    pub fn new(draft: Draft<'a>, lengths: Lengths, target: &Model, bounds: Bounds) -> Result<Option<Self>> {
         let model = match draft {
-            Draft::Ngram | Draft::Head(_) => None,
+            Draft::Head(_) => return Ok(None),
+            Draft::Ngram => None,
             Draft::Model(model) => {
                 Some(DraftModel::new(model, target, bounds, lengths.longest).context("the draft model")?)
             }
         };
-        Ok(Self {
+        Ok(Some(Self {
             model,
-            head: matches!(draft, Draft::Head(_)).then(|| HeadGuesses::new(bounds, lengths.longest)),
             lengths,
             rows: bounds.logit_rows - bounds.sequences,
             policy: LengthPolicy::new(),
             odds: (0..bounds.sequences).map(|_| Odds::new(lengths.longest)).collect(),
             growing: Vec::with_capacity(bounds.sequences),
-        })
+        }))
     }
 
     /// Appends guesses to those sequences that have read their prompts in `target`.
     pub fn draft(
         &mut self,
         running: &mut [Sequence],
-        target: &mut Session<'_>,
+        target: &Session<'_>,
         stop_tokens: &[u32],
     ) -> Result<()> {
         let is_fixed = self.lengths.is_fixed;
@@ -78,21 +76,12 @@ impl<'a> Drafter<'a> {
             (0..running.len()).filter(|&index| running[index].is_decoding(target)).map(|index| (index, None)),
         );
         self.policy.begin_step(self.growing.len());
-        if let Some(head) = &mut self.head {
-            let open = self
-                .growing
-                .iter()
-                .map(|&(index, _)| &running[index])
-                .filter(|own| own.tokens.len() + 1 < own.max_length);
-            head.run(open, target).context("the draft head")?;
-        }
         let mut rows = self.rows;
         for _ in 0..self.lengths.longest {
             self.growing.retain(|&(index, _)| {
-                // A step yields one token beyond those that it accepts, so the answer's last token needs no guess.
-                let Sequence { tokens, max_length, batch_index, .. } = &running[index];
-                tokens.len() + 1 < *max_length
-                    && (is_fixed || self.policy.wants_guess(&self.odds[*batch_index]))
+                let sequence = &running[index];
+                sequence.wants_guess()
+                    && (is_fixed || self.policy.wants_guess(&self.odds[sequence.batch_index]))
             });
             self.growing.truncate(rows);
             if self.growing.is_empty() {
@@ -131,10 +120,9 @@ impl<'a> Drafter<'a> {
             model.run(self.growing.iter().map(|&(index, _)| &running[index]))?;
         }
         for (index, guess) in &mut self.growing {
-            *guess = match (&mut self.model, &self.head) {
-                (Some(model), _) => model.guess(&running[*index])?,
-                (_, Some(head)) => head.guess(&running[*index]),
-                _ => ngram::guess(&running[*index].tokens),
+            *guess = match &mut self.model {
+                Some(model) => model.guess(&running[*index])?,
+                None => ngram::guess(&running[*index].tokens),
             };
         }
         let guesses = self.growing.iter().filter(|(_, guess)| guess.is_some()).count();

@@ -5,7 +5,6 @@
 //! when a request gets its tokens, and never which: a draft token is accepted when it equals the model's own.
 
 mod draft;
-mod draft_head;
 mod draft_model;
 mod guess;
 mod length;
@@ -103,16 +102,14 @@ impl<'a> Engine<'a> {
             logit_rows,
             undo: if head.is_some() || model.config().is_recurrent() { longest } else { 0 },
         };
-        let (draft, lengths) = (
-            draft.filter(|_| longest > 0),
-            Lengths { longest, is_fixed: draft_tokens.is_some() || head.is_some() },
-        );
+        let (draft, lengths) =
+            (draft.filter(|_| longest > 0), Lengths { longest, is_fixed: draft_tokens.is_some() });
         Ok(Self {
             model,
             settings,
             session: Session::with(model, head, bounds, model.config().vocabulary)?,
-            scheduler: Scheduler::new(sequences),
-            drafter: draft.map(|draft| Drafter::new(draft, lengths, model, bounds)).transpose()?,
+            scheduler: Scheduler::new(sequences, head.map(|_| [longest, (logit_rows - sequences) / longest])),
+            drafter: draft.map(|draft| Drafter::new(draft, lengths, model, bounds)).transpose()?.flatten(),
             longest_draft: longest,
             submitted: 0,
         })

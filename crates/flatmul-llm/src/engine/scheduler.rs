@@ -23,17 +23,20 @@ pub struct Scheduler {
     /// Those that the last step ended.
     pub ended: Vec<Sequence>,
     free_indices: Vec<usize>,
+    /// With a draft head: its guesses for a sequence, and the most sequences of a step that get them.
+    guesses: Option<[usize; 2]>,
     /// How often a sequence has given up its pages.
     pub preempted: usize,
 }
 
 impl Scheduler {
-    pub fn new(sequences: usize) -> Self {
+    pub fn new(sequences: usize, guesses: Option<[usize; 2]>) -> Self {
         Self {
             running: Vec::with_capacity(sequences),
             waiting: VecDeque::new(),
             ended: Vec::with_capacity(sequences),
             free_indices: (0..sequences).rev().collect(),
+            guesses,
             preempted: 0,
         }
     }
@@ -50,12 +53,15 @@ impl Scheduler {
     pub fn schedule(&mut self, session: &mut Session<'_>) -> Result<()> {
         self.ended.clear();
         self.running.iter_mut().for_each(Sequence::begin_step);
-        let (mut index, preempted) = (0, self.preempted);
+        // One that starts now gets no guesses: the pages that it shares may be computed only in this step.
+        let (mut index, preempted, started) = (0, self.preempted, self.running.len());
         while session.free_rows() > 0
             && (index < self.running.len() || self.preempted == preempted && self.admit(session))
         {
             let sequence = &mut self.running[index];
-            if queue(sequence, session)? {
+            let guesses =
+                self.guesses.filter(|&[_, most]| index < most.min(started) && sequence.wants_guess());
+            if queue(sequence, guesses.map(|[count, _]| count), session)? {
                 index += 1;
             } else if sequence.draft_length() > 0 {
                 sequence.drop_draft();
@@ -113,15 +119,20 @@ impl Scheduler {
     }
 }
 
-/// Queues as many of the tokens that the cache lacks as the step has rows for. `false` if there are too few pages.
-fn queue(sequence: &mut Sequence, session: &mut Session<'_>) -> Result<bool> {
-    let unread = &sequence.tokens[session.cached(sequence.batch_index)..];
-    let rows = unread.len().min(session.free_rows());
-    let logit_rows = if rows == unread.len() { 1 + sequence.draft_length() } else { 0 };
-    let Some(row) = session.queue(sequence.batch_index, &unread[..rows], logit_rows)? else {
-        return Ok(false);
-    };
-    sequence.row = (logit_rows > 0).then_some(row);
-    session.share(sequence.batch_index, sequence.certain());
+/// Queues as many of the tokens that the cache lacks as the step has rows for. After a single one come this many `guesses` of the
+/// draft head, if there is room. `false` if there are too few pages.
+fn queue(sequence: &mut Sequence, guesses: Option<usize>, session: &mut Session<'_>) -> Result<bool> {
+    let (batch_index, unread) =
+        (sequence.batch_index, &sequence.tokens[session.cached(sequence.batch_index)..]);
+    let guessed =
+        guesses.filter(|_| unread.len() == 1).map(|count| session.queue_guesses(batch_index, unread, count));
+    sequence.row = guessed.transpose()?.flatten();
+    if sequence.row.is_none() {
+        let rows = unread.len().min(session.free_rows());
+        let logit_rows = if rows == unread.len() { 1 + sequence.draft_length() } else { 0 };
+        let Some(row) = session.queue(batch_index, &unread[..rows], logit_rows)? else { return Ok(false) };
+        sequence.row = (logit_rows > 0).then_some(row);
+    }
+    session.share(batch_index, sequence.certain());
     Ok(true)
 }

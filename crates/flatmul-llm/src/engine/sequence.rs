@@ -84,6 +84,11 @@ impl Sequence {
         self.tokens.truncate(self.length);
     }
 
+    /// Whether its draft may grow. A step yields one token beyond those that it accepts, so the answer's last token needs no guess.
+    pub fn wants_guess(&self) -> bool {
+        self.tokens.len() + 1 < self.max_length
+    }
+
     /// Whether the cache lacks only the last certain token, as it does once the prompt is read.
     pub fn is_decoding(&self, session: &Session<'_>) -> bool {
         session.cached(self.batch_index) + 1 == self.length
@@ -103,6 +108,13 @@ impl Sequence {
         dtype: DType,
     ) -> Result<Option<usize>> {
         let Some(first_row) = self.row.take() else { return Ok(None) };
+        // For greedy decoding, the device has counted a head's guesses that agree.
+        let mut agreed = None;
+        if let Some(verdict) = session.verdict(first_row)? {
+            let room = self.max_length - self.length - 1;
+            self.tokens.extend(verdict.guesses().take(room).take_while(|token| !stop_tokens.contains(token)));
+            agreed = self.sampling.takes_likeliest().then(|| verdict.accepted().min(self.draft_length()));
+        }
         self.drafted += self.draft_length();
         let mut accepted = 0;
         loop {
@@ -114,7 +126,9 @@ impl Sequence {
             self.logprobs.push(choice.logprob);
             self.length += 1;
             // A draft holds no stop token and leaves room for one more token, so only this last one can end the answer.
-            if self.tokens.get(self.length - 1) != Some(&choice.token) {
+            if agreed
+                .map_or(self.tokens.get(self.length - 1) != Some(&choice.token), |count| count == accepted)
+            {
                 self.tokens.truncate(self.length - 1);
                 session.truncate(self.batch_index, self.tokens.len())?;
                 session.share(self.batch_index, &self.tokens);

@@ -96,7 +96,8 @@ impl<'m> PlannedDelta<'m> {
     ) -> flatmul::Result<()> {
         let (config @ &DeltaConfig { key_heads, value_heads, key_size, value_size, .. }, rows) =
             (self.config, x.shape()[0]);
-        let (channels, keys, sequences) = (config.channels(), key_heads * key_size, inputs.state_slots()?);
+        let (channels, keys, sequences) =
+            (config.channels(), key_heads * key_size, inputs.state_slots()?.settled());
         let (mut projected, mut mixed) =
             (matrix(wide, rows, Self::width(config))?, matrix(heads, rows, channels)?);
         self.input.run((x, rotated), projected.view_mut(), sink)?;

@@ -6,7 +6,7 @@ use flatmul::{Buffer, DType, Kernel, Plan};
 use super::Model;
 use super::block::{Half, PlannedBlock, Workspace};
 use super::calls::{Sink, matrix};
-use super::drafts::{DraftHead, PlannedDrafts};
+use super::drafts::{DraftHead, PlannedDrafts, Round, Verdict};
 use super::ends::{BlockInputs, Embedding, Head};
 use super::inputs::{Feed, Inputs, Shape};
 use super::replay::Replay;
@@ -54,6 +54,12 @@ impl<'m> Forward<'m> {
         let shape = self.replay.shape(feeds.clone());
         self.logit_rows = shape.logit_rows;
         self.likeliest.0.clear();
+        if let Some((drafts, round)) = self.calls.drafts.as_mut().filter(|_| shape.guessed_rows() > 0) {
+            let (sequences, rows) = (shape.guessed[0], shape.guessed_rows());
+            let own = feeds.clone().take(sequences).map(|feed| Feed { open: None, ..feed });
+            drafts.write(Shape { sequences, rows, logit_rows: rows, ..shape }, own)?;
+            round.forget();
+        }
         if shape.rows > 0 {
             self.calls.inputs.write(shape, feeds)?;
             self.replay.run(shape, |sink| self.calls.step(sink))?;
@@ -69,16 +75,24 @@ impl<'m> Forward<'m> {
         guesses: &mut Vec<u32>,
     ) -> Result<()> {
         let (Calls { drafts, logits, .. }, shape) = (&mut self.calls, self.draft_replay.shape(feeds.clone()));
-        let drafts = drafts.as_mut().context("the session has no draft head")?;
+        let (drafts, round) = drafts.as_mut().context("the session has no draft head")?;
         self.logit_rows = 0;
         drafts.write(shape, feeds)?;
-        self.draft_replay.run(shape, |sink| drafts.guess(logits, sink))?;
-        Ok(drafts.read(shape, guesses)?)
+        self.draft_replay.run(shape, |sink| drafts.guess(logits, round, sink))?;
+        Ok(round.read_guesses(shape, guesses)?)
     }
 
     fn check_row(&self, row: usize) -> Result<()> {
         ensure!(row < self.logit_rows, "there is no row {row} among {} rows of logits", self.logit_rows);
         Ok(())
+    }
+
+    /// What the last step found for the guesses of the feed that has this row, if the draft head guessed for it.
+    pub fn verdict(&mut self, row: usize) -> Result<Option<Verdict<'_>>> {
+        self.check_row(row)?;
+        let shape = self.calls.inputs.shape();
+        let round = self.calls.drafts.as_mut().filter(|_| row < shape.guessed_rows());
+        Ok(round.map(|(_, round)| round.verdict(shape, row / shape.guessed[1])).transpose()?)
     }
 
     /// One of the last step's rows of logits, once the device has it.
@@ -91,7 +105,10 @@ impl<'m> Forward<'m> {
 
     /// That row's likeliest token and its log-probability, which is NaN if the logits have no softmax.
     pub fn likeliest(&mut self, row: usize) -> Result<(u32, f32)> {
-        self.check_row(row)?;
+        let length = self.calls.inputs.shape().guessed[1];
+        if let Some(verdict) = self.verdict(row)? {
+            return Ok(verdict.likeliest(row % length));
+        }
         let ((tokens, logprobs), rows) = (&mut self.likeliest, self.logit_rows);
         if tokens.is_empty() {
             logprobs.resize(rows, 0.0);
@@ -111,7 +128,7 @@ struct Calls<'m> {
     gather: Plan<Kernel<gather>>,
     blocks: Vec<PlannedBlock<'m>>,
     head: Head<'m>,
-    drafts: Option<PlannedDrafts<'m>>,
+    drafts: Option<(PlannedDrafts<'m>, Round)>,
     inputs: Inputs,
     work: Workspace,
     residual: Buffer,
@@ -152,8 +169,9 @@ impl<'m> Calls<'m> {
             blocks: blocks.collect::<Result<_>>()?,
             head: Head::new(setup, logit_rows, &model.head, ends, config.logit_cap)?,
             drafts: draft_head
-                .map(|head| PlannedDrafts::new(model, head, room).context("the draft head"))
-                .transpose()?,
+                .map(|head| anyhow::Ok((PlannedDrafts::new(model, head, room)?, Round::new(setup, room)?)))
+                .transpose()
+                .context("the draft head")?,
             inputs: Inputs::new(device, room)?,
             work: Workspace::new(setup, room)?,
             residual: setup.activations(rows * config.hidden)?,
@@ -165,8 +183,21 @@ impl<'m> Calls<'m> {
         })
     }
 
+    /// The model's pass, between any guesses and their acceptance.
     fn step(&mut self, sink: &mut Sink<'_>) -> flatmul::Result<()> {
-        let Self { inputs, work, branch, drafts, .. } = self;
+        let has_guesses = self.inputs.shape().guessed_rows() > 0;
+        if let Some((drafts, round)) = self.drafts.as_mut().filter(|_| has_guesses) {
+            drafts.guess(&mut self.logits, round, sink)?;
+            round.feed(&mut self.inputs, &mut self.logits, &self.work.scratch.layers, sink)?;
+        }
+        self.pass(sink)?;
+        let drafts = self.drafts.as_mut().filter(|_| has_guesses);
+        drafts.map_or(Ok(()), |(_, round)| round.accept(&self.inputs, &self.likeliest, sink))
+    }
+
+    fn pass(&mut self, sink: &mut Sink<'_>) -> flatmul::Result<()> {
+        let Self { inputs, work, branch, .. } = self;
+        let mut drafts = self.drafts.as_mut().map(|(drafts, _)| drafts);
         let (Shape { rows, logit_rows, .. }, hidden, count) =
             (inputs.shape(), self.hidden, self.blocks.len());
         let mut residual = matrix(&mut self.residual, rows, hidden)?;

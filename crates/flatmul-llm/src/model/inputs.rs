@@ -1,8 +1,8 @@
 //! What the host tells the device about a step. It is one array of integers, so one recording serves every step of a shape.
 
-use std::iter::{once, repeat};
+use std::iter::{once, repeat, repeat_n};
 
-use flatmul::{Buffer, DType, Device, Sequences, StateSlots, View};
+use flatmul::{Buffer, DType, Device, Sequences, StateSlots, View, ViewMut};
 
 use super::setup::{PAGE_TOKENS, Room};
 
@@ -16,6 +16,9 @@ pub struct Feed<'a> {
     /// The position of the first of `tokens`. The cache holds those before it, or gets them in this step.
     pub start: usize,
     pub tokens: &'a [u32],
+    /// If the draft head guesses for it: how many of the last tokens only hold the places of guesses. Such feeds come first in a step,
+    /// are equally long, and get logits for every row.
+    pub open: Option<usize>,
     /// How many of the last tokens get logits.
     pub logit_rows: usize,
     /// For each group of blocks, the sequence's pages in order, up to the one that its last token goes to.
@@ -38,6 +41,14 @@ pub struct Shape {
     pub settled: usize,
     /// Entries in a page table.
     pub table_width: usize,
+    /// The feeds that the draft head guesses for, and the rows of each.
+    pub guessed: [usize; 2],
+}
+
+impl Shape {
+    pub fn guessed_rows(&self) -> usize {
+        self.guessed[0] * self.guessed[1]
+    }
 }
 
 /// The parts of the array, in order.
@@ -77,7 +88,8 @@ fn lengths(Shape { sequences, rows, logit_rows, table_width, .. }: Shape, groups
 impl Inputs {
     pub fn new(device: &Device, room: &Room) -> flatmul::Result<Self> {
         let (&Room { sequences, rows, logit_rows, .. }, groups) = (room, room.pages.len());
-        let shape = Shape { sequences, rows, logit_rows, settled: 0, table_width: room.table_width() };
+        let shape =
+            Shape { sequences, rows, logit_rows, table_width: room.table_width(), ..Shape::default() };
         let length = lengths(shape, groups).iter().sum();
         Ok(Self {
             shape,
@@ -99,7 +111,9 @@ impl Inputs {
             Some(*end)
         });
         host.clear();
-        host.extend(feeds().flat_map(|feed| feed.tokens));
+        for (tokens, open) in feeds().map(|feed| (feed.tokens, feed.open.unwrap_or(0))) {
+            host.extend(tokens[..tokens.len() - open].iter().chain(repeat_n(&u32::MAX, open)));
+        }
         host.extend(feeds().flat_map(|feed| feed.start as u32..feed.end() as u32));
         host.extend(feeds().zip(ends.clone()).flat_map(|(feed, end)| end - feed.logit_rows as u32..end));
         host.extend(once(0).chain(ends));
@@ -141,6 +155,11 @@ impl Inputs {
         self.part(Part::Tokens)
     }
 
+    /// For the device to fill in the places that are open, which hold -1.
+    pub fn tokens_mut(&mut self) -> flatmul::Result<ViewMut<'_>> {
+        self.device.view_mut().narrow(0, 0..self.shape.rows)
+    }
+
     pub fn positions(&self) -> flatmul::Result<View<'_>> {
         self.part(Part::Positions)
     }
@@ -155,10 +174,10 @@ impl Inputs {
         self.part(Part::Starts)
     }
 
-    /// The sequences, for a recurrent operation. They are settled, since [`Self::write`] waits for the steps before.
+    /// The sequences, for a recurrent operation. [`Self::write`] waits for the steps before, so they are settled for a pool that the
+    /// step has not yet written.
     pub fn state_slots(&self) -> flatmul::Result<StateSlots<'_>> {
-        Ok(StateSlots::new(self.starts()?, self.part(Part::BatchIndices)?, self.part(Part::FirstPositions)?)
-            .settled())
+        Ok(StateSlots::new(self.starts()?, self.part(Part::BatchIndices)?, self.part(Part::FirstPositions)?))
     }
 
     /// How many tokens each sequence's state holds, before the step and after it.

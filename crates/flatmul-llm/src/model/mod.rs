@@ -28,7 +28,7 @@ use std::collections::BTreeSet;
 use flatmul::DType;
 
 pub use cache::{KvBits, cache_format};
-pub use drafts::DraftHead;
+pub use drafts::{DraftHead, Verdict};
 pub use forward::Forward;
 pub use inputs::Feed;
 pub use load::LoadOptions;

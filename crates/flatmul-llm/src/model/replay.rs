@@ -34,6 +34,9 @@ impl Replay {
             shape.sequences += 1;
             shape.rows += feed.tokens.len();
             shape.logit_rows += feed.logit_rows;
+            if feed.open.is_some() {
+                shape.guessed = [shape.guessed[0] + 1, feed.tokens.len()];
+            }
             earliest_start = earliest_start.min(feed.start);
             (latest_start, end) = (latest_start.max(feed.start), end.max(feed.end()));
         }

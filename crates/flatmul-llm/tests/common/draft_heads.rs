@@ -124,6 +124,68 @@ pub fn any_count_of_accepted_tokens_leaves_no_trace(device: &Device) {
     }
 }
 
+/// Rounds in which the first 0, 1 and so on up to all guesses are right, alone and beside a sequence that accepts the rest. The device
+/// counts them, feeds the head's own guesses in the other places, and gives the logits and the likeliest tokens of plain decoding.
+pub fn a_round_accepts_any_count_on_the_device(device: &Device) {
+    for case in cases() {
+        let (model, head) = case.load(device, "affine4-g64", Precision::High);
+        let (count, mut text) = (head.guesses()[0], tokens(5));
+        let length = 5 + (count + 2) * (count + 3) / 2;
+        let (mut alone, mut plain) =
+            (Session::new(&model, Bounds::single(length, 1)).unwrap(), vec![None; 4]);
+        while text.len() < length {
+            alone.feed(0, &text[alone.cached(0)..], 1).unwrap();
+            let (token, logprob) = alone.likeliest(0).unwrap();
+            plain.push(Some((bits(alone.logits(0).unwrap()), token, logprob.to_bits())));
+            text.push(token);
+        }
+        for sequences in [1, 2] {
+            let mut session = session(&model, &head, length + count, count);
+            (0..sequences).for_each(|index| read_up_to(&mut session, index, &text[..4]));
+            for round in 0..=count {
+                let blocks = Vec::from_iter(
+                    (0..sequences).map(|index| (session.cached(index), [round, count - round][index])),
+                );
+                for (index, &(start, right)) in blocks.iter().enumerate() {
+                    let mut given = text[start..=start + right].to_vec();
+                    given.extend((right < count).then(|| text[start + right + 1] ^ 1));
+                    session.settle(index, start + 1);
+                    assert_eq!(
+                        session.queue_guesses(index, &given, count).unwrap(),
+                        Some(index * (1 + count))
+                    );
+                }
+                session.run().unwrap();
+                for (index, &(start, right)) in blocks.iter().enumerate() {
+                    let (first, name) = (
+                        index * (1 + count),
+                        format!("{}, {right} right of {sequences} sequences", case.name),
+                    );
+                    assert_eq!(session.verdict(first).unwrap().unwrap().accepted(), right, "{name}");
+                    for row in 0..=right {
+                        let (token, logprob) = session.likeliest(first + row).unwrap();
+                        let found = (bits(session.logits(first + row).unwrap()), token, logprob.to_bits());
+                        assert!(Some(found) == plain[start + row], "{name}, row {row}");
+                    }
+                    session.truncate(index, start + 1 + right).unwrap();
+                }
+            }
+
+            let texts =
+                Vec::from_iter((0..sequences).map(|index| (index, &text[..=session.cached(index) - index])));
+            let apart = guesses(&mut session, &texts, count);
+            for (index, text) in texts {
+                session.queue_guesses(index, &text[text.len() - 1..], count).unwrap().unwrap();
+            }
+            session.run().unwrap();
+            for (index, apart) in apart.chunks(count).enumerate() {
+                let verdict = session.verdict(index * (1 + count)).unwrap().unwrap();
+                assert_eq!(Vec::from_iter(verdict.guesses()), apart, "{}", case.name);
+            }
+        }
+    }
+}
+
 /// A random head seldom guesses right, so the models here have four tokens.
 pub fn answers_are_those_of_plain_decoding(device: &Device) {
     for mut case in cases() {

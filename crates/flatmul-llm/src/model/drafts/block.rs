@@ -1,10 +1,10 @@
 //! DFlash: a few blocks that attend to the model's features of a sequence, and guess a whole block of tokens in one pass.
 
 use anyhow::Result;
-use flatmul::{Buffer, DType, View};
+use flatmul::{Buffer, DType, Kernel, Plan, View};
 
-use super::Numbers;
 use super::filter::Filters;
+use super::round::as_float;
 use super::selector::Selector;
 use crate::checkpoint::{BlockDrafting, Product, Purpose};
 use crate::model::block::{Half, PlannedMixer, PlannedMlp, Workspace, plan_halves};
@@ -41,8 +41,9 @@ pub struct PlannedBlockDrafts<'m> {
     tapped: Buffer,
     residual: Buffer,
     normed: Buffer,
-    /// Without a selector: each row's likeliest token.
-    likeliest: (Numbers, Buffer),
+    /// Without a selector: each row's likeliest token, and its log-probability.
+    likeliest: [Buffer; 2],
+    as_float: Plan<Kernel<as_float>>,
 }
 
 impl<'m> PlannedBlockDrafts<'m> {
@@ -89,10 +90,11 @@ impl<'m> PlannedBlockDrafts<'m> {
             tapped: rows(config.taps.len())?,
             residual: rows(1)?,
             normed: rows(1)?,
-            likeliest: (
-                Numbers::new(stack, room.logit_rows)?,
+            likeliest: [
+                setup.device.zeros(DType::U32, &[room.logit_rows])?,
                 setup.device.zeros(DType::F32, &[room.logit_rows])?,
-            ),
+            ],
+            as_float: setup.device.plan(as_float(DType::F32))?,
         })
     }
 
@@ -128,7 +130,12 @@ impl<'m> PlannedBlockDrafts<'m> {
             .try_for_each(|block| block.mixer.open(features.view(), inputs, &mut self.work, sink))
     }
 
-    pub fn guess(&mut self, logits: &mut Buffer, sink: &mut Sink<'_>) -> flatmul::Result<()> {
+    pub fn guess(
+        &mut self,
+        logits: &mut Buffer,
+        guesses: &mut Buffer,
+        sink: &mut Sink<'_>,
+    ) -> flatmul::Result<()> {
         let (inputs, work, hidden) = (&self.inputs, &mut self.work, self.hidden);
         let Shape { rows, sequences, .. } = inputs.shape();
         let (mut residual, mut normed) =
@@ -164,28 +171,12 @@ impl<'m> PlannedBlockDrafts<'m> {
         ))?;
         self.head.run(normed.view(), logits.view_mut(), scratch, sink)?;
         if let Some(selector) = &mut self.selector {
-            return selector.run((normed.view(), logits), inputs, &scratch.layers, sink);
+            return selector.run((normed.view(), logits), inputs, &scratch.layers, guesses, sink);
         }
-        let (tokens, logprobs) = (self.likeliest.0.device.view_mut(), self.likeliest.1.view_mut());
-        sink.take(scratch.layers.argmax(
-            logits.view(),
-            tokens.narrow(0, 0..rows)?,
-            logprobs.narrow(0, 0..rows)?,
-        ))
-    }
-
-    /// A row guesses its own token, and the first of each block is known.
-    pub fn read(&mut self, shape: Shape, guesses: &mut Vec<u32>) -> flatmul::Result<()> {
-        if let Some(selector) = &mut self.selector {
-            return selector.read(shape, guesses);
-        }
-        guesses.extend(
-            self.likeliest
-                .0
-                .read(shape.rows)?
-                .chunks(shape.rows / shape.sequences)
-                .flat_map(|block| &block[1..]),
-        );
-        Ok(())
+        // A row guesses its own token.
+        let [tokens, logprobs] = self.likeliest.each_mut().map(|all| all.view_mut().narrow(0, 0..rows));
+        let mut tokens = tokens?;
+        sink.take(scratch.layers.argmax(logits.view(), tokens.view_mut(), logprobs?))?;
+        sink.take(self.as_float.call((tokens.view(), matrix(guesses, rows, 1)?)))
     }
 }

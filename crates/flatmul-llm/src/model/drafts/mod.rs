@@ -3,11 +3,13 @@
 //! A head's blocks are like further blocks of the model. In each of the model's steps they store keys and values for the same rows,
 //! in the same pages. So a shared prefix, a rejected token and a request that is computed again need no care of their own.
 //!
-//! To guess, the head runs on places after the sequence's end. The model's next step overwrites what it stored there.
+//! To guess, the head runs on places after the sequence's end. The model's next step overwrites what it stored there. A
+//! [`Round`] is both in one recording.
 
 mod block;
 mod filter;
 mod mtp;
+mod round;
 mod selector;
 
 use anyhow::{Context, Result, ensure};
@@ -20,6 +22,7 @@ use super::{Model, Stack};
 use crate::checkpoint::{Config, Drafting};
 use block::PlannedBlockDrafts;
 use mtp::PlannedMtp;
+pub use round::{Round, Verdict};
 
 /// The guesses of an MTP head in a step, unless a number is given. Each takes a pass of the output layer.
 const MTP_GUESSES: usize = 3;
@@ -123,38 +126,16 @@ impl<'m> PlannedDrafts<'m> {
         }
     }
 
-    /// Makes all guesses on the device. `logits` has room for a row for each token of the feeds.
-    pub fn guess(&mut self, logits: &mut Buffer, sink: &mut Sink<'_>) -> flatmul::Result<()> {
+    /// Makes all guesses on the device, and leaves them in the round. `logits` has room for a row for each token of the feeds.
+    pub fn guess(
+        &mut self,
+        logits: &mut Buffer,
+        round: &mut Round,
+        sink: &mut Sink<'_>,
+    ) -> flatmul::Result<()> {
         match self {
-            Self::Mtp(own) => own.guess(logits, sink),
-            Self::Block(own) => own.guess(logits, sink),
+            Self::Mtp(own) => own.guess(logits, &mut round.guesses, sink),
+            Self::Block(own) => own.guess(logits, &mut round.guesses, sink),
         }
-    }
-
-    /// Replaces `guesses` by them, sequence by sequence.
-    pub fn read(&mut self, shape: Shape, guesses: &mut Vec<u32>) -> flatmul::Result<()> {
-        guesses.clear();
-        match self {
-            Self::Mtp(own) => own.read(shape, guesses),
-            Self::Block(own) => own.read(shape, guesses),
-        }
-    }
-}
-
-/// Integers that the device writes and the host reads.
-struct Numbers {
-    device: Buffer,
-    host: Vec<u32>,
-}
-
-impl Numbers {
-    fn new(stack: &Stack, count: usize) -> flatmul::Result<Self> {
-        Ok(Self { device: stack.setup.device.zeros(flatmul::DType::U32, &[count])?, host: vec![0; count] })
-    }
-
-    /// The first `count`, once the device has them.
-    fn read(&mut self, count: usize) -> flatmul::Result<&[u32]> {
-        self.device.view().narrow(0, 0..count)?.read(&mut self.host[..count])?;
-        Ok(&self.host[..count])
     }
 }

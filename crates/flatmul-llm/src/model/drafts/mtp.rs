@@ -4,9 +4,9 @@
 //! score, and a position then depends on no later token. Position 0 has no pair, and is hidden.
 
 use anyhow::Result;
-use flatmul::{Buffer, DType, Plan, ShortConvolution, View};
+use flatmul::{Buffer, DType, Kernel, Plan, ShortConvolution, View};
 
-use super::Numbers;
+use super::round::as_float;
 use crate::checkpoint::{Product, Purpose};
 use crate::model::block::{Half, PlannedBlock, Workspace};
 use crate::model::calls::{Sink, matrix};
@@ -31,7 +31,8 @@ pub struct PlannedMtp<'m> {
     rounds: Vec<Inputs>,
     round_count: usize,
     /// Round by round.
-    guesses: Numbers,
+    guesses: Buffer,
+    as_float: Plan<Kernel<as_float>>,
     logprobs: Buffer,
 }
 
@@ -102,7 +103,8 @@ impl<'m> PlannedMtp<'m> {
             states: [rows(1)?, rows(1)?],
             rounds: (0..room.undo).map(|_| Inputs::new(device, &single_rows)).collect::<Result<_, _>>()?,
             round_count: 0,
-            guesses: Numbers::new(stack, room.undo * room.sequences)?,
+            guesses: device.zeros(DType::U32, &[room.undo * room.sequences])?,
+            as_float: device.plan(as_float(DType::F32))?,
             logprobs: device.zeros(DType::F32, &[room.sequences])?,
         })
     }
@@ -145,7 +147,12 @@ impl<'m> PlannedMtp<'m> {
         })
     }
 
-    pub fn guess(&mut self, logits: &mut Buffer, sink: &mut Sink<'_>) -> flatmul::Result<()> {
+    pub fn guess(
+        &mut self,
+        logits: &mut Buffer,
+        blocks: &mut Buffer,
+        sink: &mut Sink<'_>,
+    ) -> flatmul::Result<()> {
         let (rows, (plan, weights, history), [unused, state]) =
             (self.rounds[0].shape().sequences, &mut self.delay, &mut self.states);
         let (hidden, mut logits) = (weights.shape()[1], logits.view_mut().narrow(0, 0..rows)?);
@@ -169,7 +176,7 @@ impl<'m> PlannedMtp<'m> {
             let tokens = if round == 0 {
                 inputs.tokens()?
             } else {
-                self.guesses.device.view().narrow(0, of_round(round - 1))?
+                self.guesses.view().narrow(0, of_round(round - 1))?
             };
             self.pair.open(tokens, state.view(), inputs, sink)?;
             let Pair { block, work, joined, residual, epsilon, .. } = &mut self.pair;
@@ -183,19 +190,17 @@ impl<'m> PlannedMtp<'m> {
                 state.view_mut(),
             ))?;
             self.head.run(state.view(), logits.view_mut(), &mut work.scratch, sink)?;
-            let guesses = self.guesses.device.view_mut().narrow(0, of_round(round))?;
+            let guesses = self.guesses.view_mut().narrow(0, of_round(round))?;
             sink.take(work.scratch.layers.argmax(
                 logits.view(),
                 guesses,
                 self.logprobs.view_mut().narrow(0, 0..rows)?,
             ))?;
         }
-        Ok(())
-    }
-
-    pub fn read(&mut self, Shape { sequences, .. }: Shape, guesses: &mut Vec<u32>) -> flatmul::Result<()> {
-        let all = self.guesses.read(self.round_count * sequences)?;
-        guesses.extend((0..sequences).flat_map(|sequence| all[sequence..].iter().step_by(sequences)));
-        Ok(())
+        let count = self.round_count;
+        let guesses =
+            self.guesses.view().narrow(0, 0..count * rows)?.reshape(&[count, rows])?.transpose(0, 1)?;
+        let blocks = matrix(blocks, rows, 1 + count)?.reshape(&[rows, 1 + count, 1])?;
+        sink.take(self.as_float.call((guesses, blocks.narrow(1, 1..1 + count)?)))
     }
 }

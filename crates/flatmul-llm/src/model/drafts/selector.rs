@@ -4,7 +4,7 @@
 use anyhow::Result;
 use flatmul::{Buffer, DType, Kernel, Layers, Lookup, Plan, View, ViewMut};
 
-use super::Numbers;
+use super::round::as_float;
 use crate::checkpoint::Product;
 use crate::model::Stack;
 use crate::model::calls::{Sink, matrix};
@@ -35,6 +35,11 @@ fn score(earlier: &Table, chosen: Index, state: &Row, code: &Row, logit: &Row<f3
     *y = sum;
 }
 
+#[flatmul::kernel]
+fn pick(candidates: &Row<f32>, chosen: Index, y: &mut Row<f32>) {
+    *y = candidates[chosen];
+}
+
 pub struct Selector<'m> {
     /// The candidates for a row, and the elements in a code.
     sizes: [usize; 2],
@@ -46,8 +51,10 @@ pub struct Selector<'m> {
     logit_of: Plan<Kernel<logit_of>>,
     strike: Plan<Kernel<strike>>,
     score: Plan<Kernel<score>>,
+    as_float: Plan<Kernel<as_float>>,
+    pick: Plan<Kernel<pick>>,
     /// Each is `[candidates, rows, ..]`: the tokens, their logits, and their codes in each book.
-    tokens: Numbers,
+    tokens: Buffer,
     logits: Buffer,
     codes: [Buffer; 2],
     /// For each row: the code of the token that it was given, and its projected state.
@@ -55,7 +62,7 @@ pub struct Selector<'m> {
     states: Buffer,
     scores: Buffer,
     /// `[rows of a block, blocks]`: which candidate was chosen.
-    chosen: Numbers,
+    chosen: Buffer,
     zeros: Buffer,
     unused: Buffer,
 }
@@ -78,24 +85,27 @@ impl<'m> Selector<'m> {
             logit_of: device.plan(logit_of(dtype))?,
             strike: device.plan(strike(dtype))?,
             score: device.plan(score(dtype))?,
-            tokens: Numbers::new(stack, count * rows)?,
+            as_float: device.plan(as_float(DType::F32))?,
+            pick: device.plan(pick(DType::F32))?,
+            tokens: device.zeros(DType::U32, &[count * rows])?,
             logits: floats(count * rows)?,
             codes: [setup.activations(count * rows * rank)?, setup.activations(count * rows * rank)?],
             given: setup.activations(rows * rank)?,
             states: setup.activations(rows * rank)?,
             scores: floats(count * rows)?,
-            chosen: Numbers::new(stack, rows)?,
+            chosen: device.zeros(DType::U32, &[rows])?,
             zeros: device.zeros(DType::U32, &[rows])?,
             unused: floats(rows)?,
         })
     }
 
-    /// Chooses from the `logits` that the normed `states` gave, and spoils them.
+    /// Chooses `guesses` from the `logits` that the normed `states` gave, and spoils them.
     pub fn run(
         &mut self,
         (states, mut logits): (View<'_>, ViewMut<'_>),
         inputs: &Inputs,
         layers: &Plan<Layers>,
+        guesses: &mut Buffer,
         sink: &mut Sink<'_>,
     ) -> flatmul::Result<()> {
         let (Shape { rows, sequences: blocks, .. }, [count, rank], [scale, cap]) =
@@ -104,7 +114,7 @@ impl<'m> Selector<'m> {
         // `top_k` is made for a router's short rows. Over a vocabulary, one argmax after another is far quicker on a GPU.
         for candidate in 0..count {
             let own = candidate * rows..(candidate + 1) * rows;
-            let mut tokens = self.tokens.device.view_mut().narrow(0, own.clone())?;
+            let mut tokens = self.tokens.view_mut().narrow(0, own.clone())?;
             sink.take(layers.argmax(
                 logits.view(),
                 tokens.view_mut(),
@@ -114,7 +124,7 @@ impl<'m> Selector<'m> {
             sink.take(logit_of.call((logits.view(), tokens.view(), scale, cap, found)))?;
             sink.take(strike.call((tokens.view(), logits.view_mut())))?;
         }
-        let tokens = self.tokens.device.view().narrow(0, 0..count * rows)?;
+        let tokens = self.tokens.view().narrow(0, 0..count * rows)?;
         for (codebook, codes) in self.codebooks.iter().zip(&mut self.codes) {
             sink.take(codebook.call(tokens, matrix(codes, count * rows, rank)?))?;
         }
@@ -135,10 +145,7 @@ impl<'m> Selector<'m> {
             let of_row = |row: usize| row * blocks..(row + 1) * blocks;
             let (earlier, chosen) = match row {
                 1 => (at(&self.given, single, 0)?, self.zeros.view().narrow(0, 0..blocks)?),
-                _ => (
-                    at(&self.codes[0], each, row - 1)?,
-                    self.chosen.device.view().narrow(0, of_row(row - 1))?,
-                ),
+                _ => (at(&self.codes[0], each, row - 1)?, self.chosen.view().narrow(0, of_row(row - 1))?),
             };
             let earlier = earlier.reshape(&[blocks, 1, earlier.shape()[1], rank])?;
             let (state, codes) = (at(&self.states, single, row)?, at(&self.codes[1], each, row)?);
@@ -154,25 +161,20 @@ impl<'m> Selector<'m> {
                 logits,
                 scores.view_mut().reshape(&[blocks, count, 1])?,
             )))?;
-            let chosen = self.chosen.device.view_mut().narrow(0, of_row(row))?;
+            let chosen = self.chosen.view_mut().narrow(0, of_row(row))?;
             sink.take(layers.argmax(scores.view(), chosen, self.unused.view_mut().narrow(0, 0..blocks)?))?;
         }
-        Ok(())
-    }
 
-    pub fn read(
-        &mut self,
-        Shape { rows, sequences: blocks, .. }: Shape,
-        guesses: &mut Vec<u32>,
-    ) -> flatmul::Result<()> {
-        let (tokens, chosen, length) =
-            (self.tokens.read(self.sizes[0] * rows)?, self.chosen.read(rows)?, rows / blocks);
-        for block in 0..blocks {
-            guesses.extend(
-                (1..length)
-                    .map(|row| tokens[chosen[row * blocks + block] as usize * rows + block * length + row]),
-            );
-        }
-        Ok(())
+        // The candidates' logits are no longer needed, and make room for their tokens as floats.
+        let mut floats = matrix(&mut self.logits, count * rows, 1)?;
+        sink.take(self.as_float.call((tokens, floats.view_mut())))?;
+        let candidates = floats.view().reshape(&[count, blocks, length])?.transpose(0, 2)?;
+        let chosen = self.chosen.view().narrow(0, 0..rows)?.reshape(&[length, blocks])?;
+        let guesses = matrix(guesses, rows, 1)?.reshape(&[blocks, length, 1])?.transpose(0, 1)?;
+        sink.take(self.pick.call((
+            candidates.narrow(0, 1..length)?,
+            chosen.narrow(0, 1..length)?,
+            guesses.narrow(0, 1..length)?,
+        )))
     }
 }
