@@ -24,8 +24,8 @@
 //! ```
 //!
 //! The operations are [`Matmul`], [`DenseMatmul`], [`Fused`], [`Attention`], [`Append`], [`DeltaRule`], [`ShortConvolution`],
-//! [`Hadamard`], [`Lookup`] and [`Layers`], and [`kernel`] makes row-wise ones of your own. Their operands are strided [`View`]s
-//! of slices, of [`Buffer`]s or, with `unsafe`, of memory that the caller allocated.
+//! [`Hadamard`], [`Lookup`] and [`Layers`], and [`kernel`] makes row-wise ones of your own, which may be [`Rotated`]. Their
+//! operands are strided [`View`]s of slices, of [`Buffer`]s or, with `unsafe`, of memory that the caller allocated.
 //!
 //! A program that follows these docs keeps working, unless the changelog gives an upgrade step. Results keep their
 //! bits for one release, format, dtype and precision: on all CPUs alike, and on a GPU for one device model.
