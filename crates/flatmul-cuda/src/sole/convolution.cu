@@ -1,9 +1,10 @@
 
 // The short convolution. A thread takes one channel of every `parts`th chunk of a sequence.
 //
-// Only the first chunk reads the history, so its thread also writes all of it, afterwards.
+// Only the first chunk reads the history. Where no other could overwrite what it reads, each stores its own inputs there. Otherwise
+// the first chunk's thread writes all of the history, afterwards.
 //
-// Settings: TYPE, TAPS, SILU, THREADS; CHUNK, which is at least TAPS - 1; and KEPT, the rows that go to the history at once.
+// Settings: TYPE, TAPS, SILU, THREADS, and CHUNK, which is at least TAPS - 1.
 
 struct Convolve { FIELDS_OF_Convolve; };
 
@@ -19,37 +20,40 @@ KERNEL(convolution, Convolve, THREADS, 1) {
     return;
   }
 
-  const u32 ring = p.ring, kept = part > 0 ? 0 : least(run.rows, ring), first_kept = run.rows - kept;
+  const u32 ring = p.ring, first_kept = run.rows - least(run.rows, ring);
+  const bool keeps_own = run.rows <= CHUNK || run.rows + TAPS - 1 <= ring;
   const u64 across = u64(channel) * size_of(TYPE);
   const u64 history = p.history.row(run.slot) + across, x = p.x.row(run.first_row) + across, y = p.y.row(run.first_row) + across;
-  const auto input = [&](u32 token) { return token < run.rows ? load_element(x + token * p.x.strides[0], 0) : 0; };
+  // Loads without conditions go out together. Outside the sequence this repeats its nearest token.
+  const auto input = [&](int token) { return load_element(x + u32(least(most(token, 0), run.rows - 1)) * p.x.strides[0], 0); };
+  const auto remembered = [&](u32 position) { return history + position % most(ring, 1) * p.history.strides[1]; };
   float weights[TAPS];
-  u32 window[TAPS - 1 + CHUNK], latest[KEPT];
+  u32 earlier[TAPS];
   UNROLL for (int i = 0; i < TAPS; i++) weights[i] = load_float(F32, p.weights.row(i), channel);
-  UNROLL for (int i = 0; i < TAPS - 1; i++) {
-    const u32 back = TAPS - 1 - i;
-    window[i] = part == 0 && back <= run.position ? load_element(history + (run.position - back) % ring * p.history.strides[1], 0) : 0;
-  }
-  u32 row = kept ? (run.position + first_kept) % ring : 0;
+  UNROLL for (int back = 1; back < TAPS; back++)
+    earlier[back] = part == 0 && back <= run.position ? load_element(remembered(run.position - back), 0) : 0;
   wait_for_previous_launch();
 
-  // These loads go out with those of the first chunk, so that a short call waits for memory once.
-  const auto fetch_latest = [&](u32 first) { UNROLL for (int i = 0; i < KEPT; i++) latest[i] = input(first + i); };
-  if (kept) fetch_latest(first_kept);
-  ROLLED for (u32 first = part * CHUNK; first < run.rows; first += p.parts * CHUNK) {
-    UNROLL for (int i = 0; i < TAPS - 1 + CHUNK; i++)
-      if (i >= TAPS - 1 || first > 0) window[i] = input(first + i - (TAPS - 1));
-    UNROLL for (int token = 0; token < CHUNK; token++) {
+  ROLLED for (int first = part * CHUNK; first < run.rows; first += p.parts * CHUNK) {
+    u32 window[TAPS - 1 + CHUNK];
+    UNROLL for (int i = 0; i < TAPS - 1 + CHUNK; i++) window[i] = input(first + i - (TAPS - 1));
+    u64 kept = remembered(run.position + first);
+    UNROLL for (int back = 1; back < TAPS; back++) window[TAPS - 1 - back] = first ? window[TAPS - 1 - back] : earlier[back];
+    UNROLL for (int i = 0; i < CHUNK; i++) {
+      const u32 token = first + i;
       float sum = 0;
-      UNROLL for (int i = 0; i < TAPS; i++) sum = fused(value_of(window[token + i]), weights[i], sum);
-      store_float(TYPE, y + (first + token) * p.y.strides[0], 0, SILU ? sum * op_sigmoid(sum) : sum, first + token < run.rows);
+      UNROLL for (int tap = 0; tap < TAPS; tap++) sum = fused(value_of(window[i + tap]), weights[tap], sum);
+      store_float(TYPE, y + token * p.y.strides[0], 0, SILU ? sum * op_sigmoid(sum) : sum, token < run.rows);
+      store_global<size_of(TYPE)>(keeps_own && token >= first_kept && token < run.rows, kept, window[TAPS - 1 + i]);
+      kept += p.history.strides[1];
+      if (kept == history + ring * p.history.strides[1]) kept = history;
     }
   }
-  ROLLED for (u32 first = first_kept; first < run.rows; first += KEPT) {
-    if (first > first_kept) fetch_latest(first);
-    UNROLL for (int i = 0; i < KEPT; i++, row = row + 1 == ring ? 0 : row + 1) {
-      if (i % 4 == 1 && first + i >= run.rows) return;
-      store_global<size_of(TYPE)>(first + i < run.rows, history + row * p.history.strides[1], latest[i]);
-    }
+  if (keeps_own || part > 0) return;
+  ROLLED for (u32 first = first_kept; first < run.rows; first += CHUNK) {
+    u32 latest[CHUNK];
+    UNROLL for (int i = 0; i < CHUNK; i++) latest[i] = input(first + i);
+    UNROLL for (int i = 0; i < CHUNK; i++)
+      store_global<size_of(TYPE)>(first + i < run.rows, remembered(run.position + first + i), latest[i]);
   }
 }

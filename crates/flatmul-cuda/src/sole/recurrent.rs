@@ -20,8 +20,6 @@ static DELTA: [&str; 5] = [PTX, NUMBERS, ARITHMETIC, SLOTS, include_str!("delta.
 
 /// Of the convolution.
 const THREADS: usize = 128;
-/// The rows that a thread of the convolution takes to the history at once: a block of drafts.
-const KEPT_ROWS: usize = 16;
 /// The most blocks that share some channels, over all sequences.
 const CONVOLUTION_PARTS: usize = 64;
 /// The tokens that a block of the delta rule prepares at once.
@@ -120,7 +118,7 @@ unsafe impl Solved for Convolution {
 
     fn source(&self) -> Source {
         let settings = settings::<Convolve>(THREADS, chunk(self)).set_type("TYPE", self.dtype);
-        settings.set("TAPS", self.taps).set("SILU", self.silu).set("KEPT", KEPT_ROWS).over(&CONVOLUTION)
+        settings.set("TAPS", self.taps).set("SILU", self.silu).over(&CONVOLUTION)
     }
 
     fn launch(&self, operands: &ConvolutionOperands, status: usize) -> (Grid, impl Declared) {
