@@ -8,7 +8,7 @@ mod fusion;
 pub mod gather;
 pub mod launch;
 pub(crate) mod layout;
-pub(crate) mod placement;
+mod placement;
 mod route;
 pub mod task;
 mod upcoming;

@@ -12,7 +12,6 @@ use flatmul_core::declare::Declared;
 use flatmul_core::planner::{Accepted, Cost, Declined};
 use flatmul_core::problem::Problem;
 
-use crate::gemm::placement::spread_evenly;
 use crate::layers::ONE_LAUNCH;
 use crate::machine::{Function, Grid, Reporting};
 
@@ -22,8 +21,6 @@ use crate::machine::{Function, Grid, Reporting};
 /// With the grid and the parameter that it gives, the kernel keeps the contract of [`Kernel`], and needs no scratch.
 pub unsafe trait Solved: Problem<Edges = ()> {
     const NAME: &CStr;
-    /// Whether its blocks are so busy that they must not pile up on some multiprocessors. See gemm/placement.rs.
-    const SPREADS: bool = false;
 
     fn source(&self) -> Source;
 
@@ -64,7 +61,6 @@ struct Loaded<P> {
 impl<P: Solved> Launch<P> for Loaded<P> {
     unsafe fn run(&self, operands: &P::Operands, context: Context) -> Result<()> {
         let (grid, parameter) = self.problem.launch(operands, self.device.status.address());
-        let grid = if P::SPREADS { spread_evenly(grid, None, self.device.machine.hardware()) } else { grid };
         // SAFETY: the parameter is the kernel's, and describes the operands that the caller vouches for.
         unsafe { self.function.launch(grid, ptr::from_ref(&parameter).cast(), context.stream) }
     }

@@ -149,7 +149,6 @@ fn columns(problem: &DeltaRule) -> usize {
 // SAFETY: the kernel checks every index, and stays within the shapes of its operands.
 unsafe impl Solved for DeltaRule {
     const NAME: &CStr = c"delta";
-    const SPREADS: bool = true;
 
     fn source(&self) -> Source {
         settings::<Delta>(4 * columns(self), DELTA_CHUNK)
