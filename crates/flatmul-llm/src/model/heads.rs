@@ -27,14 +27,24 @@ fn shape_heads(
     epsilon: f32,
     y: &mut Row,
 ) {
-    let scale = if steps[0] >= NORM { ((x * x).mean() + epsilon).sqrt().recip() } else { 1.0 };
-    let is_first = column() < half;
-    let (pair, partner) =
-        if is_first { (column(), column() + half) } else { (column() - half, column() - half) };
-    let (cos, sin) = (angles[position][pair], angles[position][half + pair]);
-    let (own, other) = (x * scale * weight, x[partner] * scale * weight[partner]);
+    let step = steps[0];
+    let norm = ((x * x).mean() + epsilon).sqrt().recip();
+    let scale = if step >= NORM { norm } else { 1.0 };
+    let (is_first, turns) = (column() < half, (step >= TURN) & (column() < 2 * half));
+    // A column that is not turned looks outside the rows, which reads no memory.
+    let pair = if !turns {
+        -1 - half
+    } else if is_first {
+        column()
+    } else {
+        column() - half
+    };
+    let partner = if is_first { pair + half } else { pair };
+    let (cos, sin, other, gain) =
+        (angles[position][pair], angles[position][half + pair], x[partner], weight[partner]);
+    let (own, other) = (x * scale * weight, other * scale * gain);
     let turned = own.mul_add(cos, if is_first { -(other * sin) } else { other * sin });
-    *y = if (steps[0] >= TURN) & (pair < half) { turned } else { own };
+    *y = if turns { turned } else { own };
 }
 
 pub struct SeparateHeads {
