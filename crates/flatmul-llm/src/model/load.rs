@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use flatmul::{Buffer, DType, Device, Format, Precision, Stored, View};
 use rayon::prelude::*;
 
+use super::basis;
 use super::cache::{self, KvBits};
 use super::linear::Part;
 use super::tensors::{Floats, Tensors};
@@ -56,7 +57,7 @@ impl Model {
             for attention in config.blocks.iter().filter_map(|block| block.attention()) {
                 token_bytes = token_bytes.max(cache::token_bytes(&setup, attention)?);
             }
-            let loader = Loader { checkpoint, device, recipe: &recipe };
+            let loader = Loader { checkpoint, device, dtype, recipe: &recipe };
             // The largest matrices go first, while there is the most room for their second copies.
             let embedding = loader.linear(&[config.embedding()])?;
             let head = match checkpoint.is_tied() {
@@ -99,7 +100,10 @@ impl DraftHead {
 
 impl Stack {
     fn load(checkpoint: &Checkpoint, setup: Setup, recipe: Recipe) -> Result<Self> {
-        let (config, loader) = (&setup.config, Loader { checkpoint, device: &setup.device, recipe: &recipe });
+        let (config, loader) = (
+            &setup.config,
+            Loader { checkpoint, device: &setup.device, dtype: setup.dtype, recipe: &recipe },
+        );
         let (outer, count, mut blocks) = (loader.group(config.outer())?, config.blocks.len(), Vec::new());
         while blocks.len() < count {
             let wave = (blocks.len()..count.min(blocks.len() + count.div_ceil(WAVES))).into_par_iter();
@@ -112,6 +116,8 @@ impl Stack {
 struct Loader<'a> {
     checkpoint: &'a Checkpoint,
     device: &'a Device,
+    /// Of the activations.
+    dtype: DType,
     recipe: &'a Recipe,
 }
 
@@ -134,14 +140,25 @@ impl<'a> Loader<'a> {
                 .collect::<Result<Vec<_>>>()
                 .context(layer.path.clone())
         });
-        let bands = bands.collect::<Result<Vec<_>>>()?;
+        let mut bands = bands.collect::<Result<Vec<_>>>()?;
+        let bytes = bands.iter().flatten().flatten().map(bytes_of).sum();
         fn encoding<'a>(layer: &'a [Vec<Stored>]) -> (Format, Option<DType>, Vec<Option<&'a [u32]>>) {
             let (first, orders) = (&layer[0][0], layer.iter().map(|expert| expert[0].order()));
             (first.format(), first.scales().map(|scales| scales.dtype()), orders.collect())
         }
         let experts = layers[0].experts;
-        let rotations =
+        let mut rotations =
             layers.iter().map(|layer| self.checkpoint.rotation(layer)).collect::<Result<Vec<_>>>()?;
+        // Floats beside a rotated layer are put in its basis. They then take its input, and need no norm of their own.
+        for index in 1..layers.len() {
+            let is_float = bands[index].iter().flatten().all(|band| band.scales().is_none());
+            if let (Some((block, signs)), None, true) = (&rotations[0], &rotations[index], is_float) {
+                for band in bands[index].iter_mut().flatten() {
+                    *band = basis::rotate(band, *block, signs, self.dtype)?;
+                }
+                rotations[index] = rotations[0].clone();
+            }
+        }
         let indices = Vec::from_iter(0..layers.len());
         let is_alike = |&a: &usize, &b: &usize| {
             encoding(&bands[a]) == encoding(&bands[b]) && rotations[a] == rotations[b]
@@ -154,7 +171,6 @@ impl<'a> Loader<'a> {
             Ok(Part { weights, rotation: rotations[same.start].clone(), bias: self.bias(&layers[same])? })
         });
         let parts = parts.collect::<Result<_>>().context(layers[0].path.clone())?;
-        let bytes = bands.iter().flatten().flatten().map(bytes_of).sum();
         Ok(Linear { parts, experts, bytes, is_table: layers[0].is_table() })
     }
 

@@ -4,6 +4,7 @@
 //! kinds, which [`block`] lists. The model knows nothing of requests, nor of who owns a page: a [`Feed`] tells it.
 
 mod attention;
+mod basis;
 mod block;
 mod cache;
 mod calls;
