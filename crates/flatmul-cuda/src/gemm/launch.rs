@@ -160,6 +160,8 @@ pub struct Cover {
     pub schedule: Option<LoadSchedule>,
     /// Whether the kernel's registers keep two of its blocks from sharing a multiprocessor.
     pub is_held_apart: bool,
+    /// The most of the next product's weights that all blocks together fetch into the L2.
+    pub prefetched_bytes: usize,
 }
 
 impl Cover {
@@ -264,13 +266,10 @@ impl CudaMatmulLaunch {
     unsafe fn multiply(&self, mut product: Product, context: Context) -> Result<()> {
         let places = self.cover.places(&self.task, product.m as usize).min(self.cover.most_places);
         let mut grid = Grid { blocks: places * self.cover.place.blocks, ..self.cover.place };
-        if self.cover.schedule.is_some() {
-            let hardware = self.device.machine.hardware();
-            if !self.cover.is_held_apart {
-                grid = spread_evenly(grid, self.matmul.last_grid(), hardware);
-            }
-            product.next.share_among(grid.blocks, self.task.tiles * self.task.layout.tile_bytes(), hardware);
+        if self.cover.schedule.is_some() && !self.cover.is_held_apart {
+            grid = spread_evenly(grid, self.matmul.last_grid(), self.device.machine.hardware());
         }
+        product.next.share_among(grid.blocks, self.cover.prefetched_bytes);
         // SAFETY: the parameter is the kernel's, and the grid is the one that its settings were made for.
         unsafe { self.matmul.launch(grid, ptr::from_ref(&product).cast(), context.stream) }
     }

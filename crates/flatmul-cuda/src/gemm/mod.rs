@@ -4,6 +4,7 @@
 //! Giving the segments to different blocks is therefore a split-K that changes no bit.
 
 mod arithmetic;
+pub mod bands;
 mod fusion;
 pub mod gather;
 pub mod launch;
@@ -21,27 +22,29 @@ use flatmul_core::problem::{Fused, Matmul};
 use flatmul_core::{DType, Encoding, Packing};
 
 pub(crate) use self::arithmetic::Arithmetic;
+use self::launch::AsTask;
 pub use self::layout::Layout;
 use self::task::Task;
 use crate::Hardware;
 use crate::machine::Reporting;
 
 pub(crate) fn kernels(device: &Reporting) -> Vec<Box<dyn Kernel<Matmul>>> {
-    let mut kernels: Vec<Box<dyn Kernel<Matmul>>> = Vec::new();
-    if device.machine.hardware().is_hopper() {
-        for tile in warpgroups::Tile::all() {
-            kernels.push(Box::new(warpgroups::Warpgroups { device: device.clone(), tile }));
-        }
-    }
-    for tile in warps::Tile::all() {
-        kernels.push(Box::new(warps::Warps { device: device.clone(), tile }));
-    }
-    kernels
+    let warps = warps::Tile::all().map(|tile| Box::new(warps::Warps { device: device.clone(), tile }) as _);
+    of_hopper(device, warpgroups::Tile::all()).chain(warps).collect()
 }
 
 pub(crate) fn fused_kernels(device: &Reporting) -> Vec<Box<dyn Kernel<Fused>>> {
-    let tiles = warpgroups::Tile::all_fused().filter(|_| device.machine.hardware().is_hopper());
-    tiles.map(|tile| Box::new(warpgroups::Warpgroups { device: device.clone(), tile }) as _).collect()
+    of_hopper(device, warpgroups::Tile::all_fused()).collect()
+}
+
+/// On Hopper, these tiles of its main kernel and then the bands.
+fn of_hopper<P: AsTask>(
+    device: &Reporting,
+    tiles: impl Iterator<Item = warpgroups::Tile>,
+) -> impl Iterator<Item = Box<dyn Kernel<P>>> {
+    let tiles = tiles.map(|tile| Box::new(warpgroups::Warpgroups { device: device.clone(), tile }) as _);
+    let bands = bands::Tile::all().map(|tile| Box::new(bands::Bands { device: device.clone(), tile }) as _);
+    tiles.chain(bands).filter(|_| device.machine.hardware().is_hopper())
 }
 
 /// The predicted time of the fastest kernel for a trained layer, or infinity if none takes it.

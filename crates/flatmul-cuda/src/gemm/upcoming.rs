@@ -1,9 +1,10 @@
-//! The weights of the next product, as warpgroups.cu fetches them into the L2.
+//! The weights of the next product, as Hopper's kernels fetch them into the L2.
 
 use flatmul_core::declare;
 use flatmul_core::problem::Upcoming;
 
 use super::layout::{Layout, tiles_of};
+use super::task::Task;
 use crate::Hardware;
 
 /// The most that each multiprocessor fetches: about what memory brings in the gap between two products.
@@ -48,9 +49,12 @@ impl Streams {
         }
     }
 
-    pub fn share_among(&mut self, blocks: usize, own_bytes: usize, hardware: &Hardware) {
-        let bytes = (PREFETCHED_BYTES * hardware.multiprocessors).min(own_bytes / SHARE);
-        let units = bytes.checked_div(blocks * self.unit_bytes as usize);
-        self.each = units.unwrap_or(0) as i32;
+    pub fn share_among(&mut self, blocks: usize, bytes: usize) {
+        self.each = bytes.checked_div(blocks * self.unit_bytes as usize).unwrap_or(0) as i32;
     }
+}
+
+/// What a kernel fetches whose own loads last until its end.
+pub fn gap_bytes(task: &Task, hardware: &Hardware) -> usize {
+    (PREFETCHED_BYTES * hardware.multiprocessors).min(task.tiles * task.layout.tile_bytes() / SHARE)
 }

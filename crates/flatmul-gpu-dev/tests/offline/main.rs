@@ -167,6 +167,12 @@ fn main() {
     }
     let run = || none_of(failures(backend(120, None)?, "mma-m", Depth::Light)?);
     trials.push(Trial::test("twin_every_mma_tile", run).with_ignored_flag(true));
+    for (name, depth, is_ignored) in
+        [("twin_bands", Depth::Light, no_twin), ("twin_bands_pairwise", Depth::Pairwise, true)]
+    {
+        let run = move || none_of(failures(backend(90, None)?, "band-", depth)?);
+        trials.push(Trial::test(name, run).with_ignored_flag(is_ignored));
+    }
     // Every fusion, with tiles of three heights.
     let fusing = "fused wgmma-m8-,fused wgmma-m24-,fused wgmma-m128-";
     let run = || none_of(failures(backend(90, None)?, fusing, Depth::Pairwise)?);

@@ -11,7 +11,7 @@ use crate::gemm::launch::{Cover, LoadSchedule};
 use crate::gemm::layout::UNIT_K;
 use crate::gemm::placement::{fewer_than_two_blocks, registers_each};
 use crate::gemm::task::Task;
-use crate::gemm::{fusion, gather};
+use crate::gemm::{fusion, gather, upcoming};
 use crate::machine::Grid;
 
 // warpgroups.cu explains these two.
@@ -131,6 +131,7 @@ impl Tile {
             most_places: if self.walks { hardware.multiprocessors * resident } else { usize::MAX },
             schedule: None,
             is_held_apart: false,
+            prefetched_bytes: upcoming::gap_bytes(task, hardware),
         };
         let load = (cover.expected_places(task) * cluster).div_ceil(hardware.multiprocessors).max(1);
         let active = load.min(resident);

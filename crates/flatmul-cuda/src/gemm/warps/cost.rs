@@ -13,7 +13,7 @@ use crate::hardware::soft_max;
 const STEPS_IN_UNIT: f64 = (UNIT_K / 16) as f64;
 
 /// The instructions that decode a fragment of 16 x 16 weights, as counted in the machine code.
-fn decoding(task: &Task) -> f64 {
+pub fn decoding(task: &Task) -> f64 {
     let encoding = task.problem.weights.packing.encoding;
     let odd = if encoding.bits().is_power_of_two() { 0.0 } else { 2.0 };
     let nested = if encoding.scale == Some(Scale::Nested) { 12.0 } else { 0.0 };

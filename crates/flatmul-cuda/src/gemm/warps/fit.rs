@@ -125,6 +125,7 @@ impl Tile {
             most_places: usize::MAX,
             schedule: None,
             is_held_apart: false,
+            prefetched_bytes: 0,
         };
         Ok(Fitted { cover, split })
     }

@@ -10,6 +10,7 @@ use flatmul_core::planner::{Accepted, Cost, Declined};
 use flatmul_core::problem::{Matmul, MatmulEdges};
 
 pub use self::constants::Constants;
+pub(super) use self::cost::decoding;
 pub use self::fit::{Fitted, Split};
 use super::launch::{CudaMatmulLaunch, DECODE, PRODUCT};
 use super::layout::UNIT_K;
