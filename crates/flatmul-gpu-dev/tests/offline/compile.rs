@@ -82,6 +82,13 @@ fn programs(backend: &dyn Backend, step: usize, whole_attention: bool) -> Result
     list.add(backend, routed, step.div_ceil(8));
     list.add(backend, [Matmul { separate: true, ..matmul(usual, DType::BF16, 2) }], step.div_ceil(8));
     list.add(backend, fused(matmul(usual, DType::BF16, 2)), step.div_ceil(32) | 1);
+    // Bands take only narrow codes and few rows. On this small GPU they are as wide as they get.
+    let narrow =
+        Matmul { rows: 16, ..matmul(Encoding::new(Format::affine(2, 128)?, DType::F16), DType::F16, 2) };
+    let bands = backend.matmul_kernels().iter().filter(|kernel| kernel.name().starts_with("band-m16"));
+    for kernel in bands.step_by(thinning.min(3)) {
+        list.programs.push((format!("{} for {narrow:?}", kernel.name()), kernel.sources(&narrow).remove(0)));
+    }
     // Other containers decode as planes do.
     let decoded = Encoding::all().into_iter().filter(|encoding| encoding.container != Container::ByColumns);
     let others = decoded.flat_map(|encoding| FLOATS.map(|dtype| (encoding, dtype)));
