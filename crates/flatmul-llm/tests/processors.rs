@@ -136,7 +136,7 @@ fn attention(device: &Device, sum: &mut Checksum) {
 fn main() -> std::process::ExitCode {
     type Work = fn(&Device, &mut Checksum);
     let works: [(&str, Work, u64); 3] = [
-        ("models", models, 0x73EA_51D4_5A72_BFEF),
+        ("models", models, 0x8F25_986B_00B0_2994),
         ("products", products, 0x05C5_E75C_4D3C_794A),
         ("attention", attention, 0x522A_29F3_7806_1F66),
     ];
