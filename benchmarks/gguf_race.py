@@ -18,22 +18,11 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from model_race import lines
-from numpy.typing import NDArray
+from model_race import FACTORS, lines, random_blocks
 
 BLOCKS, WIDTH, INNER, VOCABULARY = 24, 1024, 3584, 248_320
 HEADS, KV_HEADS, HEAD_SIZE = 8, 2, 256
 DELTA_HEADS, DELTA_SIZE, TAPS = 16, 128, 4
-# For each type, the byte at which a block's f16 factors start, and factors that keep random codes near 0.02.
-FACTORS = {"Q4_0": (0, [4e-3]), "Q8_0": (0, [3e-4]), "Q4_K": (0, [8e-5, 6e-4]), "Q6_K": (208, [1.5e-5])}
-
-
-def random_blocks(random: np.random.Generator, kind: str, rows: int, columns: int) -> NDArray[np.uint8]:
-    (elements, size), (start, factors) = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]], FACTORS[kind]
-    blocks = random.integers(256, size=(rows, columns // elements, size), dtype=np.uint8)
-    signs = random.choice([-1, 1], (*blocks.shape[:2], 1))
-    blocks[:, :, start : start + 2 * len(factors)] = (signs * factors).astype(np.float16).view(np.uint8)
-    return blocks.reshape(rows, -1)
 
 
 def add_settings(writer: gguf.GGUFWriter) -> None:
