@@ -56,17 +56,15 @@ pub struct Ceilings {
 }
 
 impl Ceilings {
-    pub fn measure<S: Simd>(s: S, threads: &Threads) -> Self {
+    pub fn measure<S: Simd>(s: S, integers: &Probe, threads: &Threads) -> Self {
         const PIECE: usize = (1 << 20) / LINE;
-        const TURNS: usize = 1 << 14;
         let pool: Vec<Line> = vec![[1; LANES]; (8 * cache_bytes()).clamp(256 << 20, 2 << 30) / LINE];
-        let (pieces, tasks) = (pool.len() / PIECE, 32 * threads.count());
+        let pieces = pool.len() / PIECE;
         let read = least_micros(threads, pieces, &|task, _| read(s, &pool[task * PIECE..][..PIECE]));
-        let products = (2 * tasks * TURNS * S::FLOAT_ROWS * LANES) as f64;
         Self {
             bytes: (pieces * PIECE * LINE) as f64 / read,
-            floats: products / least_micros(threads, tasks, &|_, _| multiply::<S, false>(s, TURNS)),
-            integers: 4.0 * products / least_micros(threads, tasks, &|_, _| multiply::<S, true>(s, TURNS)),
+            floats: Probe::vectors::<S, false>(s).rate(threads),
+            integers: integers.rate(threads),
         }
     }
 
@@ -77,6 +75,44 @@ impl Ceilings {
             _ => self.floats,
         };
         (work.bytes / self.bytes).max(work.operations / rate.max(self.floats))
+    }
+}
+
+/// A loop that does nothing but multiply and add.
+pub struct Probe {
+    /// Takes a count of turns.
+    run: Box<dyn Fn(usize) + Send + Sync>,
+    products_in_turn: usize,
+}
+
+impl Probe {
+    pub fn vectors<S: Simd, const INTEGERS: bool>(s: S) -> Self {
+        let products_in_turn = S::FLOAT_ROWS * if INTEGERS { LINE } else { LANES };
+        Self { run: Box::new(move |turns| multiply::<S, INTEGERS>(s, turns)), products_in_turn }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub fn matrices(unit: impl crate::simd::amx::MatrixUnit) -> Self {
+        use crate::simd::amx::{ROWS, Shapes};
+        let run = move |turns| {
+            unit.configure(&Shapes::new([(ROWS, LINE); 8]));
+            for _ in 0..turns {
+                unit.dot::<0, 4, 6>();
+                unit.dot::<1, 4, 7>();
+                unit.dot::<2, 5, 6>();
+                unit.dot::<3, 5, 7>();
+            }
+            unit.release();
+        };
+        Self { run: Box::new(run), products_in_turn: 4 * ROWS * LANES * LINE }
+    }
+
+    /// Operations in a microsecond.
+    fn rate(&self, threads: &Threads) -> f64 {
+        const TURNS: usize = 1 << 14;
+        let tasks = 32 * threads.count();
+        2.0 * (tasks * TURNS) as f64 * self.products_in_turn as f64
+            / least_micros(threads, tasks, &|_, _| (self.run)(TURNS))
     }
 }
 

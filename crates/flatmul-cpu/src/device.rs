@@ -9,7 +9,7 @@ use flatmul_core::packing::{Extremes, Joined, Magnitudes};
 use flatmul_core::problem::{Attention, Convolution, DeltaRule, Hadamard, Layers, Lookup, Matmul};
 use flatmul_core::{Encoding, Matrix, Packing, Result};
 
-use crate::ceilings::{self, Ceilings};
+use crate::ceilings::{self, Ceilings, Probe};
 use crate::layout::{self, Panels};
 use crate::memory::{Allocation, exclusive, shared};
 use crate::simd::Simd;
@@ -26,6 +26,8 @@ pub struct Cpu<S> {
     threads: Threads,
     status: Arc<AtomicU32>,
     ceilings: OnceLock<Ceilings>,
+    /// The quickest loop of integer products that the device has.
+    integers: Probe,
     matmul: Vec<Box<dyn Kernel<Matmul>>>,
     attention: Vec<Box<dyn Kernel<Attention>>>,
     layers: [Box<dyn Kernel<Layers>>; 1],
@@ -44,6 +46,7 @@ impl<S: Simd> Cpu<S> {
             simd,
             threads: threads.clone(),
             ceilings: OnceLock::new(),
+            integers: Probe::vectors::<S, true>(simd),
             matmul: gemm::kernels(simd, threads, &status),
             attention: attention::kernels(simd, threads, &status),
             layers: [Box::new(layers::RowWise { simd, threads: threads.clone(), status: status.clone() })],
@@ -64,6 +67,7 @@ impl<S: Simd> Cpu<S> {
     ) -> Self {
         let mut device = Self::new(instruction_set, unit.simd(), threads);
         device.matmul.splice(..0, gemm::matrix_kernels(unit, threads, &device.status));
+        device.integers = Probe::matrices(unit);
         device
     }
 }
@@ -175,6 +179,8 @@ unsafe impl<S: Simd> Backend for Cpu<S> {
     }
 
     fn floor_micros(&self, work: Work) -> f64 {
-        self.ceilings.get_or_init(|| Ceilings::measure(self.simd, &self.threads)).floor_micros(work)
+        self.ceilings
+            .get_or_init(|| Ceilings::measure(self.simd, &self.integers, &self.threads))
+            .floor_micros(work)
     }
 }

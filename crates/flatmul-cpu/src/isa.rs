@@ -49,14 +49,9 @@ fn detect(name: &'static str, threads: &Threads) -> Option<Arc<dyn Backend>> {
     })
 }
 
-/// Nothing is known of the speed of AMX's kernels, nor of i8mm's on Apple's processors. So those must be asked for.
-const DEFAULT_CAP: Option<&str> = if cfg!(target_arch = "x86_64") {
-    Some("avx512")
-} else if cfg!(all(target_arch = "aarch64", target_vendor = "apple")) {
-    Some("neon")
-} else {
-    None
-};
+/// Nothing is known of the speed of i8mm's kernels on Apple's processors. So there they must be asked for.
+const DEFAULT_CAP: Option<&str> =
+    if cfg!(all(target_arch = "aarch64", target_vendor = "apple")) { Some("neon") } else { None };
 
 pub fn best(cap: Option<&str>, threads: Threads) -> Result<Arc<dyn Backend>> {
     let cap = cap.or(DEFAULT_CAP);

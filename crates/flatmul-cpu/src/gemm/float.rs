@@ -10,7 +10,7 @@ use flatmul_core::planner::{Declined, require};
 use flatmul_core::problem::Matmul;
 
 use super::decode::Decoder;
-use super::{Aligned, BAND_ROWS, Band, Finish, Method, Panel, Totals, integer, rescaled};
+use super::{Aligned, BAND_ROWS, Band, Finish, Method, Panel, Piece, Totals, integer, rescaled};
 use crate::layout::{Panels, TILES};
 use crate::simd::math::load_floats;
 use crate::simd::product::tile;
@@ -57,20 +57,16 @@ impl<S: Simd> Method for Floats<S> {
         panels.columns.div_ceil(CHUNK) * CHUNK_LINES
     }
 
-    fn stage(
-        self,
-        panels: &Panels,
-        (dtype, x): (DType, &[u8]),
-        (row, rows): (usize, usize),
-        pass: &mut [Line],
-    ) {
-        let s = self.0;
+    fn stage(self, panels: &Panels, (dtype, x): (DType, &[u8]), row: usize, piece: &mut Piece) {
+        let (s, rows, first) = (self.0, piece.rows, piece.columns.start);
+        let [words] = piece.parts([(CHUNK, self.row_lines(panels) * LANES)]);
+        let lines: &mut [Line] = words.as_chunks_mut().0;
         s.enter(
             #[inline(always)]
             || {
-                for line in 0..self.row_lines(panels) {
+                for line in 0..lines.len() / rows {
                     let place = (line / CHUNK_LINES * rows + row) * CHUNK_LINES + line % CHUNK_LINES;
-                    pass[place] = s.store(load_floats(s, dtype, x, line * LANES));
+                    lines[place] = s.store(load_floats(s, dtype, x, first + line * LANES));
                 }
             },
         );

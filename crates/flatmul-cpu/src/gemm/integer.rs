@@ -11,9 +11,9 @@ use flatmul_core::{DType, Precision};
 
 use super::quantize::{self, Order, in_words};
 use super::walk::{self, Walk, requests_in};
-use super::{Aligned, Band, Finish, Method, Panel};
+use super::{Aligned, Band, Finish, Method, Panel, Piece};
 use crate::layout::{BLOCK, Panels, TILES};
-use crate::simd::{Ahead, LANES, LINE, Line, MAX_ROWS, Simd};
+use crate::simd::{Ahead, LANES, LINE, MAX_ROWS, Simd};
 
 /// How far ahead of a lone pass the weights are requested, in bytes.
 pub const STREAM_DISTANCE: usize = 8192;
@@ -52,20 +52,13 @@ impl<S: Simd> Integers<S> {
     }
 
     /// [`Method::stage`] in any order.
-    pub fn stage_in(
-        self,
-        order: Order,
-        panels: &Panels,
-        x: (DType, &[u8]),
-        place: (usize, usize),
-        pass: &mut [Line],
-    ) {
+    pub fn stage_in(self, order: Order, panels: &Panels, x: (DType, &[u8]), row: usize, piece: &mut Piece) {
         let stage = if self.staged_planes(panels) == 1 {
             quantize::stage_row::<S, 1>
         } else {
             quantize::stage_row::<S, 2>
         };
-        stage(self.s, (order, self.planes == 1), panels, x, place, pass);
+        stage(self.s, (order, self.planes == 1), panels, x, row, piece);
     }
 }
 
@@ -107,13 +100,13 @@ impl<S: Simd> Method for Integers<S> {
         quantize::row_lines(panels, self.staged_planes(panels))
     }
 
-    fn stage(self, panels: &Panels, x: (DType, &[u8]), place: (usize, usize), pass: &mut [Line]) {
-        let order = if in_words::<S>(panels, self.staged_planes(panels), place.1) {
+    fn stage(self, panels: &Panels, x: (DType, &[u8]), row: usize, piece: &mut Piece) {
+        let order = if in_words::<S>(panels, self.staged_planes(panels), piece.rows) {
             Order::Words
         } else {
             Order::Bytes(BLOCK)
         };
-        self.stage_in(order, panels, x, place, pass);
+        self.stage_in(order, panels, x, row, piece);
     }
 
     fn multiply(self, weights: &Panel<'_>, band: &Band<'_>, finish: impl Finish) {

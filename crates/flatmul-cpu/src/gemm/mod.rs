@@ -16,11 +16,12 @@ mod outliers;
 mod quantize;
 mod rescaled;
 mod source;
+mod staging;
 mod walk;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
 
 use flatmul_core::backend::{Context, Kernel, Launch};
 use flatmul_core::packing::{Joined, Part};
@@ -31,6 +32,7 @@ use flatmul_core::{DType, Precision, Result};
 use self::batches::{Batch, Places};
 use self::outliers::Outliers;
 use self::source::{Panel, Source};
+use self::staging::Piece;
 use crate::ceilings::estimate;
 use crate::layout::{PANEL, Panels, TILES};
 use crate::memory::{Rows, bytes, exclusive, shared};
@@ -42,8 +44,6 @@ use crate::threads::{Cut, Threads};
 const STAGED_BYTES: usize = 8 << 20;
 /// The most rows in a band.
 const BAND_ROWS: usize = 96;
-/// Activations below which staging is not worth a dispatch.
-const PARALLEL_STAGING: usize = 1 << 14;
 /// Weights, times passes, below which a product is not worth a dispatch.
 const PARALLEL_PRODUCT: usize = 1 << 15;
 
@@ -70,8 +70,8 @@ trait Method: Copy + Send + Sync + 'static {
     fn depth(self, panels: &Panels) -> usize;
     /// Lines that one staged row takes.
     fn row_lines(self, panels: &Panels) -> usize;
-    /// Stages `x` in a pass. `place` has its number among the rows of the pass, and their count.
-    fn stage(self, panels: &Panels, x: (DType, &[u8]), place: (usize, usize), pass: &mut [Line]);
+    /// Stages a piece's columns of `x`, which has the number `row` in its pass.
+    fn stage(self, panels: &Panels, x: (DType, &[u8]), row: usize, piece: &mut Piece);
     /// The panels of one task.
     fn task_panels(self, _panels: &Panels) -> usize {
         1
@@ -233,6 +233,10 @@ impl<M: Method> Loaded<M> {
         self.staged_rows * (self.row_lines * LINE + self.problem.experts.map_or(0, |_| batches::ROW_BYTES))
     }
 
+    fn passes_of(&self, batch: &Batch) -> Cut {
+        Cut::at_most(batch.rows, self.kernel.method.pass_rows())
+    }
+
     /// # Safety
     /// As for [`Launch::run`].
     unsafe fn run_from(&self, source: &Source<'_>, operands: &MatmulOperands, scratch: usize) -> Result<()> {
@@ -276,39 +280,19 @@ impl<M: Method> Loaded<M> {
         scratch: usize,
     ) {
         let Self { kernel: Gemm { method, ref threads, .. }, ref problem, ref panels, row_lines, .. } = *self;
-        let passes_of = |batch: &Batch| Cut::at_most(batch.rows, method.pass_rows());
-        let bands_of = |batch: &Batch| Cut::at_most(passes_of(batch).count(), self.band_passes);
+        let bands_of = |batch: &Batch| Cut::at_most(self.passes_of(batch).count(), self.band_passes);
         let ((mut rows, mut passes, mut tasks), together) = ((0, 0, 0), method.task_panels(panels));
         for batch in batches.iter_mut() {
             (batch.first_pass, batch.first_task) = (passes, tasks);
-            (rows, passes) = (rows + batch.rows, passes + passes_of(batch).count());
+            (rows, passes) = (rows + batch.rows, passes + self.passes_of(batch).count());
             tasks += bands_of(batch).count() * touched(problem.expert(batch.expert)).len() / together;
         }
         if passes == 0 {
             return;
         }
-        let (batches, x_bytes) = (&*batches, problem.k() * problem.dtype.size());
-        let (lists, any_outliers) = (scratch + self.outliers_at(), AtomicBool::new(false));
-        threads.run(passes, rows * problem.k() >= PARALLEL_STAGING, &|pass, worker| {
-            let batch = &batches[batches.partition_point(|batch| batch.first_pass <= pass) - 1];
-            let own = passes_of(batch).piece(pass - batch.first_pass);
-            let first = batch.start + own.start;
-            // SAFETY: the scratch holds all these rows, and each pass has its own.
-            let to = unsafe { exclusive(scratch, first * row_lines..(first + own.len()) * row_lines) };
-            for row in 0..own.len() {
-                // SAFETY: `x` is an input.
-                let x = unsafe { shared(places.input(first + row), 0..x_bytes) };
-                // SAFETY: this pass alone has the row, and the worker has staged its previous one.
-                let rest = self.outliers.and_then(|outliers| unsafe {
-                    outliers.set_aside(method.simd(), lists, (first + row, worker), x)
-                });
-                if rest.is_some() {
-                    any_outliers.store(true, Ordering::Relaxed);
-                }
-                method.stage(panels, (problem.dtype, rest.unwrap_or(x)), (row, own.len()), to);
-            }
-        });
-        let outliers = self.outliers.filter(|_| any_outliers.into_inner());
+        let (batches, lists) = (&*batches, scratch + self.outliers_at());
+        // SAFETY: the caller's conditions.
+        let outliers = unsafe { self.stage(places, batches, [rows, passes], scratch) };
 
         // SAFETY: staging has ended, and the bias is an input.
         let (staged, bias) = unsafe {
@@ -323,7 +307,7 @@ impl<M: Method> Loaded<M> {
             let band = Band {
                 staged,
                 row_lines,
-                rows: passes_of(batch),
+                rows: self.passes_of(batch),
                 passes: bands_of(batch).piece(task * together / touched.len()),
             };
             let index = touched.start + task * together % touched.len();

@@ -6,6 +6,7 @@
 //! last. Which elements are outliers follows from the row alone, so its bits do not depend on the batch.
 
 use std::f32::consts::FRAC_1_SQRT_2;
+use std::ops::Range;
 
 use flatmul_core::dtype::{narrow, widen};
 use flatmul_core::format::CHUNK;
@@ -45,10 +46,8 @@ pub struct Outliers {
 }
 
 impl Outliers {
-    pub fn new(problem: &Matmul, rows: usize, threads: usize) -> Self {
+    pub fn new(problem: &Matmul, rows: usize, workers: usize) -> Self {
         let (dtype, k) = (problem.dtype, problem.k());
-        // A pass has at least one row, and there are no more workers than passes.
-        let workers = threads.min(rows);
         Self { dtype, rows, workers, list_entries: 1 + k / ONE_IN, row_bytes: k * dtype.size() }
     }
 
@@ -60,39 +59,65 @@ impl Outliers {
         self.rows * self.list_bytes() + self.workers * self.row_bytes
     }
 
-    /// Lists the outliers of `x`, which is staged as number `row`. If it has any, returns it with zeros in their place.
+    /// Lists the outliers of `x`, which is staged as number `row`, and says whether it has any.
     ///
     /// # Safety
-    /// There are [`Self::scratch_bytes`] at `scratch`, aligned for an [`Entry`]. Nothing else reaches the list of this
-    /// row, nor the room of this worker while the result lives.
-    pub unsafe fn set_aside<'a, S: Simd>(
-        &self,
-        s: S,
-        scratch: usize,
-        (row, worker): (usize, usize),
-        x: &[u8],
-    ) -> Option<&'a [u8]> {
-        assert!(row < self.rows && worker < self.workers);
-        let room = scratch + self.rows * self.list_bytes() + worker * self.row_bytes;
+    /// There are [`Self::scratch_bytes`] at `scratch`, aligned for an [`Entry`]. Nothing else reaches the list of this row.
+    pub unsafe fn list<S: Simd>(&self, s: S, (scratch, row): (usize, usize), x: &[u8]) -> bool {
+        assert!(row < self.rows);
         // SAFETY: the caller's conditions.
-        let (list, rest) = unsafe {
-            (
-                exclusive(scratch + row * self.list_bytes(), 0..self.list_entries),
-                exclusive(room, 0..self.row_bytes),
-            )
-        };
+        let list = unsafe { exclusive(scratch + row * self.list_bytes(), 0..self.list_entries) };
         let length = match self.dtype {
-            DType::F32 => Row::<S, 4>::new(s, self.dtype, x).split(&mut list[1..], rest),
-            _ => Row::<S, 2>::new(s, self.dtype, x).split(&mut list[1..], rest),
+            DType::F32 => Row::<S, 4>::new(s, self.dtype, x).list(&mut list[1..]),
+            _ => Row::<S, 2>::new(s, self.dtype, x).list(&mut list[1..]),
         };
         list[0] = [length as u32, 0];
-        (length > 0).then_some(rest)
+        length > 0
+    }
+
+    /// A row's outliers, in the order of their columns.
+    ///
+    /// # Safety
+    /// [`Self::list`] has listed the row in `scratch`, and nothing writes that list.
+    unsafe fn listed<'a>(&self, (scratch, row): (usize, usize)) -> &'a [Entry] {
+        // SAFETY: the caller's condition.
+        let list = unsafe { shared::<Entry>(scratch + row * self.list_bytes(), 0..self.list_entries) };
+        &list[1..][..list[0][0] as usize]
+    }
+
+    /// A row whose `columns` are those of `x`, with zeros in place of the outliers.
+    ///
+    /// # Safety
+    /// As for [`Self::listed`]. Nothing else reaches the room of this worker while the result lives.
+    pub unsafe fn without<'a>(
+        &self,
+        (scratch, row): (usize, usize),
+        worker: usize,
+        x: &'a [u8],
+        columns: &Range<usize>,
+    ) -> &'a [u8] {
+        // SAFETY: the caller's condition.
+        let (listed, size) = (unsafe { self.listed((scratch, row)) }, self.dtype.size());
+        let [first, end] =
+            [columns.start, columns.end].map(|at| listed.partition_point(|entry| (entry[0] as usize) < at));
+        if first == end {
+            return x;
+        }
+        assert!(worker < self.workers);
+        // SAFETY: the caller's condition.
+        let rest = unsafe {
+            exclusive(scratch + self.rows * self.list_bytes() + worker * self.row_bytes, 0..self.row_bytes)
+        };
+        let own = columns.start * size..x.len().min(columns.end * size);
+        rest[own.clone()].copy_from_slice(&x[own]);
+        listed[first..end].iter().for_each(|entry| rest[entry[0] as usize * size..][..size].fill(0));
+        rest
     }
 
     /// Adds the products of the outliers to the totals of the rows from number `first` on, with panel `own` of a task.
     ///
     /// # Safety
-    /// [`Self::set_aside`] has listed those rows in `scratch`, and nothing writes there.
+    /// [`Self::list`] has listed those rows in `scratch`, and nothing writes there.
     #[inline(never)]
     pub unsafe fn add_products<S: Simd>(
         &self,
@@ -104,9 +129,8 @@ impl Outliers {
     ) {
         for (row, totals) in (first..).zip(totals) {
             // SAFETY: the caller's condition.
-            let list = unsafe { shared::<Entry>(scratch + row * self.list_bytes(), 0..self.list_entries) };
-            if let length @ 1.. = list[0][0] as usize {
-                add_columns(s, weights, own, &list[1..=length], totals);
+            if let listed @ [_, ..] = unsafe { self.listed((scratch, row)) } {
+                add_columns(s, weights, own, listed, totals);
             }
         }
     }
@@ -188,22 +212,21 @@ impl<'a, S: Simd, const SIZE: usize> Row<'a, S, SIZE> {
         limit.map(|limit| self.key_near(limit))
     }
 
-    /// Lists the outliers and returns their count. If there may be any, `rest` becomes the row without them.
-    fn split(self, list: &mut [Entry], rest: &mut [u8]) -> usize {
+    /// Lists the outliers and returns their count.
+    fn list(self, list: &mut [Entry]) -> usize {
         let Some(limit) = self.limit() else { return 0 };
-        rest.copy_from_slice(self.elements.as_flattened());
         self.s.enter(
             #[inline(always)]
             || {
                 let mut length = 0;
-                for (index, block) in rest.as_chunks_mut().0.chunks_mut(BLOCK).enumerate() {
+                for (index, block) in self.elements.chunks(BLOCK).enumerate() {
                     if block.first_chunk::<BLOCK>().is_some_and(|whole| Self::largest_key(whole) <= limit) {
                         continue;
                     }
                     for (column, element) in (index * BLOCK..).zip(block) {
                         if Self::key(element) > limit {
                             list[length] = [column as u32, value_of(self.dtype, element).to_bits()];
-                            (*element, length) = ([0; SIZE], length + 1);
+                            length += 1;
                         }
                     }
                 }

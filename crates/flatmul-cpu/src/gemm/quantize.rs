@@ -5,7 +5,9 @@
 //! columns, for each group, each row's [`Factors`].
 
 use flatmul_core::DType;
+use flatmul_core::format::CHUNK;
 
+use super::Piece;
 use crate::layout::{BLOCK, Panels, STEPS};
 use crate::simd::math::{abs, load_floats, with_dtype};
 use crate::simd::{LANES, Line, Simd};
@@ -94,16 +96,18 @@ pub fn scale_for<const PLANES: usize>(largest: f32) -> (f32, [f32; 2]) {
     (if largest.is_finite() { scale * lower } else { f32::NAN }, [raise, inverse])
 }
 
-/// Stages the row numbered `row` of a pass of `rows`. `is_int8` says that its integers must fit one plane.
+/// Stages the row numbered `row` of a piece. `is_int8` says that its integers must fit one plane.
 pub fn stage_row<S: Simd, const PLANES: usize>(
     s: S,
     (order, is_int8): (Order, bool),
     panels: &Panels,
     (dtype, x): (DType, &[u8]),
-    (row, rows): (usize, usize),
-    pass: &mut [Line],
+    row: usize,
+    piece: &mut Piece,
 ) {
-    let (integers, factors) = pass.as_flattened_mut().split_at_mut(rows * integer_words(panels, PLANES));
+    let (size, rows, first) = (panels.encoding.group, piece.rows, piece.columns.start);
+    let [integers, factors] =
+        piece.parts([PLANES * CHUNK / 4, 2 * CHUNK / size].map(|words| (words, panels.padded)));
     let (integers, factors) = (integers.as_chunks_mut::<4>().0, factors.as_chunks_mut().0);
     let (words, together) = match order {
         Order::Bytes(columns) => (false, (columns / LANES).ilog2()),
@@ -113,8 +117,8 @@ pub fn stage_row<S: Simd, const PLANES: usize>(
         #[inline(always)]
         || {
             with_dtype!(DTYPE = dtype, {
-                let size = panels.encoding.group;
-                for group in 0..panels.padded / size {
+                let x = &x[first * DTYPE.size()..];
+                for group in 0..factors.len() / rows {
                     // Past the end of x there are zeros.
                     let lines = group * size / LANES..(group + 1) * size / LANES;
                     let mut largest = s.zero();

@@ -13,7 +13,7 @@ use super::float::Floats;
 use super::integer::{Integers, has_integer_products};
 use super::quantize::{self, CARRY, Factors, in_words, scale_for, two_planes};
 use super::walk::{Walk, requests_in};
-use super::{Aligned, Band, Finish, Method, Panel};
+use super::{Aligned, Band, Finish, Method, Panel, Piece};
 use crate::layout::{BLOCK, Columns, PANEL, Panels, TILES};
 use crate::simd::{Ahead, LANES, LINE, Line, MAX_ROWS, Simd, unroll};
 
@@ -72,8 +72,8 @@ impl<S: Simd> Method for Rescaled<S> {
         Floats(self.0).row_lines(panels)
     }
 
-    fn stage(self, panels: &Panels, x: (DType, &[u8]), place: (usize, usize), pass: &mut [Line]) {
-        Floats(self.0).stage(panels, x, place, pass)
+    fn stage(self, panels: &Panels, x: (DType, &[u8]), row: usize, piece: &mut Piece) {
+        Floats(self.0).stage(panels, x, row, piece)
     }
 
     fn task_panels(self, panels: &Panels) -> usize {

@@ -23,17 +23,25 @@ use crate::memory::{Rows, exclusive, shared};
 use crate::simd::Simd;
 use crate::threads::{Cut, Threads};
 
-/// Elements in a task: a few microseconds of work. A call with no more runs on its caller's thread.
-const TASK_ELEMENTS: usize = 1 << 14;
+/// A call with no more elements runs on its caller's thread: they are a few microseconds of work.
+const SERIAL_ELEMENTS: usize = 1 << 14;
+/// The fewest elements in a task. Most come from other cores' caches, at a rate that is limited for each core.
+const TASK_ELEMENTS: usize = 1 << 12;
 
 /// Cuts `rows` rows of `columns` elements into tasks.
-fn tasks(rows: usize, columns: usize) -> Cut {
-    Cut::at_most(rows, TASK_ELEMENTS.div_ceil(columns))
+fn tasks(threads: &Threads, rows: usize, columns: usize) -> Cut {
+    let few = Cut::at_most(rows, SERIAL_ELEMENTS.div_ceil(columns));
+    match few.count() {
+        0 | 1 => few,
+        count => {
+            Cut::new(rows, count.max(rows.div_ceil(TASK_ELEMENTS.div_ceil(columns)).min(threads.count())))
+        }
+    }
 }
 
 /// Calls `work` for each of `rows` rows of `columns` elements.
 fn for_rows(threads: &Threads, rows: usize, columns: usize, work: impl Fn(usize) + Sync) {
-    let tasks = tasks(rows, columns);
+    let tasks = tasks(threads, rows, columns);
     threads.run(tasks.count(), true, &|task, _| tasks.piece(task).for_each(&work));
 }
 

@@ -55,7 +55,7 @@ pub unsafe fn run<S: Simd>(
             Role::Table if own.strides[0] > 0 => own.rows.saturating_mul(own.length),
             _ => own.length,
         });
-    let tasks = tasks(geometry.rows(), elements.fold(1, usize::max));
+    let tasks = tasks(threads, geometry.rows(), elements.fold(1, usize::max));
     // SAFETY: the caller's conditions, and one task has each row of the outputs.
     threads.run(tasks.count(), true, &|task, _| unsafe {
         tiles::run(simd, routine, operands, geometry, status, tasks.piece(task))

@@ -4,6 +4,7 @@
 pub mod twin;
 
 use std::arch::asm;
+use std::arch::x86_64::__m512i;
 
 use super::avx512::Avx512;
 use super::{LINE, Line, Simd};
@@ -49,6 +50,11 @@ pub trait MatrixUnit: Copy + Send + Sync + 'static {
     fn store<const FROM: u8>(self, to: &mut [Line; ROWS]);
     /// For each row of `X`, does [`Simd::dot`] with each of its words and that row of `CODES`.
     fn dot<const SUMS: u8, const X: u8, const CODES: u8>(self);
+    /// The same vector. The compiler would otherwise keep a total that only some turns of a loop change in two registers, as
+    /// integers and as floats.
+    fn pinned(self, v: <Self::S as Simd>::V) -> <Self::S as Simd>::V {
+        v
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -83,6 +89,19 @@ impl MatrixUnit for Amx {
     #[inline(always)]
     fn simd(self) -> Avx512 {
         self.0
+    }
+
+    #[inline(always)]
+    fn pinned(self, v: __m512i) -> __m512i {
+        #[target_feature(enable = "avx512f")]
+        #[inline]
+        fn through_asm(mut v: __m512i) -> __m512i {
+            // SAFETY: it is no instruction.
+            unsafe { asm!("/* {0} */", inout(zmm_reg) v, options(nomem, nostack, preserves_flags)) };
+            v
+        }
+        // SAFETY: `self` proves that the processor has AVX-512.
+        unsafe { through_asm(v) }
     }
 
     #[inline(always)]
