@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use flatmul::{DType, Device, DeviceId, ThreadPool};
+use flatmul::{DType, Device, DeviceId, Precision, ThreadPool};
 use flatmul_core::options::PRECISIONS;
 use flatmul_core::problem::Attention;
 
@@ -12,7 +12,7 @@ use super::attention::runs::Runs;
 use super::attention::scene::Twists;
 use super::cases::Cases;
 use super::guarded::Spacing;
-use super::product::{Product, Setup, Variant};
+use super::product::{Inputs, Product, Setup, Variant};
 
 /// A pool that claims five threads, and makes this many calls.
 struct Lent(usize);
@@ -42,15 +42,22 @@ pub fn add(cases: &mut Cases<'_>) {
         return;
     }
     for precision in PRECISIONS {
-        let setup = Setup::new(Variant { precision, ..Variant::affine(4, 64, DType::F32) }, 1001, 2048);
-        cases.add("threads", None, setup, Vec::new(), move || {
-            let mut product = Product::new(device, setup)?;
-            on_each(|device| {
-                product.move_to(device)?;
-                let plan = product.plan(70, None)?;
-                [70, 9, 1].into_iter().try_for_each(|m| product.run(&plan, m, Spacing::Contiguous))
-            })
-        });
+        let variant = Variant { precision, ..Variant::affine(4, 64, DType::F32) };
+        // Threads share out the columns of a few rows, with their outliers. Here the last share ends inside a chunk.
+        let shared = Setup { inputs: Inputs::Channels, ..Setup::new(variant, 100, 8256) };
+        for setup in [Setup::new(variant, 1001, 2048)]
+            .into_iter()
+            .chain((precision != Precision::Fast).then_some(shared))
+        {
+            cases.add("threads", None, setup, Vec::new(), move || {
+                let mut product = Product::new(device, setup)?;
+                on_each(|device| {
+                    product.move_to(device)?;
+                    let plan = product.plan(70, None)?;
+                    [70, 9, 1].into_iter().try_for_each(|m| product.run(&plan, m, Spacing::Contiguous))
+                })
+            });
+        }
         let problem = Attention { precision, ..causal(DType::F32, [6, 2], 64, 20, 3000) };
         cases.add("threads", None, problem, Vec::new(), move || {
             let mut runs = Runs::new(problem, Twists::default())?;
