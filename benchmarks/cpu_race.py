@@ -50,7 +50,6 @@ from cpu_ggml import LAYOUTS, TYPES, Ggml
 
 # A weight matrix is a random arrangement of this many rows, which keeps the reference cheap.
 DISTINCT_ROWS = 256
-POOL_BYTES = 192 << 20
 # Long enough for the threads of the previous runner to stop spinning.
 PAUSE_SECONDS = 0.2
 
@@ -127,7 +126,7 @@ def race_matmul(args: argparse.Namespace, ggml: Ggml | None) -> None:
         with ExitStack() as stack:
             for name, kind, peer in peers:
                 try:
-                    weights = stack.enter_context(peer(rows, index, POOL_BYTES))
+                    weights = stack.enter_context(peer(rows, index, args.pool_mib << 20))
                 except UnsupportedError as reason:
                     print(f"left out {name}: {reason}", file=sys.stderr)
                 else:
@@ -153,7 +152,7 @@ def race_attention(args: argparse.Namespace, ggml: Ggml | None) -> None:
     def run(peer: AttentionPeer) -> list[float]:
         times = []
         for q, k, v, want in cases:
-            with peer(q, k, v, POOL_BYTES) as call:
+            with peer(q, k, v, args.pool_mib << 20) as call:
                 times.append(median_micros(call, want, args.seconds))
         return times
 
@@ -197,6 +196,12 @@ def main() -> None:
     add("--threads", type=int, default=2)
     add("--rounds", type=int, default=3)
     add("--seconds", type=float, default=0.15, help="time spent on a peer's cell in each round")
+    add(
+        "--pool-mib",
+        type=int,
+        default=192,
+        help="a peer's copies; flatmul's are 4 times the last cache, if more",
+    )
     add("--format", default="affine4-g64")
     add("--precisions", nargs="+", default=["fast", "high", "exact"])
     add("--shapes", nargs="+", default=["4096x4096", "4096x14336"], help="KxN")

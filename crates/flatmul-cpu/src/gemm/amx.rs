@@ -25,8 +25,8 @@ use crate::memory::bytes;
 use crate::simd::amx::{MatrixUnit, ROWS, Shapes};
 use crate::simd::{Ahead, LANES, LINE, Line, Simd, unroll};
 
-/// Up to this many planes of rows, vectors multiply the codes in less time than it takes to store them.
-const VECTOR_ROWS: usize = 4;
+/// Up to this many rows, vectors keep up with the memory. The passes of a longer batch are all taller.
+const VECTOR_ROWS: usize = ROWS / 2 - 1;
 
 #[derive(Clone, Copy)]
 pub struct Matrices<U> {
@@ -44,9 +44,8 @@ impl<U: MatrixUnit> Matrices<U> {
         Integers { s: self.unit.simd(), planes: self.planes }
     }
 
-    /// Rows are shared evenly, so such a pass is the only one of its batch.
     fn leaves_to_vectors(self, rows: usize) -> bool {
-        rows * self.planes <= VECTOR_ROWS.min(U::S::INTEGER_ROWS)
+        rows <= VECTOR_ROWS.min(U::S::INTEGER_ROWS / self.planes)
     }
 }
 
@@ -250,7 +249,7 @@ fn decode<S: Simd, const BITS: usize>(
     ahead: &mut Ahead,
     to: &mut [Line; STEPS],
 ) {
-    (quarter..requests_per_tile(BITS)).step_by(4).for_each(|_| ahead.request(s));
+    (quarter..requests_per_tile(BITS)).step_by(4).for_each(|_| ahead.request_far(s));
     let step = 2 * quarter;
     let (a, b) = (decode_levels(s, block, table, step), decode_levels(s, block, table, step + 1));
     (to[step], to[step + 1]) = (s.store(a), s.store(b));

@@ -44,6 +44,8 @@ use crate::threads::{Cut, Threads};
 const STAGED_BYTES: usize = 8 << 20;
 /// The most rows in a band.
 const BAND_ROWS: usize = 96;
+/// The most rows whose outputs are not fetched ahead.
+const UNCLAIMED_ROWS: usize = 3;
 /// Weights, times passes, below which a product is not worth a dispatch.
 const PARALLEL_PRODUCT: usize = 1 << 15;
 
@@ -311,6 +313,10 @@ impl<M: Method> Loaded<M> {
                 passes: bands_of(batch).piece(task * together / touched.len()),
             };
             let index = touched.start + task * together % touched.len();
+            let rows = band.rows.piece(band.passes.start).start..band.rows.piece(band.passes.end - 1).end;
+            if rows.len() > UNCLAIMED_ROWS {
+                self.claim(operands, places, (part, index), batch.start + rows.start..batch.start + rows.end);
+            }
             source.lend((method.simd(), worker), panels, [index, together], &|lent| {
                 method.multiply(lent, &band, |own, first, totals: &mut [Totals]| {
                     let (panel, first) = ((lent.tail, index + own), batch.start + first);
@@ -326,6 +332,28 @@ impl<M: Method> Loaded<M> {
                 });
             });
         });
+    }
+
+    /// Fetches the lines of the outputs that a panel has in some rows. Stores take effect in order, so the kernel's own would
+    /// wait behind each of these lines in turn.
+    fn claim(
+        &self,
+        operands: &MatmulOperands,
+        places: &Places<'_>,
+        (part, panel): (Part, usize),
+        rows: Range<usize>,
+    ) {
+        let (s, size) = (self.kernel.method.simd(), self.problem.output.size());
+        let [start, end] = [panel, panel + 1].map(|panel| (panel * PANEL).saturating_sub(part.first));
+        for (y, columns) in
+            operands.outputs().filter(|(_, columns)| start < columns.end && columns.start < end)
+        {
+            let ends = [start.max(columns.start), end.min(columns.end) - 1]
+                .map(|column| (column - columns.start) * size);
+            for row in rows.clone() {
+                ends.iter().for_each(|at| s.prefetch_to_write(places.output(y, row) + at));
+            }
+        }
     }
 
     /// Applies the global scale and the bias to a panel's totals, and rounds them into the rows at `y`.

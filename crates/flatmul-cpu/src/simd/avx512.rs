@@ -157,6 +157,15 @@ impl Simd for Avx512 {
             _mm512_permutex2var_epi16(a, transmute(order), b)
         }
         fn prefetch(address: usize) { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) }
+        fn prefetch_far(address: usize) { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
+    }
+
+    #[inline(always)]
+    fn prefetch_to_write(self, address: usize) {
+        // SAFETY: every processor with AVX-512 has the instruction, which faults on no address.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags))
+        }
     }
 
     #[inline(always)]

@@ -214,6 +214,19 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn prefetch(self, _address: usize) {}
 
+    /// The same for a line that is needed much later, so that it stays out of the first-level cache.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn prefetch_far(self, address: usize) {
+        self.prefetch(address);
+    }
+
+    /// The same for a line that will be written, so that other cores give up their copies.
+    #[inline(always)]
+    fn prefetch_to_write(self, address: usize) {
+        self.prefetch(address);
+    }
+
     #[inline(always)]
     fn splat(self, value: f32) -> Self::V {
         self.splat_bits(value.to_bits())
@@ -242,6 +255,13 @@ impl Ahead {
     #[inline(always)]
     pub fn request(&mut self, s: impl Simd) {
         s.prefetch(self.address);
+        self.address = self.address.wrapping_add(self.stride);
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn request_far(&mut self, s: impl Simd) {
+        s.prefetch_far(self.address);
         self.address = self.address.wrapping_add(self.stride);
     }
 }

@@ -104,7 +104,8 @@ impl Threads {
         };
         let arrived = Padded(AtomicUsize::new(0));
         self.pool.broadcast(&|| {
-            if let Ok(worker) = arrived.0.fetch_update(Relaxed, Relaxed, |n| (n < workers).then_some(n + 1)) {
+            let worker = arrived.0.fetch_add(1, Relaxed);
+            if worker < workers {
                 drain(worker);
             }
         });

@@ -60,16 +60,20 @@ impl Shared {
     fn serve(&self) {
         let mut served = 0;
         while !self.stop.load(SeqCst) {
-            let enter = |state| (state & OPEN != 0 && state / NUMBER != served).then_some(state + 1);
-            let Ok(state) = self.state.fetch_update(Acquire, Relaxed, enter) else {
-                self.wait(|| enter(self.state.load(SeqCst)).is_some() || self.stop.load(SeqCst));
+            let is_new = move |state| state & OPEN != 0 && state / NUMBER != served;
+            if !is_new(self.state.load(Relaxed)) {
+                self.wait(|| is_new(self.state.load(SeqCst)) || self.stop.load(SeqCst));
                 continue;
-            };
-            served = state / NUMBER;
-            // SAFETY: we entered while the job was open, and `broadcast` keeps it alive until we have left.
-            let job = unsafe { *self.job.load(Relaxed) };
-            if catch_unwind(AssertUnwindSafe(job)).is_err() {
-                self.panicked.store(true, Relaxed);
+            }
+            // All threads come at once. With a compare-and-swap, each would make the others try again.
+            let state = self.state.fetch_add(1, Acquire);
+            if is_new(state) {
+                served = state / NUMBER;
+                // SAFETY: we entered while the job was open, and `broadcast` keeps it alive until we have left.
+                let job = unsafe { *self.job.load(Relaxed) };
+                if catch_unwind(AssertUnwindSafe(job)).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
             }
             self.state.fetch_sub(1, Release);
         }
