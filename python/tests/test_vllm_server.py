@@ -57,7 +57,7 @@ def server(*arguments):
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-def test_twenty_requests_at_once_equal_the_same_one_by_one(workers):
+def test_twenty_requests_at_once_equal_the_same_one_by_one(workers, capfd):
     questions = [
         "What is the capital of France?",
         *(f"{'Please, ' * own}count to {own}." for own in range(19)),
@@ -80,3 +80,4 @@ def test_twenty_requests_at_once_equal_the_same_one_by_one(workers):
             together = list(pool.map(ask, range(20)))
         assert together == list(map(ask, range(20)))
     assert "Paris" in together[0][0]
+    assert "Cannot access accelerator" not in "".join(capfd.readouterr())

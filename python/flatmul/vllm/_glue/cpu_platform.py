@@ -21,6 +21,10 @@ class FlatmulCpuPlatform(Platform):
     device_name = device_type = "cpu"
     dispatch_key, dist_backend, simple_compile_backend = "CPU", "gloo", "eager"
 
+    def __init__(self) -> None:
+        # Each of vLLM's processes calls these as it shuts down, and a torch without CUDA would raise.
+        torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
+
     @classmethod
     def import_kernels(cls) -> None:
         """The wheel's are for CUDA."""

@@ -18,8 +18,6 @@ from .._sampling import draw
 _operations = torch.library.Library("_C", "FRAGMENT")
 _operations.define("init_cpu_memory_env(int[] nodes) -> ()")
 _operations.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
-# vLLM calls it as it shuts down, and a torch without CUDA would raise.
-torch.accelerator.empty_host_cache = lambda: None
 
 
 def _without_interpreting(sample: Callable[..., Tensor]) -> Callable[..., Tensor]:
