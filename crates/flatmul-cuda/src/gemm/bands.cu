@@ -10,6 +10,7 @@
 //   DEPTH    fragments of a consumer, which reads x once for all of them
 //   X_ROWS   rows of x that a stage has room for
 //   STAGES   in each K slice's ring
+//   EARLY_STAGES    those whose weights are loaded before the wait for the previous launch
 //   BARRIER_BYTES   the shared memory of all barriers
 //   ROOM     threads that the registers must leave room for, beside the block's own
 
@@ -68,7 +69,7 @@ DEVICE void prefetch_next(const Streams& next, int k_slice, u64 policy) {
 
 DEVICE void produce(const Product& p, int k_slice) {
   const u32 lane = thread_index() % 32u, last = 4 * p.tiles - 1, start = least(first_fragment(), last);
-  const int first = first_unit(p, k_slice), units = first_unit(p, k_slice + 1) - first, early = least(units, STAGES);
+  const int first = first_unit(p, k_slice), units = first_unit(p, k_slice + 1) - first, early = least(units, EARLY_STAGES);
   // From the band's first tile. Past the last fragment this repeats it; those sums are not stored.
   u32 offsets[WEIGHT_COPIES];
   UNROLL for (int i = 0; i < WEIGHT_COPIES; i++) {

@@ -27,6 +27,9 @@ const MAX_CONSUMERS: usize = 20;
 const BARRIER_BYTES: usize = 2048;
 /// The small launches after a product need registers, to wait beside it.
 const ROOM_THREADS: usize = 320;
+/// The weights that a block loads before its wait. The loads of the launch before queue behind them: with the whole ring, a step of
+/// `random:27b` takes 5% longer on an H200.
+const EARLY_BYTES: usize = 24 << 10;
 /// What a block fetches of the next product's weights. It starts on that a whole ring before its end.
 const PREFETCHED_BYTES: usize = 80 << 10;
 
@@ -55,6 +58,7 @@ struct Fitted {
     warps: usize,
     x_rows: usize,
     stages: usize,
+    early_stages: usize,
 }
 
 impl Tile {
@@ -108,7 +112,8 @@ impl Tile {
             is_held_apart: false,
             prefetched_bytes: PREFETCHED_BYTES * blocks.min(hardware.multiprocessors),
         };
-        Ok(Fitted { cover, warps, x_rows, stages })
+        let early_stages = (EARLY_BYTES / (k_slices * band * task.layout.unit_bytes / 4)).clamp(1, stages);
+        Ok(Fitted { cover, warps, x_rows, stages, early_stages })
     }
 
     pub fn cost(&self, task: &Task, hardware: &Hardware) -> Result<Cost, Declined> {
@@ -140,6 +145,7 @@ impl Tile {
             .set("DEPTH", self.depth)
             .set("X_ROWS", fitted.x_rows)
             .set("STAGES", fitted.stages)
+            .set("EARLY_STAGES", fitted.early_stages)
             .set("BARRIER_BYTES", BARRIER_BYTES)
             .set("CLUSTER", self.cluster)
             .set("ROOM", ROOM_THREADS)
