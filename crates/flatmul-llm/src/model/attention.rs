@@ -168,7 +168,7 @@ impl<'m> PlannedAttention<'m> {
             }
         };
         let cache = cache.expect("a block that borrows its keys has separate heads");
-        for (part, columns) in self.qkv.parts() {
+        for (part, columns) in self.qkv.parts().enumerate() {
             let [queries, keys, values] = heads_in(self.config, &columns);
             let mut call =
                 self.qkv.call(part, (x, rotated), qkv.view_mut(), sink)?.rope(inputs.positions()?, angles);

@@ -86,20 +86,10 @@ impl Linear {
                 None => describe(&part.weights, columns),
             }
         })?;
-        // Parts with one rotation run from last to first. That brings small floats before the large product, beside which the launches
-        // after it can then get ready.
-        let is_reversed =
-            self.parts.iter().all(|own| own.rotation.is_some() && own.rotation == self.parts[0].rotation);
-        let leader = if is_reversed { self.parts.len() - 1 } else { 0 };
         let input = |(index, part): (usize, &Part)| {
             Ok(match &part.rotation {
                 None => Input::Plain(norm.map(|norm| norm.upload(setup)).transpose()?),
-                Some(_)
-                    if index != leader
-                        && (is_reversed || self.parts[index - 1].rotation == part.rotation) =>
-                {
-                    Input::AsBefore
-                }
+                Some(_) if index > 0 && self.parts[index - 1].rotation == part.rotation => Input::AsBefore,
                 Some((block, signs)) => {
                     let gain = |column: usize| norm.map_or(1.0, |norm| norm.values[column]);
                     let factors =
@@ -110,7 +100,7 @@ impl Linear {
             })
         };
         let inputs = self.parts.iter().enumerate().map(input).collect::<Result<_>>()?;
-        Ok(FusedProduct { linear: self, parts, inputs, is_reversed, next })
+        Ok(FusedProduct { linear: self, parts, inputs, next })
     }
 
     /// The product of up to `rows` rows, with no epilogue.
@@ -168,19 +158,16 @@ pub struct FusedProduct<'m> {
     /// Each part's plan, and its columns of the product.
     parts: Vec<(Plan<Fused>, Range<usize>)>,
     inputs: Vec<Input>,
-    is_reversed: bool,
     next: &'m Linear,
 }
 
 impl FusedProduct<'_> {
-    /// Each part's number and its columns of the product, in the order in which they run.
-    pub fn parts(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let count = self.parts.len();
-        let order = (0..count).map(move |turn| if self.is_reversed { count - 1 - turn } else { turn });
-        order.map(|part| (part, self.parts[part].1.clone()))
+    /// Each part's columns of the product.
+    pub fn parts(&self) -> impl Iterator<Item = Range<usize>> {
+        self.parts.iter().map(|(_, columns)| columns.clone())
     }
 
-    /// The call of one part, in the order of [`Self::parts`]. If it needs the rotation of `x`, that is first
+    /// The call of one part, which comes after those of the parts before it. If it needs the rotation of `x`, that is first
     /// written to `rotated`. A single part takes all of `y`, which a gate makes narrower than the product.
     pub fn call<'a>(
         &'a self,
@@ -200,8 +187,9 @@ impl FusedProduct<'_> {
             Input::Plain(Some(weight)) => plan.call(x, y).norm_weight(weight.view()),
             _ => plan.call(rotated.view().narrow(0, 0..rows * width)?.reshape(&[rows, width])?, y),
         };
-        let next = self.parts().skip_while(|own| own.0 != part).nth(1);
-        let next = next.map_or(&self.next.parts[0], |(next, _)| &self.linear.parts[next]);
+        // A part that is far smaller than this one has little to fetch, so the product after it is named.
+        let (own, next) = (self.linear.parts[part].weights.rows(), self.linear.parts.get(part + 1));
+        let next = next.filter(|next| next.weights.rows() >= own / 64).unwrap_or(&self.next.parts[0]);
         let bias = self.linear.parts[part].bias.iter();
         Ok(bias.fold(call.prefetch(&next.weights), |call, bias| call.bias(bias.view())))
     }
@@ -212,7 +200,7 @@ impl FusedProduct<'_> {
         mut y: ViewMut<'_>,
         sink: &mut Sink<'_>,
     ) -> flatmul::Result<()> {
-        for (part, _) in self.parts() {
+        for part in 0..self.parts.len() {
             let call = self.call(part, (x, rotated), y.view_mut(), sink)?;
             sink.take(call)?;
         }
