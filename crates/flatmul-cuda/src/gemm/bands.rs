@@ -19,7 +19,7 @@ static FILES: [&str; 6] = [PTX, NUMBERS, DECODE, ROUTES, PRODUCT, include_str!("
 
 const FRAGMENT_ROWS: usize = 16;
 /// With wider codes, memory is the limit of the other kernels too.
-const MAX_BITS: usize = 2;
+pub const MAX_BITS: usize = 2;
 /// A producer keeps an address in a register for about every fragment.
 const MAX_BAND: usize = 24;
 const MAX_CONSUMERS: usize = 20;
@@ -33,14 +33,18 @@ const EARLY_BYTES: usize = 24 << 10;
 /// What a block fetches of the next product's weights. It starts on that a whole ring before its end.
 const PREFETCHED_BYTES: usize = 80 << 10;
 
-// The cost is fitted to the five products of a block of `random:27b` in its step, on an H100.
-const START_MICROS: f64 = 1.3;
-const HOP_MICROS: f64 = 0.4;
+// The cost is fitted to the products of `random:27b` in its step on an H100, and to four shapes in chains on an H200.
+
+/// After a small launch the start takes 1.3 us. After another band, beside which it cannot wait, it takes about 3.
+const START_MICROS: f64 = 1.9;
+const HOP_MICROS: f64 = 0.1;
+/// No product has been timed below this.
+const LEAST_MICROS: f64 = 5.2;
 /// The clocks of a fragment's step of 16 columns: for each instruction that decodes it, for each 8 rows of x, and those that a warp's
 /// fragments share. A matrix instruction adds its time to the decoding, and does not hide behind it.
 const STEP_CLOCKS: [f64; 3] = [1.9, 6.0, 2.0];
-/// The factor of those, for a warp that has a quarter of a multiprocessor to itself.
-const LONE_WARP: f64 = 1.2;
+/// The least clocks of a warp's step, which waits on its own instructions: alone, for each fragment, and for each 8 rows of x.
+const CHAIN_CLOCKS: [f64; 3] = [39.0, 13.0, 14.0];
 /// The bytes a microsecond that the L2 gives all blocks together.
 const L2_RATE: f64 = 5.7e6;
 
@@ -121,21 +125,21 @@ impl Tile {
         let (blocks, [decode, multiply, shared]) = (cover.place.blocks, STEP_CLOCKS);
         let waves = blocks.div_ceil(hardware.multiprocessors);
         // The warps are dealt to the four quarters of a multiprocessor.
-        let turns = ((warps * task.segments / self.cluster).div_ceil(4) as f64).max(LONE_WARP);
-        let step =
-            self.depth as f64 * (decode * decoding(task) + multiply * (self.tokens / 8) as f64) + shared;
+        let turns = (warps * task.segments / self.cluster).div_ceil(4) as f64;
+        let (depth, chunks) = (self.depth as f64, (self.tokens / 8) as f64);
+        let issue = turns * (depth * (decode * decoding(task) + multiply * chunks) + shared);
+        let step = issue.max(CHAIN_CLOCKS[0] + CHAIN_CLOCKS[1] * depth + CHAIN_CLOCKS[2] * chunks);
         let steps = (waves * task.layout.units.div_ceil(task.segments) * UNIT_K / 16) as f64;
         let weights = (task.tiles * task.layout.tile_bytes()) as f64;
         let bytes = weights + (blocks / self.cluster * task.rows * task.problem.k() * 2) as f64;
-        let limits =
-            [steps * turns * step / hardware.megahertz, weights / hardware.bandwidth(), bytes / L2_RATE];
+        let limits = [steps * step / hardware.megahertz, weights / hardware.bandwidth(), bytes / L2_RATE];
         let ends = START_MICROS + HOP_MICROS * (self.cluster - 1) as f64;
         Ok(Cost {
             bytes,
             operations: (2 * self.tokens * task.tiles * TILE_ROWS * task.problem.k()) as f64,
             fill: blocks as f64 / (waves * hardware.multiprocessors) as f64,
             // A further wave has loaded nothing when it starts.
-            micros: ends * (2 * waves - 1) as f64 + limits.into_iter().fold(0.0, f64::max),
+            micros: LEAST_MICROS.max(ends * (2 * waves - 1) as f64 + limits.into_iter().fold(0.0, f64::max)),
         })
     }
 

@@ -52,8 +52,11 @@ fn least_micros(hardware: &Hardware, packing: Packing, rows: usize) -> f64 {
     let dtype = if packing.encoding.dtype() == DType::F16 { DType::F16 } else { DType::BF16 };
     let weights = Part::whole(packing);
     let task = Task::new(&Matmul::plain(weights, rows, dtype));
-    let hopper =
-        warpgroups::Tile::all().filter(|_| hardware.is_hopper()).map(|tile| tile.cost(&task, hardware));
+    let bands = bands::Tile::all().map(|tile| tile.cost(&task, hardware));
+    let hopper = warpgroups::Tile::all()
+        .map(|tile| tile.cost(&task, hardware))
+        .chain(bands)
+        .filter(|_| hardware.is_hopper());
     let costs = hopper.chain(warps::Tile::all().map(|tile| tile.cost(&task, hardware)));
     costs.flatten().map(|cost| cost.micros).fold(f64::INFINITY, f64::min)
 }

@@ -6,11 +6,15 @@ use flatmul_core::planner::{Cost, Declined};
 use super::{Constants, Fitted, Split, Tile};
 use crate::Hardware;
 use crate::gemm::arithmetic::Form;
+use crate::gemm::bands;
 use crate::gemm::layout::{TILE_ROWS, UNIT_K};
 use crate::gemm::task::{Grouping, Task};
 use crate::hardware::soft_max;
 
 const STEPS_IN_UNIT: f64 = (UNIT_K / 16) as f64;
+/// The constants are fitted to four bits. Beside Hopper's other kernels, products of two bits with up to two blocks for
+/// a multiprocessor have taken 1 to 1.6 times the prediction.
+const NARROW_CODES: f64 = 1.2;
 
 /// The instructions that decode a fragment of 16 x 16 weights, as counted in the machine code.
 pub fn decoding(task: &Task) -> f64 {
@@ -31,7 +35,12 @@ pub fn decoding(task: &Task) -> f64 {
 
 impl Tile {
     pub fn cost(&self, task: &Task, hardware: &Hardware) -> Result<Cost, Declined> {
-        Ok(self.cost_as(task, hardware, &self.fit(task, hardware)?, &Constants::H100))
+        let fitted = self.fit(task, hardware)?;
+        let cost = self.cost_as(task, hardware, &fitted, &Constants::H100);
+        let has_few_blocks = fitted.cover.expected_places(task) <= 2 * hardware.multiprocessors;
+        let is_narrow = task.problem.weights.packing.encoding.bits() <= bands::MAX_BITS;
+        let is_slower = is_narrow && has_few_blocks && hardware.is_hopper() && task.problem.experts.is_none();
+        Ok(Cost { micros: cost.micros * if is_slower { NARROW_CODES } else { 1.0 }, ..cost })
     }
 
     pub fn cost_as(&self, task: &Task, hardware: &Hardware, fitted: &Fitted, c: &Constants) -> Cost {
