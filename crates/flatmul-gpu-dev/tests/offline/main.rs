@@ -206,6 +206,11 @@ fn main() {
         };
         trials.push(Trial::test(name, run).with_ignored_flag(is_ignored));
     }
+    let run = || {
+        let device = inspect::device(DeviceId::Cuda(0), backend(90, None)?);
+        Ok(runner::recorded_rounds_give_the_bits_of_a_prompt(&device)?)
+    };
+    trials.push(Trial::test("twin_runs_rounds_of_a_drafter", run).with_ignored_flag(true));
     for (name, capability, filter, edit) in FAULTS {
         let run = move || catches(capability, filter, Depth::Light, edit);
         let skipped = no_twin || SLOW_FAULTS.contains(&name);

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use flatmul_llm::checkpoint::random;
-use flatmul_llm::{Bounds, KvBits, LoadOptions, Model, Session};
+use flatmul_llm::{Bounds, DraftHead, KvBits, LoadOptions, Model, Session};
 use flatmul_runtime::{Device, DeviceId};
 
 const TOKENS: [u32; 6] = [0, 37, 74, 111, 148, 185];
@@ -79,5 +79,31 @@ pub fn recorded_steps_give_the_bits_of_a_prompt(
     let gap: f32 = pairs.clone().map(|(a, b)| (a - b).powi(2)).sum();
     let error = (gap / pairs.map(|(_, b)| b * b).sum::<f32>()).sqrt();
     ensure!(error < 2e-2, "the logits are off from the CPU's by {error}");
+    Ok(())
+}
+
+/// The third round replays the recording of the second. Each has the guesses that the head makes by itself, and the logits of a prompt.
+pub fn recorded_rounds_give_the_bits_of_a_prompt(device: &Device) -> Result<()> {
+    const GUESSES: usize = 2;
+    let model = recurrent(device)?;
+    let options = LoadOptions { format: Some("affine4-g64".parse()?), ..LoadOptions::default() };
+    let head = DraftHead::load(&random::checkpoint(&random::dflash(model.config()), 2)?, &model, options)?;
+    let bounds = Bounds { rows: 6, undo: GUESSES, ..Bounds::single(20, 6) };
+    let ([whole], mut session) = (logits(&model, &[[1], [5]])?, Session::with_head(&model, &head, bounds)?);
+    session.feed(0, &TOKENS[..1], 0)?;
+    for start in 1..4 {
+        let (mut guessed, mut apart) = (Vec::new(), Vec::new());
+        session.guess([(0, TOKENS[start])].into_iter(), GUESSES, [&mut guessed, &mut apart])?;
+        session.settle(0, start + 1);
+        ensure!(session.queue_guesses(0, &TOKENS[start..=start], GUESSES)?.is_some(), "no room");
+        session.run()?;
+        ensure!((session.logits(0)?.to_vec(), session.likeliest(0)?) == whole[start], "the bits differ");
+        let agreeing = (0..GUESSES)
+            .take_while(|&row| session.likeliest(row).is_ok_and(|own| own.0 == apart[row]))
+            .count();
+        let verdict = session.verdict(0)?.expect("the row has guesses");
+        ensure!(verdict.guesses().eq(apart) && verdict.accepted() == agreeing, "the verdict is wrong");
+        session.truncate(0, start + 1)?;
+    }
     Ok(())
 }
