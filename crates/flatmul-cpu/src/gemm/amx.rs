@@ -192,7 +192,7 @@ fn run<U: MatrixUnit, const BITS: usize, const HAS_TABLE: bool, const PLANES: us
                 // An eighth of a turn scales two rows, and decodes two steps.
                 unroll!(eighth < 8, of 8, {
                     let (half, plane) = (eighth / 4, eighth % 4 / 2);
-                    if eighth % 2 == 0 && plane < PLANES && (half == 0 || size > LINE) && let Some(x) = x {
+                    if eighth.is_multiple_of(2) && plane < PLANES && (half == 0 || size > LINE) && let Some(x) = x {
                         let (x, codes) = (&x[half * rows * PLANES * LINE..], &multiplied.as_flattened().as_chunks().0[half]);
                         // SAFETY: the registers are configured for these rows and this depth, and `x` has each plane of each row.
                         unsafe { multiply::<U, PLANES>(unit, (ring(MULTIPLY, 2), plane), half == 0, (x, depth), codes) };
