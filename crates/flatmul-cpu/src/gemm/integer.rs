@@ -114,7 +114,12 @@ impl<S: Simd> Method for Integers<S> {
         // The walks over this panel share out the requests for the next one. A lone walk just runs ahead of itself.
         let (walks, bytes) = (band.passes.len() * TILES / S::WIDTH, panels.lines * LINE);
         let requests = band.passes.len() * requests_in::<S>(panels, panels.padded);
-        let distance = if walks == 1 { STREAM_DISTANCE } else { bytes };
+        let distance = match (walks, band.passes.len()) {
+            (1, _) => STREAM_DISTANCE,
+            // The first of two walks reads at twice the rate of the requests. Any more lead than it needs costs up to a tenth.
+            (_, 1) => bytes / 2 + STREAM_DISTANCE / 4,
+            _ => bytes,
+        };
         let mut ahead = Ahead::over(weights.ahead(distance), bytes, requests);
         let mut totals = Aligned([[[0; LANES]; TILES]; MAX_ROWS]);
         for pass in band.passes.clone() {
