@@ -70,6 +70,8 @@ impl Recipe {
         let narrow =
             encoding.scale.is_some_and(|scale| scale == Scale::Float(DType::F16) || scale.is_nested());
         let (huge, tiny) = if narrow || encoding.dtype() == DType::F16 { (18, -12) } else { (90, -90) };
+        // Nested scales have an f16 factor far below them. If that is rounded, they are no longer powers of two.
+        let tiny = if self.exact && encoding.scale.is_some_and(Scale::is_nested) { -7 } else { tiny };
         2f32.powi(match self.scales {
             Scales::Huge => huge,
             Scales::Tiny => tiny,
@@ -275,5 +277,28 @@ pub fn normals(random: &mut Random, dtype: DType, count: usize, deviation: f32) 
 pub fn shuffle<T>(items: &mut [T], random: &mut Random) {
     for end in (1..items.len()).rev() {
         items.swap(end, random.below(end + 1));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A case with such weights allows no error at all, and a GPU multiplies them as bf16.
+    #[test]
+    fn exact_weights_with_nested_scales_fit_in_bf16() {
+        for encoding in Encoding::all().into_iter().filter(|own| own.scale.is_some_and(Scale::is_nested)) {
+            for scales in Scales::ALL {
+                let recipe = Recipe { scales, exact: true, ..Recipe::normal(encoding, 48, 4096) };
+                let matrix = recipe.distinct().unwrap();
+                for weight in (0..matrix.rows()).flat_map(|row| reference::weight_row(&matrix, row)) {
+                    assert_eq!(
+                        f64::from(round(DType::BF16, weight as f32)),
+                        weight,
+                        "{encoding}, {scales:?}"
+                    );
+                }
+            }
+        }
     }
 }
