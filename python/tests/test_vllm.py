@@ -14,6 +14,7 @@ from served import adapted, as_gptq, as_released, prompt, scores, tensors_of, tr
 
 skip_without_vllm()
 
+from transformers import Cache
 from vllm import LLM, EngineArgs, ModelRegistry, SamplingParams
 from vllm.config import ModelConfig
 from vllm.distributed import cleanup_dist_env_and_memory
@@ -127,6 +128,10 @@ def test_an_answer_depends_on_no_load_cache_or_draft(family, tmp_path):
             assert (counted(llm, "spec_decode_num_drafts") > 0) == ("speculative_config" in options)
 
 
+@pytest.mark.skipif(
+    not hasattr(Cache, "get_recurrent_states_to_keep"),
+    reason="this transformers keeps its own recurrent layers",
+)
 def test_a_recurrent_model_has_the_trainers_bits_under_load_and_in_chunks(tmp_path):
     """The prompt is cut elsewhere under each load, and slots are used again. Prefix caching is asked for, as by default."""
     model = trainer(as_released(write(tmp_path, "qwen3_5_moe_text")), DEVICE)

@@ -192,8 +192,11 @@ class Family:
                 self.config
             )
         like = torch.empty(0, dtype=torch.float32, device=device)
+        positions = torch.arange(length, device=device)[None]
+        # Qwen3.5 has positions in time, height and width, which are the same for text.
+        positions = positions.expand(3, 1, length) if self.is_qwen3_5 else positions
         with WideAngles():
-            halves = rotary.to(device)(like, torch.arange(length, device=device)[None], *kind)
+            halves = rotary.to(device)(like, positions, *kind)
         # Most models give each angle twice.
         turned = halves[0].shape[2] if self.is_qwen3_5 else self.head_size
         return torch.cat([own[0, :, : turned // 2] for own in halves], 1)
