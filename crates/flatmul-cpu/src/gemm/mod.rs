@@ -345,11 +345,12 @@ impl<M: Method> Loaded<M> {
     ) {
         let (s, size) = (self.kernel.method.simd(), self.problem.output.size());
         let [start, end] = [panel, panel + 1].map(|panel| (panel * PANEL).saturating_sub(part.first));
-        for (y, columns) in
-            operands.outputs().filter(|(_, columns)| start < columns.end && columns.start < end)
-        {
-            let ends = [start.max(columns.start), end.min(columns.end) - 1]
-                .map(|column| (column - columns.start) * size);
+        for (y, columns) in operands.outputs() {
+            let own = start.max(columns.start)..end.min(columns.end);
+            if own.is_empty() {
+                continue;
+            }
+            let ends = [own.start, own.end - 1].map(|column| (column - columns.start) * size);
             for row in rows.clone() {
                 ends.iter().for_each(|at| s.prefetch_to_write(places.output(y, row) + at));
             }
