@@ -63,7 +63,7 @@ class Served:
         history, state = mixer.own.slot_shapes
         return [self.like.new_empty(1, *history), self.like.new_empty(1, *state, dtype=torch.float32)]
 
-    def scores(self, tokens=TOKENS, step=64):
+    def states(self, tokens=TOKENS, step=64, defers=False):
         decoder, states = self.decoder, []
         pools = [self.pools(own) for own in decoder.mixers]
         for first in range(0, len(tokens) - 1, step):
@@ -74,8 +74,12 @@ class Served:
             )
             slots = StateSlots(batch.query_starts, self.ints([0]), places[:1])
             caches = [State(*own, slots) if isinstance(own, list) else Cache(*own, batch) for own in pools]
-            states.append(decoder(decoder.embed(ids), places, caches.__getitem__))
-        return log_probabilities(decoder.logits(torch.cat(states)), self.ints(tokens[1:])).tolist()
+            states.append(decoder(decoder.embed(ids), places, caches.__getitem__, defers))
+        return torch.cat(states)
+
+    def scores(self, tokens=TOKENS, **options):
+        logits = self.decoder.logits(self.states(tokens, **options))
+        return log_probabilities(logits, self.ints(tokens[1:])).tolist()
 
 
 def assert_near(got, wanted):
@@ -89,9 +93,18 @@ def test_each_family_has_the_trainers_bits_without_fusion(device, family, tmp_pa
     wanted = scores(model, TOKENS)
     assert Served(tmp_path, device, fuse=False).scores() == wanted
     model.save_pretrained(tmp_path / "quantized")
-    assert Served(tmp_path / "quantized", device, fuse=False).scores(step=7) == wanted
+    assert Served(tmp_path / "quantized", device, fuse=False).scores(step=7, defers=True) == wanted
     fused = Served(tmp_path, device)
-    assert fused.scores() == fused.scores(step=1)
+    assert fused.scores() == fused.scores(step=1) == fused.scores(defers=True)
+
+
+def test_the_last_mlp_can_wait_for_the_rows_that_need_logits(device, tmp_path):
+    served = Served(write(tmp_path, "llama"), device)
+    finished, deferred = served.states(), served.states(defers=True)
+    assert not torch.equal(finished, deferred[:, 0])
+    # vLLM asks for a row twice if a request wants the log-probabilities of its prompt.
+    for rows in slice(30, None), [39, 2], slice(None):
+        assert torch.equal(served.decoder.logits(deferred[rows]), served.decoder.logits(finished[rows]))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -207,7 +220,9 @@ def test_ranks_share_a_model_out(family, count, tmp_path):
     )
 
     def work(ranks):
-        served = adapt(Served(tmp_path, ranks=ranks), [pairs(model)], 0)
+        served = Served(tmp_path, ranks=ranks)
+        assert served.scores(defers=True) == served.scores()
+        adapt(served, [pairs(model)], 0)
         return served.scores(), served.scores(step=9)
 
     found = [own for both in on_ranks(count, work) for own in both]
@@ -222,7 +237,7 @@ def test_an_adapter_has_the_same_bits_in_any_slot(device, tmp_path):
     for fuse in False, True:
         served = Served(tmp_path, device, fuse=fuse)
         plain, first = served.scores(), adapt(served, [one, None, None], 0).scores()
-        assert adapt(served, [two, two, one], 2).scores(step=5) == first != plain
+        assert adapt(served, [two, two, one], 2).scores(step=5, defers=True) == first != plain
         assert adapt(served, [two, two, one], 3).scores() == plain
         served.decoder.adapters.are_needed = True
         assert served.scores() == plain

@@ -200,16 +200,33 @@ class Decoder(nn.Module):
         rows = _memory.opened(self.embedding.prepared[0].memory).lookup(ids, self.embedding.like.dtype)
         return rows if self.scale is None else rows.mul_(self.scale)
 
-    def forward(self, x: Tensor, positions: Tensor, cache: Callable[[int], Cache | State | None]) -> Tensor:
-        """The normed states `[T, hidden]` that follow from the embeddings x, which it overwrites."""
+    def forward(
+        self, x: Tensor, positions: Tensor, cache: Callable[[int], Cache | State | None], defers: bool = False
+    ) -> Tensor:
+        """The normed states `[T, hidden]` that follow from the embeddings x, which it overwrites.
+
+        No cache needs the last block's MLP, and of a prompt's tokens usually only one needs logits. So if it `defers`, it may
+        leave that MLP to `logits`. Such states are `[T, 1, hidden]`, so that nothing takes them for finished ones.
+        """
         adapters = self.adapters if self.adapters and self.adapters.are_needed else None
         step = Step(positions.int(), cache, self.ranks, self.family.eps, self.fuses, adapters)
-        for mixer, mlp in zip(self.mixers, self.mlps, strict=True):
+        for mixer, mlp in zip(self.mixers, self.mlps[:-1], strict=False):
             mixer(x, step)
             mlp(x, step)
+        self.mixers[-1](x, step)
+        # An adapter is found by a token's place in the whole step.
+        return x[:, None] if defers and adapters is None else self._finish(x, step)
+
+    def _finish(self, x: Tensor, step: Step) -> Tensor:
+        self.mlps[-1](x, step)
         return _layers.norm(x, self.norm, step.eps)
 
+    @torch.no_grad()
     def logits(self, states: Tensor) -> Tensor:
+        """Those of any rows of what `forward` gave."""
+        if states.ndim == 3:
+            step = Step(torch.empty(0), lambda _: None, self.ranks, self.family.eps, self.fuses, None)
+            states = self._finish(states[:, 0].clone(), step)
         own, ranks = self.head.multiply(states), self.ranks
         if ranks.count == 1:
             return own

@@ -14,6 +14,9 @@ from ._adapters import Adapters
 from ._matrix import Matrix
 from ._shards import Ranks
 
+# Attention for this many tokens usually reads more than the L2 holds, so weights that were prefetched before it would be lost.
+_SWEEPING_TOKENS = 16
+
 
 class Sequences(NamedTuple):
     """The arguments of `scaled_dot_product_attention` and `write_cache` that describe a batch, as int32."""
@@ -97,9 +100,8 @@ class Step:
         """The queries of `flatmul.fused_qkv`."""
         known = _fused.Heads(**options, eps=self.eps, positions=self.positions, precision=matrix.precision)
         if self._is_fused(matrix):
-            return _fused.qkv(x, matrix.weights(x), matrix.bias, heads, known, matrix.upcoming(x))[
-                :, : heads[0]
-            ]
+            upcoming = matrix.upcoming(x) if len(x) < _SWEEPING_TOKENS else None
+            return _fused.qkv(x, matrix.weights(x), matrix.bias, heads, known, upcoming)[:, : heads[0]]
         layers = _layers if self.fuses else _Transformers(heads[0])
         return _fused.qkv_apart(layers, write_cache, partial(self.product, matrix), x, heads, known)[0]
 

@@ -116,11 +116,11 @@ class FlatmulForCausalLM(nn.Module, SupportsLoRA):
         self.holders = nn.ModuleList(
             _holder(own, family, vllm_config, self.name) for own in self.decoder.mixers
         )
+        self.graph_tokens = vllm_config.compilation_config.max_cudagraph_capture_size or 0
+        # vLLM copies states into the buffers of a draft model.
+        self.may_defer = getattr(vllm_config.speculative_config, "method", None) != "draft_model"
         if adapting := vllm_config.lora_config:
-            tokens = max(
-                vllm_config.scheduler_config.max_num_batched_tokens,
-                vllm_config.compilation_config.max_cudagraph_capture_size or 0,
-            )
+            tokens = max(vllm_config.scheduler_config.max_num_batched_tokens, self.graph_tokens)
             self.decoder.adapters = Adapters(
                 self.decoder.dense, adapting.max_loras, adapting.max_lora_rank, tokens, options.fuses
             )
@@ -156,9 +156,9 @@ class FlatmulForCausalLM(nn.Module, SupportsLoRA):
         return self.decoder.embed(input_ids)
 
     @torch.no_grad()
-    def decode(self, ids: Any, embeddings: Tensor | None, positions: Tensor) -> Tensor:
+    def decode(self, ids: Any, embeddings: Tensor | None, positions: Tensor, defers: bool = False) -> Tensor:
         x = self.decoder.embed(ids) if embeddings is None else embeddings.clone()
-        return self.decoder(x, positions, _caches_of(list(self.holders)))
+        return self.decoder(x, positions, _caches_of(list(self.holders)), defers)
 
     def forward(
         self,
@@ -169,7 +169,9 @@ class FlatmulForCausalLM(nn.Module, SupportsLoRA):
     ) -> Tensor:
         if torch.compiler.is_compiling():
             return _decode(input_ids, inputs_embeds, positions, self.name, self.like)
-        return self.decode(input_ids, inputs_embeds, positions)
+        # The logits are made outside any graph, where a short step would wait for the host to launch an MLP.
+        defers = self.may_defer and len(positions) > self.graph_tokens
+        return self.decode(input_ids, inputs_embeds, positions, defers)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         logits = self.decoder.logits(hidden_states)
