@@ -25,8 +25,8 @@ use crate::memory::bytes;
 use crate::simd::amx::{MatrixUnit, ROWS, Shapes};
 use crate::simd::{Ahead, LANES, LINE, Line, Simd, unroll};
 
-/// Up to this many rows, vectors keep up with the memory. The passes of a longer batch are all taller.
-const VECTOR_ROWS: usize = ROWS / 2 - 1;
+/// In a batch of up to this many rows, vectors keep up with the memory.
+const VECTOR_ROWS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Matrices<U> {
@@ -44,8 +44,8 @@ impl<U: MatrixUnit> Matrices<U> {
         Integers { s: self.unit.simd(), planes: self.planes }
     }
 
-    fn leaves_to_vectors(self, rows: usize) -> bool {
-        rows <= VECTOR_ROWS.min(U::S::INTEGER_ROWS / self.planes)
+    fn leaves_to_vectors(self, batch_rows: usize) -> bool {
+        batch_rows <= VECTOR_ROWS.min(U::S::INTEGER_ROWS / self.planes)
     }
 }
 
@@ -77,6 +77,13 @@ impl<U: MatrixUnit> Method for Matrices<U> {
         ROWS
     }
 
+    /// With two planes, a batch that is one band of over 500 KB takes up to 1.4 times as long as it does in two. But a band
+    /// of one pass would read all weights again for the 17th row.
+    fn band_bytes(self, pass_bytes: usize) -> usize {
+        let least = if self.planes == 1 { Self::BAND_BYTES } else { Integers::<U::S>::BAND_BYTES };
+        (2 * pass_bytes).clamp(least, Self::BAND_BYTES)
+    }
+
     fn depth(self, panels: &Panels) -> usize {
         self.vectors().depth(panels)
     }
@@ -87,14 +94,14 @@ impl<U: MatrixUnit> Method for Matrices<U> {
     }
 
     fn stage(self, panels: &Panels, x: (DType, &[u8]), row: usize, piece: &mut Piece) {
-        match self.leaves_to_vectors(piece.rows) {
+        match self.leaves_to_vectors(piece.batch_rows) {
             true => self.vectors().stage(panels, x, row, piece),
             false => self.vectors().stage_in(Order::Bytes(depth(panels)), panels, x, row, piece),
         }
     }
 
     fn multiply(self, weights: &Panel<'_>, band: &Band<'_>, finish: impl Finish) {
-        if self.leaves_to_vectors(band.rows.piece(band.passes.start).len()) {
+        if self.leaves_to_vectors(band.rows.piece(band.rows.count() - 1).end) {
             return self.vectors().multiply(weights, band, finish);
         }
         let (Self { unit, planes }, &Panel { panels, lines: panel, .. }) = (self, weights);
@@ -189,6 +196,13 @@ fn run<U: MatrixUnit, const BITS: usize, const HAS_TABLE: bool, const PLANES: us
                 // Otherwise the compiler works these addresses out again in each eighth.
                 let decoded = black_box(decoded);
                 let own = [black_box(&blocks[0][tile]), black_box(&blocks[(blocks.len() - 1).min(1)][tile])];
+                // A tile of x that comes from the second-level cache is late for two planes, though not for one. So each
+                // eighth asks for two rows of the next turn's.
+                let next_x = to_multiply.as_ptr().addr();
+                let prefetch_x = |half: usize, eighth: usize| {
+                    let first = next_x + (half * rows + 2 * eighth) * PLANES * LINE;
+                    unroll!(line < 4, of 4, { s.prefetch(first + line * LINE) });
+                };
                 // An eighth of a turn scales two rows, and decodes two steps.
                 unroll!(eighth < 8, of 8, {
                     let (half, plane) = (eighth / 4, eighth % 4 / 2);
@@ -201,6 +215,9 @@ fn run<U: MatrixUnit, const BITS: usize, const HAS_TABLE: bool, const PLANES: us
                         store(unit, (ring(STORE, 2), plane), &mut stored[plane]);
                     }
                     if 2 * eighth < scaled_rows {
+                        if PLANES == 2 {
+                            prefetch_x(0, eighth);
+                        }
                         unroll!(second < 2, of 2, {
                             let row = 2 * eighth + second;
                             let (mut sum, own) = (s.load(&low[row]), [s.splat_bits(factors[row][0]), s.splat_bits(factors[row][1])]);
@@ -222,6 +239,9 @@ fn run<U: MatrixUnit, const BITS: usize, const HAS_TABLE: bool, const PLANES: us
                 if let [_, _, third, fourth] = blocks {
                     let later = [&third[tile], &fourth[tile]];
                     unroll!(eighth < 8, of 8, {
+                        if PLANES == 2 && 2 * eighth < rows {
+                            prefetch_x(1, eighth);
+                        }
                         decode(s, (later[eighth / 4], table), eighth % 4, &mut ahead, &mut decoded[2 + eighth / 4]);
                     });
                 }

@@ -68,6 +68,10 @@ trait Method: Copy + Send + Sync + 'static {
     fn rate(self) -> f64;
     /// The most rows in a pass.
     fn pass_rows(self) -> usize;
+    /// The most bytes in a band whose passes have so many each.
+    fn band_bytes(self, _pass_bytes: usize) -> usize {
+        Self::BAND_BYTES
+    }
     /// The columns that are summed from zero before they join the total.
     fn depth(self, panels: &Panels) -> usize;
     /// Lines that one staged row takes.
@@ -164,7 +168,8 @@ impl<M: Method> Gemm<M> {
     fn sized(&self, problem: &Matmul) -> Loaded<M> {
         let (method, panels) = (self.method, Panels::new(&problem.weights.packing));
         let row_lines = method.row_lines(&panels);
-        let passes_in = |bytes: usize| (bytes / (method.pass_rows() * row_lines * LINE)).max(1);
+        let pass_bytes = method.pass_rows() * row_lines * LINE;
+        let passes_in = |bytes: usize| (bytes / pass_bytes).max(1);
         let staged_rows = (passes_in(STAGED_BYTES) * method.pass_rows()).min(problem.rows);
         let sets_aside = M::SHARES_SCALES && problem.precision == Precision::High;
         Loaded {
@@ -173,7 +178,7 @@ impl<M: Method> Gemm<M> {
             panels,
             row_lines,
             staged_rows,
-            band_passes: passes_in(M::BAND_BYTES).min(BAND_ROWS / method.pass_rows()),
+            band_passes: passes_in(method.band_bytes(pass_bytes)).min(BAND_ROWS / method.pass_rows()),
             outliers: sets_aside.then(|| Outliers::new(problem, staged_rows, self.threads.count())),
         }
     }

@@ -23,6 +23,9 @@ const TASK_STAGING: usize = 1 << 12;
 pub struct Piece {
     /// The rows of the pass.
     pub rows: usize,
+    /// The rows of all passes of its batch.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only the matrix unit asks"))]
+    pub batch_rows: usize,
     /// Whole chunks, of which the last may reach past the end of the row.
     pub columns: Range<usize>,
     /// Where the pass is staged, and its words.
@@ -82,6 +85,7 @@ impl<M: Method> Loaded<M> {
             let first = batch.start + own.start;
             let mut piece = Piece {
                 rows: own.len(),
+                batch_rows: batch.rows,
                 columns: chunks.start * CHUNK..chunks.end * CHUNK,
                 address: scratch + first * self.row_lines * LINE,
                 words: own.len() * self.row_lines * LANES,
