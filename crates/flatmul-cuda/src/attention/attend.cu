@@ -414,6 +414,8 @@ KERNEL(attend, Attention, THREADS, RESIDENT) {
     while (open_next_tile(p, shared, false));
   } else {
     if constexpr (BORROWED > 0) borrow_registers<BORROWED>();
+    if constexpr (WALK && TEAM > 1 && !PACKED && !BITS)
+      if (block_index() < p.prefetching_blocks) prefetch_keys(p, tile);
     ROLLED do multiply_tile(p, shared, PERSISTENT ? Tile(p) : tile, warp - LOADERS / 32);
     while (open_next_tile(p, shared, warp == LOADERS / 32));
     if constexpr (MAY_MERGE && BORROWED > 0)

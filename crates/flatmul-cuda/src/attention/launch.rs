@@ -11,6 +11,7 @@ use super::cache::{Batch, Divisor, Heads, Planes, Starts};
 use super::passes::Pass;
 use super::shape::Shape;
 use super::spread::{BAND, BAND_WEIGHT_BYTES, PATCH_BYTES, Positions, Spread, bands};
+use crate::Hardware;
 use crate::machine::{Function, Reporting};
 use crate::settings::Type;
 
@@ -60,6 +61,9 @@ declare! {
         merges: i32,
         /// Whether no other block reads a block's keys.
         read_once: i32,
+        /// So many of the first blocks each ask the L2 for the keys of so many steps. See `prefetch_keys`.
+        prefetching_blocks: i32,
+        prefetched_steps: i32,
         head_size: i32,
         value_size: i32,
         causal: i32,
@@ -95,6 +99,13 @@ pub fn seat_bytes(problem: &problem::Attention, shape: &Shape, seats: usize) -> 
 /// Whether each row is whole pieces of `bytes` bytes, which are aligned.
 fn in_pieces(array: &Operand, bytes: usize) -> bool {
     Heads::of(array).aligned(bytes) && (array.shape::<4>()[3] * array.dtype.size()).is_multiple_of(bytes)
+}
+
+/// The steps that a block on each multiprocessor may prefetch: two thirds of the L2 in all. On an H100, twice as much loses
+/// a third of the gain.
+fn prefetched_steps(problem: &problem::Attention, shape: &Shape, hardware: &Hardware) -> usize {
+    let step = shape.block * problem.cache.row_bytes(problem.dtype, shape.head + shape.value);
+    (hardware.l2_bytes * 2 / 3) / (hardware.multiprocessors * step)
 }
 
 pub struct CudaAttentionLaunch {
@@ -141,6 +152,8 @@ impl CudaAttentionLaunch {
         let fits_a_tile = |part: problem::Attention| part.ratio() * part.queries <= spread.tile_rows;
         let is_one_of_two = self.passes_for(whole).count() == 2;
         let overlaps = is_one_of_two && pass.lengths.fewest == 1;
+        let read_once = pass.shape.slices == 1 && pass.lengths.expected(whole).all(fits_a_tile);
+        let hardware = self.device.machine.hardware();
         let by_key = mask.is_some_and(|array| array.broadcast_strides::<4>()[3] > 0);
         Attention {
             batch: Batch::new(
@@ -165,7 +178,13 @@ impl CudaAttentionLaunch {
             tile_rows: spread.tile_rows as i32,
             stages: spread.stages as i32,
             merges: spread.merges.into(),
-            read_once: (pass.shape.slices == 1 && pass.lengths.expected(whole).all(fits_a_tile)).into(),
+            read_once: read_once.into(),
+            prefetching_blocks: if read_once && hardware.is_hopper() {
+                hardware.multiprocessors as i32
+            } else {
+                0
+            },
+            prefetched_steps: prefetched_steps(problem, &pass.shape, hardware) as i32,
             takers: Divisor::new(spread.takers),
             slices: Divisor::new(pass.shape.slices),
             tiles: Divisor::new(spread.tiles),

@@ -92,6 +92,24 @@ struct Places {
   bool in_line;
 };
 
+// Decoding a batch is bound by memory, and the product before it is not. So a block that starts beside that product has
+// its multiplying threads ask the L2 for its first keys and values, a row for each thread. This reads counts and pages
+// that may not be settled. They are checked as ever, and stale ones only fetch the wrong lines.
+DEVICE void prefetch_keys(const Attention& p, const Tile& tile) {
+  const Sequence sequence(p.batch, tile.group / p.kv_heads);
+  Deal deal(p, sequence, tile);
+  ROLLED for (int step = 0; step < p.prefetched_steps && deal.goes_on(); step++, deal.advance()) {
+    const int key = deal.key + worker_index();
+    if (worker_index() >= BLOCK || key < deal.start || key >= deal.end) continue;
+    const Place place = sequence.place(p.batch, key, sequence.page(p.batch, key));
+    const auto prefetch = [&](const Heads& array, int width) {
+      const u64 row = array.row(place.outer, tile.group % p.kv_heads, place.slot);
+      ROLLED for (int byte = 0; byte < width * SIZE; byte += 128) prefetch_line(row + byte);
+    };
+    if (place.found) prefetch(p.k.elements, p.head_size), prefetch(p.v.elements, p.value_size);
+  }
+}
+
 struct Loader {
   const Attention& p;
   const Shared& shared;
