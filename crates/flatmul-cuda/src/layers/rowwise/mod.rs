@@ -53,6 +53,8 @@ declare! {
         width: i32,
         /// The axes that count rows, but for the outermost, which takes what is left of a row's number. A matrix has none.
         inner_axes: i32,
+        /// A block that takes a row prefetches the one that is so many further on.
+        rows_ahead: i32,
         sizes: [u32; MAX_AXES],
         scalars: [u32; MAX_SCALARS],
         arrays: [Array; MAX_ARRAYS],
@@ -165,6 +167,7 @@ impl Call {
             rows: geometry.rows(),
             width: geometry.width as i32,
             inner_axes: inner_axes as i32,
+            rows_ahead: 0,
             sizes: geometry.sizes.map(|size| size as u32),
             scalars: operands.scalars,
             arrays,
@@ -193,6 +196,10 @@ impl LoadedFunction {
                 Grid { blocks: rows, threads: ROW_THREADS, cluster: 1, shared_bytes: ROW_THREADS / 32 * 4 },
             ),
         };
-        Ok((&*forms[usize::from(aligned)], grid, call))
+        Ok((
+            &*forms[usize::from(aligned)],
+            grid,
+            Call { rows_ahead: hardware.multiprocessors as i32, ..call },
+        ))
     }
 }

@@ -54,6 +54,17 @@ struct Rows {
   }
 };
 
+// A block loads its row and then sums it, so too few loads are under way to fill the memory's bandwidth. It therefore asks
+// the L2 for the row of a later block. The first block asks for an array that all rows share, such as a norm's weight,
+// which then arrives during the wait.
+DEVICE void prefetch_row(const Call& p, int array) {
+  const Array& own = p.arrays[array];
+  const u64 row = u64(block_index()) + p.rows_ahead, byte = 128 * thread_index();
+  const bool wanted = own.outer_stride == 0 ? block_index() == 0 : row < p.rows;
+  if (wanted && p.inner_axes == 0 && own.step <= 4 && byte < own.length * own.step)
+    prefetch_line(own.address + row * own.outer_stride + byte);
+}
+
 DEVICE int pick(const Call& p, int table, int index, bool live) {
   const bool found = u32(index) < u32(p.arrays[table].rows);
   if (!found && live) set_bits_global(p.status, BAD_INDEX);

@@ -3,6 +3,8 @@
 //! Value 7 is the variable `v7`, or an array of four if it varies with the column. What a thread has loaded stays as
 //! it is stored until an operation uses it. So no load waits for the one before, and held values take few registers.
 
+use std::collections::BTreeSet;
+
 use flatmul_core::rowwise::text::{self, Lines};
 use flatmul_core::rowwise::{Elements, Function, Id, Kind, Node, Pass, Scope, Split, Step};
 
@@ -121,8 +123,10 @@ impl<'a> Writer<'a> {
         // With two blocks on a multiprocessor a thread has 64 registers, which hold about two batches of vectors.
         let bounds =
             ["ROW_THREADS, 1", if self.held.len() <= 2 { "ROW_THREADS, 2" } else { "ROW_THREADS, 1" }];
+        let arrays = BTreeSet::from_iter(self.held.iter().map(|fetch| fetch.array));
+        let prefetches = String::from_iter(arrays.iter().map(|array| format!("prefetch_row(p, {array}); ")));
         self.entries(name, Sharing::Blocks, bounds, |aligned| {
-            format!("{name}<{aligned}, ROW_THREADS>(p, block_index());")
+            format!("{prefetches}{name}<{aligned}, ROW_THREADS>(p, block_index());")
         });
     }
 
