@@ -1,5 +1,6 @@
 //! New keys or values into a cache.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 
 use flatmul_core::DType;
@@ -8,22 +9,36 @@ use flatmul_core::format::affine::quantize_group;
 use flatmul_core::format::{Scale, bits};
 use flatmul_core::problem::{AppendOperands, CacheFormat};
 
+use super::tasks;
 use crate::memory::{Rows, exclusive};
 use crate::sequence::{Plane, Room, Sequence, integer, report_bad_index};
+use crate::threads::Threads;
 
 const MAX_GROUP: usize = 128;
 
-/// It runs on one thread, since a page table may name a page twice.
+/// A row of a head usually misses the caches. It then takes as long as this many elements of a row-wise kernel.
+const ROW_ELEMENTS: usize = 256;
+
+/// Threads share out the heads, and not the rows, since a page table may name a page twice.
 ///
 /// # Safety
 /// The operands are those of the launch that is running.
-pub unsafe fn append(operands: &AppendOperands, status: &AtomicU32) {
+pub unsafe fn append(threads: &Threads, operands: &AppendOperands, status: &AtomicU32) {
+    let [batch, heads, rows, _] = operands.x_with_batch_axis().shape();
+    let tasks = tasks(threads, heads, (batch * rows).max(1).saturating_mul(ROW_ELEMENTS));
+    // SAFETY: the caller's condition, and one task has each head.
+    threads.run(tasks.count(), true, &|task, _| unsafe { append_heads(operands, tasks.piece(task), status) });
+}
+
+/// # Safety
+/// As for [`append`]. The cache has these heads, and nothing else reaches them.
+unsafe fn append_heads(operands: &AppendOperands, heads: Range<usize>, status: &AtomicU32) {
     let AppendOperands { cache, planes, sequences, slots, .. } = operands;
     let x = &operands.x_with_batch_axis();
-    let [batch, heads, rows, _] = x.shape();
+    let [batch, _, rows, _] = x.shape();
     let store = |[outer, row]: [usize; 2], place: Option<[usize; 2]>| {
         let Some(place) = place else { return report_bad_index(status) };
-        for head in 0..heads {
+        for head in heads.clone() {
             let target = |array| {
                 let plane = Plane::of(array, head);
                 // SAFETY: the three arrays are separate outputs, and the place is theirs.

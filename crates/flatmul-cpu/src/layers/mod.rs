@@ -98,7 +98,7 @@ impl<S: Simd> Launch<Layers> for LoadedLayers<S> {
             // SAFETY: these are the running launch's operands.
             LayerOperands::TopK(operands) => unsafe { top_k(threads, operands) },
             // SAFETY: these are the running launch's operands.
-            LayerOperands::Append(operands) => unsafe { append::append(operands, status) },
+            LayerOperands::Append(operands) => unsafe { append::append(threads, operands, status) },
         }
         Ok(())
     }
