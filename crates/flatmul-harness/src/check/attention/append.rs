@@ -1,7 +1,7 @@
 //! The suite `append`: new rows land in every storage as the bytes that the host gives, and nothing else changes.
 
 use anyhow::{Context, Result, ensure};
-use flatmul::{Append, DType, Device, Format, View, quantize};
+use flatmul::{Append, DType, Device, DeviceId, Format, View, quantize};
 use flatmul_core::dtype::{FLOATS, bytes_of, to_bytes, to_floats};
 use flatmul_core::format::Small;
 use flatmul_core::problem::{Attention, Cache, CacheFormat};
@@ -169,7 +169,9 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
     {
         for number in (0..8).filter(|&number| !light || number == index % 8) {
             let (config, turn) = (RunConfig::number(device, None, number + 8 * index), index + number);
-            let base = causal(dtype, [2, 2], size, [9, 1, 4][turn % 3], 70);
+            // A CPU's threads share out the heads of a prompt.
+            let is_prompt = device.id() == DeviceId::Cpu && turn % 5 == 0;
+            let base = causal(dtype, [2, 2], size, if is_prompt { 40 } else { [9, 1, 4][turn % 3] }, 70);
             let problem = Attention { batch: 3, cache: Cache { format, ..base.cache }, ..base };
             let twists = Twists { ragged: turn % 4 != 0, origin: ORIGINS[turn / 2 % 3], ..Twists::default() };
             let description = format!("{problem}, {:?}, {:?}", config.storage, config.operands.spacing);
