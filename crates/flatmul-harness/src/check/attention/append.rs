@@ -171,7 +171,8 @@ pub fn add(cases: &mut Cases<'_>) -> Result<()> {
             let (config, turn) = (RunConfig::number(device, None, number + 8 * index), index + number);
             // A CPU's threads share out the heads of a prompt.
             let is_prompt = device.id() == DeviceId::Cpu && turn % 5 == 0;
-            let base = causal(dtype, [2, 2], size, if is_prompt { 40 } else { [9, 1, 4][turn % 3] }, 70);
+            let (queries, keys) = if is_prompt { (40, 150) } else { ([9, 1, 4][turn % 3], 70) };
+            let base = causal(dtype, [2, 2], size, queries, keys);
             let problem = Attention { batch: 3, cache: Cache { format, ..base.cache }, ..base };
             let twists = Twists { ragged: turn % 4 != 0, origin: ORIGINS[turn / 2 % 3], ..Twists::default() };
             let description = format!("{problem}, {:?}, {:?}", config.storage, config.operands.spacing);
